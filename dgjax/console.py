@@ -1,0 +1,50 @@
+"""Logs, progress bars and plain tables. Logs and bars go to stderr, so stdout holds results alone."""
+
+import logging
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tqdm.auto import tqdm
+
+log = logging.getLogger("dgjax")
+
+
+def progress(items: Iterable[Any] | None = None, *, desc: str, **options: Any) -> tqdm:
+    """A bar with time left. It stays hidden for quick work, and redraws rarely in a log file."""
+    defaults = dict(delay=1.0, leave=False, mininterval=0.2 if sys.stderr.isatty() else 15.0, smoothing=0.1)
+    return tqdm(items, desc=desc, disable=log.level > logging.INFO, **defaults | options)
+
+
+class _AboveBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno == logging.WARNING else ""
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+def show_logs() -> None:
+    """Prints dgjax's log and quiets its libraries, unless the program has set that log up itself."""
+    if log.handlers:
+        return
+    log.addHandler(_AboveBars())
+    log.propagate = False
+    if log.level == logging.NOTSET:
+        log.setLevel(logging.INFO)
+    for library in ("absl", "httpx", "huggingface_hub", "jax._src.xla_bridge", "matplotlib"):
+        logging.getLogger(library).setLevel(logging.ERROR)
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    """Aligns rows as text: the first column to the left, the others to the right."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+    lines = ([row[0].ljust(first), *map(str.rjust, row[1:], widths)] for row in cells)
+    return "\n".join("  ".join(line).rstrip() for line in lines)
+
+
+def duration(seconds: float) -> str:
+    """A length of time in its most readable unit."""
+    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.1f} {unit}"
+    return f"{seconds:.0f} seconds"

@@ -1,0 +1,95 @@
+"""Files that appear whole or not at all, on a disk or in a bucket, and the versions that they carry."""
+
+import hashlib
+import json
+import os
+import pathlib
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from etils import epath
+
+from dgjax.errors import StorageError
+
+PathLike = str | os.PathLike[str]
+
+
+def is_remote(path: PathLike) -> bool:
+    return "://" in os.fspath(path)
+
+
+def resolve(path: PathLike) -> epath.Path:
+    """An absolute path. Orbax accepts a relative one and then fails in the background."""
+    return epath.Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+
+
+def cache_dir(name: str) -> pathlib.Path:
+    """A local folder for what can be made again: `$DGJAX_CACHE/name`, by default under `~/.cache/dgjax`."""
+    default = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dgjax")
+    folder = pathlib.Path(os.environ.get("DGJAX_CACHE") or default).expanduser().absolute() / name
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise StorageError(f"Cannot create {folder}: {error}. Set DGJAX_CACHE to another folder.") from error
+    return folder
+
+
+def digest(value: Any) -> str:
+    """A short, stable hash of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def write_bytes(path: PathLike, content: bytes) -> None:
+    """Replaces a file in one move: by a rename on a disk, by a single upload in a bucket."""
+    path = resolve(path)
+    try:
+        if is_remote(path):
+            path.write_bytes(content)
+        else:
+            _write_and_rename(pathlib.Path(path), content)
+    except OSError as error:
+        raise cannot_write(path, error) from error
+
+
+def _write_and_rename(path: pathlib.Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def cannot_write(path: PathLike, error: Exception) -> StorageError:
+    return StorageError(
+        f"Cannot write {path}: {getattr(error, 'strerror', None) or error}. What was saved earlier is kept. "
+        "Free some space or choose a writable folder, then run the command again."
+    )
+
+
+def write_record(path: PathLike, kind: str, version: int, fields: Mapping[str, Any]) -> None:
+    """Writes a JSON object that names its format, `dgjax.<kind>`, and that format's version."""
+    record = {"format": f"dgjax.{kind}", "version": version, **fields}
+    write_bytes(path, (json.dumps(record, indent=1, allow_nan=False) + "\n").encode())
+
+
+def read_record(path: PathLike, kind: str, version: int) -> dict[str, Any]:
+    """Reads what `write_record` wrote, and refuses a version later than `version`."""
+    try:
+        record = json.loads(resolve(path).read_bytes())
+    except (OSError, ValueError) as error:
+        raise StorageError(f"Cannot read the {kind} file {path}: {error}.") from error
+    named = isinstance(record, dict) and record.get("format") == f"dgjax.{kind}"
+    if not named or not isinstance(record.get("version"), int):
+        raise StorageError(f"{path} is not a dgjax {kind} file.")
+    if record["version"] > version:
+        raise StorageError(
+            f"{path} has {kind} format version {record['version']}, and this dgjax reads up to version "
+            f"{version}. Upgrade dgjax to open it."
+        )
+    return record
