@@ -1,0 +1,1 @@
+"""Networks as Flax Linen modules, behind pure `init` and `apply` functions over plain dicts."""

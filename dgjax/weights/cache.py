@@ -1,0 +1,52 @@
+"""Ported weights on the local disk. A folder appears whole, by a rename, or not at all."""
+
+import pathlib
+import tempfile
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+
+from dgjax import storage
+from dgjax.errors import WeightsError
+
+VERSION = 1
+
+
+def _checkpointer() -> ocp.Checkpointer:
+    """One that waits for no other process: each host has a cache of its own, in a state of its own."""
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(
+        primary_host=me, active_processes={me}, barrier_sync_key_prefix=f"weights{me}"
+    )
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _leaves(weights: dict[str, Any]) -> dict[str, Any]:
+    """A flat dict, which spares Orbax the empty `stats` of a network without batch norm."""
+    leaves = jax.tree.leaves_with_path(weights)
+    return {jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in leaves}
+
+
+def save(folder: pathlib.Path, weights: dict[str, Any], source: str) -> None:
+    try:
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
+            partial = pathlib.Path(scratch, "weights")
+            storage.write_record(partial / "weights.json", "weights", VERSION, {"source": source})
+            _checkpointer().save(partial / "arrays", args=ocp.args.PyTreeSave(_leaves(weights)))
+            partial.rename(folder)
+    except (OSError, ValueError) as error:
+        if not folder.exists():  # Otherwise another process has just saved the same weights.
+            raise storage.cannot_write(folder, error) from error
+
+
+def load(folder: pathlib.Path, shapes: dict[str, Any]) -> dict[str, Any]:
+    try:
+        storage.read_record(folder / "weights.json", "weights", VERSION)
+        stored = _checkpointer().restore(folder / "arrays")
+        return jax.tree.unflatten(jax.tree.structure(shapes), [stored[name] for name in _leaves(shapes)])
+    except Exception as error:  # Orbax reports a failed read as a bare Exception.
+        raise WeightsError(
+            f"The cached weights in {folder} are damaged. Delete that folder and run the command again."
+        ) from error

@@ -1,0 +1,79 @@
+"""From the names and layouts of torchvision and timm to those of `dgjax.nets`."""
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from dgjax.errors import WeightsError
+from dgjax.nets.backbones import get_backbone
+
+# Substitutions, in order, that turn a dotted path of ours into the upstream name.
+_LEAVES = {r"\.(kernel|scale)$": ".weight", r"\.(mean|var)$": r".running_\1"}
+_RESNET = {r"^stem\.": "", "unit": "", "conv_shortcut": "downsample.0", "bn_shortcut": "downsample.1"}
+_ALEXNET = {
+    "stem.conv": "features.0",
+    "layer1.conv": "features.3",
+    "layer2.conv": "features.6",
+    "layer3.conv": "features.8",
+    "layer4.conv": "features.10",
+    "dense.dense1": "classifier.1",
+    "dense.dense2": "classifier.4",
+}
+_RENAMES = {"resnet18": _RESNET, "resnet50": _RESNET, "alexnet": _ALEXNET}
+# The ImageNet classifier, and a counter that batch norm does not use.
+_UNUSED = re.compile(r"fc\..*|classifier\.6\..*|.*\.num_batches_tracked")
+
+
+@functools.cache
+def shapes(backbone: str) -> dict[str, Any]:
+    """The shapes of the backbone's `params` and `stats`."""
+    network = get_backbone(backbone)
+    if backbone not in _RENAMES:
+        raise WeightsError(
+            f"The backbone {backbone!r} trains from scratch: leave its weights unset. "
+            f"Pretrained weights can be loaded into {', '.join(_RENAMES)}."
+        )
+    params, stats = jax.eval_shape(lambda: network.init(jax.random.key(0), 224))
+    return {"params": params, "stats": stats}
+
+
+def upstream_name(backbone: str, path: tuple[Any, ...]) -> str:
+    """The state dict's name for the leaf of `shapes(backbone)` at `path`."""
+    name = ".".join(part.key for part in path[1:])
+    for pattern, replacement in (_RENAMES[backbone] | _LEAVES).items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def port(backbone: str, tensors: Mapping[str, np.ndarray], source: str) -> dict[str, Any]:
+    """Fills `shapes(backbone)`. Every tensor must be used: ResNet-34's include all of ResNet-18's."""
+    left = {name.removeprefix("module."): tensor for name, tensor in tensors.items()}
+
+    def misfit(problem: str) -> WeightsError:
+        return WeightsError(
+            f"The weights {source} do not fit {backbone}: {problem}. "
+            f"Give weights of torchvision's or timm's {backbone}, or choose the backbone that they belong to."
+        )
+
+    def take(path: tuple[Any, ...], wanted: jax.ShapeDtypeStruct) -> np.ndarray:
+        name = upstream_name(backbone, path)
+        if name not in left:
+            raise misfit(f"{name} is missing")
+        tensor = left.pop(name)
+        # [out, in, height, width] becomes [height, width, in, out], and [out, in] becomes [in, out].
+        ported = tensor.transpose(2, 3, 1, 0) if tensor.ndim == 4 else tensor.T
+        if ported.shape != wanted.shape:
+            raise misfit(f"{name} has the shape {tensor.shape}")
+        ported = np.ascontiguousarray(ported, np.float32)
+        if not np.isfinite(ported).all():
+            raise misfit(f"{name} is not finite")
+        return ported
+
+    weights = jax.tree.map_with_path(take, shapes(backbone))
+    if extra := sorted(name for name in left if not _UNUSED.fullmatch(name)):
+        raise misfit(f"it has no place for {extra[0]}")
+    return weights
