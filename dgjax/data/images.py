@@ -1,0 +1,141 @@
+"""The values that the rest of dgjax sees: a set of images, the sources, and the data of one run."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from dgjax.errors import DataError
+from dgjax.storage import digest
+
+
+def hash_bytes(content: bytes) -> int:
+    """64 bits of SHA-256, which processors compute faster than disks read."""
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Images:
+    """An ordered set of labelled image files, read on demand from wherever they are kept."""
+
+    name: str  # the domain, or several joined by "+"
+    classes: tuple[str, ...]
+    labels: np.ndarray  # int32 indices into `classes`
+    digests: np.ndarray  # uint64 hash of each file's bytes
+    _rows: np.ndarray  # what `_read` and `_path` call each image
+    _read: Callable[[int], bytes]
+    _path: Callable[[int], str]
+
+    @classmethod
+    def from_bytes(
+        cls, name: str, classes: Sequence[str], blobs: Sequence[bytes], labels: npt.ArrayLike
+    ) -> "Images":
+        """A set held in memory. `blobs` are the contents of image files."""
+        blobs, labels = tuple(blobs), np.array(labels, np.int32)
+        if labels.shape != (len(blobs),) or np.any((labels < 0) | (labels >= len(classes))):
+            raise DataError(f"{name} needs one label from 0 to {len(classes) - 1} for each of its images.")
+        digests = np.array([hash_bytes(blob) for blob in blobs], np.uint64)
+        rows = np.arange(len(blobs))
+        return cls(name, tuple(classes), labels, digests, rows, blobs.__getitem__, lambda i: f"{name}/{i}")
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __repr__(self) -> str:
+        return f"Images({self.name!r}, {len(self)} images, {len(self.classes)} classes)"
+
+    def path(self, i: int) -> str:
+        """Where image `i` comes from, for display."""
+        return self._path(int(self._rows[i]))
+
+    def read(self, i: int) -> bytes:
+        """The file of image `i`. Any thread may call this."""
+        return self._read(int(self._rows[i]))
+
+    def take(self, indices: npt.ArrayLike | slice) -> "Images":
+        """The images at `indices` (or under a mask), in that order, with the same table of classes."""
+        at: Any = indices if isinstance(indices, slice) else np.asarray(indices)
+        at = at if isinstance(at, slice) or at.size else slice(0)
+        return dataclasses.replace(
+            self, labels=self.labels[at], digests=self.digests[at], _rows=self._rows[at]
+        )
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of the files' bytes and class names, in order. Paths and times play no part."""
+        names = np.array([hash_bytes(name.encode(errors="replace")) for name in self.classes], "<u8")
+        content = self.digests.astype("<u8").tobytes() + names[self.labels].tobytes()
+        return hashlib.sha256(content).hexdigest()[:16]
+
+
+def present_classes(images: Images) -> list[str]:
+    return [images.classes[label] for label in np.unique(images.labels)]
+
+
+def relabel(images: Images, classes: Sequence[str], spelling: Mapping[str, str] | None = None) -> Images:
+    """The same images indexed into `classes`, which holds every class present, as `spelling` renames it."""
+    position = {name: i for i, name in enumerate(classes)}
+    moved = np.array([position.get((spelling or {}).get(c, c), -1) for c in images.classes], np.int32)
+    return dataclasses.replace(images, classes=tuple(classes), labels=moved[images.labels])
+
+
+def join(sets: Sequence[Images]) -> Images:
+    """Several sets as one, in order, with classes matched by name."""
+    if len(sets) == 1:
+        return sets[0]
+    classes = tuple(sorted({name for images in sets for name in images.classes}))
+    owner = np.repeat(np.arange(len(sets)), [len(images) for images in sets])
+    within = np.concatenate([np.arange(len(images)) for images in sets])
+    return Images(
+        "+".join(images.name for images in sets),
+        classes,
+        np.concatenate([relabel(images, classes).labels for images in sets]),
+        np.concatenate([images.digests for images in sets]),
+        np.arange(len(owner)),
+        lambda i: sets[owner[i]].read(within[i]),
+        lambda i: sets[owner[i]].path(within[i]),
+    )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sources:
+    """All that training may see. Nothing in it depends on the target's images."""
+
+    classes: tuple[str, ...]  # sorted; every label in `train` and `validation` indexes this
+    names: tuple[str, ...]
+    train: tuple[Images, ...]  # one per source
+    validation: tuple[Images, ...]
+    protocol: str = "domainbed"
+    labelled_domains: bool = True  # if not, there is one source that holds everything
+    image_size: int = 224
+    resize: str = "squash"  # or "crop": the shorter side to `image_size`, then the centre
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of the images, their labels and their split. It leaves out `image_size` and `resize`."""
+        # Without domain labels, the one source is named after its folder, and a path must not count.
+        names = self.names if self.labelled_domains else None
+        parts = [[images.fingerprint for images in part] for part in (self.train, self.validation)]
+        return digest([self.classes, names, self.protocol, parts])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Data:
+    """A data set divided for one run."""
+
+    name: str
+    seed: int
+    sources: Sources
+    targets: tuple[Images, ...]  # the part of each target domain that the protocol scores
+    target_holdouts: tuple[Images, ...]  # the rest of each; no entries if targets are scored whole
+    domains: tuple[str, ...]  # all that were found, chosen or not
+    record: dict[str, Any]  # what a result says about its data, as JSON
+
+    @functools.cached_property
+    def target(self) -> Images | None:
+        """All targets as one set, or None when every domain is a source."""
+        return join(self.targets) if self.targets else None

@@ -1,0 +1,311 @@
+"""From a name or a path to the sources and targets of one run."""
+
+import dataclasses
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dgjax.console import log
+from dgjax.data import benchmarks, catalog
+from dgjax.data.benchmarks import Benchmark
+from dgjax.data.catalog import Catalog, Copies
+from dgjax.data.decode import RESIZE_MODES
+from dgjax.data.find import find
+from dgjax.data.images import Data, Images, Sources
+from dgjax.data.listing import Problem, bullets, count, some
+from dgjax.data.names import clean, loose_key, part_of
+from dgjax.data.splits import PROTOCOLS, require_both_parts
+from dgjax.errors import ConfigError, DataError, unknown
+from dgjax.storage import PathLike, digest
+
+Names = str | Sequence[str] | None
+
+_warned: set[str] = set()
+
+
+def load_data(
+    source: PathLike | None = None,
+    *,
+    root: PathLike | None = None,
+    target: Names = None,
+    sources: Names = None,
+    protocol: str = "domainbed",
+    seed: int = 0,
+    image_size: int = 224,
+    resize: str = "squash",
+    lists: PathLike | None = None,
+    skip_unreadable: bool = False,
+) -> Data:
+    """Finds, checks and splits a data set.
+
+    Args:
+        source: A benchmark's name, "demo", or the path of a folder, archive, table, list or prepared set.
+        root: Where the benchmark is; without it, one is downloaded. For a table or lists, where the images
+            are. With no `source`, the path of the data.
+        target: The unseen domains, as names or one text with commas. With none, all domains are trained on.
+        sources: The domains to train on. By default, all but the targets.
+        protocol: How domains are split: "domainbed", "deepdg" or "official".
+        seed: Seeds the split.
+        image_size: The side of the square images that the network sees.
+        resize: How images become square: "squash", or "crop" to keep the centre.
+        lists: A folder of split lists, or one list, that says which images to use.
+        skip_unreadable: Leaves out and counts files that cannot be used, instead of stopping.
+    """
+    _check_options(protocol, seed, image_size, resize, skip_unreadable)
+    found, benchmark = open_catalog(source, root=root, lists=lists, official=protocol == "official")
+    if not found.labelled_domains and _names_parts([*_as_names(target, ()), *_as_names(sources, ())], found):
+        found = _parts_as_domains(found)
+    source_names, target_names = _choose(found, benchmark, sources, target)
+    skipped = _require_usable(found, source_names + target_names, skip_unreadable, _describe(source, root))
+    whole = catalog.unify([found.domains[n] for n in source_names], [found.domains[n] for n in target_names])
+    seen, unseen = whole[: len(source_names)], whole[len(source_names) :]
+    train, validation = zip(*(_split(found, images, protocol, seed) for images in seen), strict=True)
+    for images, kept, held_out in zip(seen, train, validation, strict=True):
+        require_both_parts(protocol, images.name, len(images), len(kept), len(held_out))
+    if len(seen[0].classes) < 2:
+        raise DataError(
+            f"The sources of {found.name} hold one class, {seen[0].classes[0]!r}. Training needs two."
+        )
+    _warn_of_problems(found, seen, unseen)
+    halves = [_split(found, images, protocol, seed) for images in unseen if PROTOCOLS[protocol].splits_target]
+    return Data(
+        found.name,
+        int(seed),
+        Sources(
+            seen[0].classes,
+            source_names,
+            train,
+            validation,
+            protocol,
+            found.labelled_domains,
+            int(image_size),
+            resize,
+        ),
+        targets=tuple([kept for kept, _ in halves] or unseen),
+        target_holdouts=tuple(held_out for _, held_out in halves),
+        domains=tuple(found.domains),
+        record=_record(found, benchmark, protocol, skipped),
+    )
+
+
+def load_images(path: PathLike, *, skip_unreadable: bool = False) -> tuple[Images, ...]:
+    """The labelled images at `path`, whole: one set per domain, all with one table of classes."""
+    found, _ = open_catalog(path)
+    _require_usable(found, (), skip_unreadable, _describe(path, None))
+    _warn(found, "", [problem for problem in found.problems if problem.kind == "note"])
+    usable = [images for images in found.domains.values() if len(images)]
+    if not usable:
+        raise DataError(f"{path} holds no usable image.")
+    return tuple(catalog.unify(usable))
+
+
+def open_catalog(
+    source: PathLike | None,
+    *,
+    root: PathLike | None = None,
+    lists: PathLike | None = None,
+    official: bool = False,
+) -> tuple[Catalog, Benchmark | None]:
+    """The checked data set, and the benchmark that it was asked for as, if any."""
+    if source == "demo":
+        if root or lists:
+            raise ConfigError(
+                "The demo draws its own images. For the images in data.root, use configs/folder.py."
+            )
+        from dgjax.data.demo import demo_domains
+
+        return catalog.from_sets("demo", "drawn in memory", demo_domains()), None
+    if not source and not root:
+        raise ConfigError("No data was given. Set data.root to a folder of <domain>/<class>/<image>.")
+    benchmark = benchmarks.named(source) if isinstance(source, str) else None
+    if benchmark and not root and os.path.isdir(str(source)):
+        root = source  # a folder called PACS, here, is that benchmark: do not download another
+    path, image_root = (root, None) if benchmark or not source else (source, root)
+    listing = find(
+        os.fspath(path or ""), benchmark, os.fspath(lists or ""), os.fspath(image_root or ""), official
+    )
+    known = benchmark or benchmarks.recognise({row.domain for row in listing.rows})
+    if known:
+        listing = benchmarks.standardise(listing, known)
+    name = benchmark.name if benchmark else _name_of(os.fspath(path or ""))
+    return catalog.build(name, listing, keep_truncated=bool(known and known.keep_truncated)), benchmark
+
+
+def _name_of(path: str) -> str:
+    """The name of a folder or file, without a pattern, a version or a file type."""
+    levels = os.path.abspath(path.removeprefix("tfds:")).split(os.sep)
+    name = next(
+        (n for n in reversed(levels) if n and "*" not in n and not re.fullmatch(r"\d+\.\d+\.\d+", n)), "data"
+    )
+    return clean(name if os.path.isdir(path) else re.sub(r"(\.tar)?\.\w+$", "", name))
+
+
+def _describe(source: PathLike | None, root: PathLike | None) -> str:
+    """The command that shows this data's problems."""
+    words = [source, "--root", root] if source and root else [source or root]
+    return shlex.join(["dgjax", "data", *map(str, words)])
+
+
+def _check_options(protocol: str, seed: int, image_size: int, resize: str, skip_unreadable: bool) -> None:
+    if protocol not in PROTOCOLS:
+        raise ConfigError(unknown("protocol", protocol, PROTOCOLS))
+    if resize not in RESIZE_MODES:
+        raise ConfigError(unknown("resize mode", resize, RESIZE_MODES))
+    for name, value, low, high in (("seed", seed, 0, 2**32 - 1), ("data.image_size", image_size, 1, 4096)):
+        if isinstance(value, bool) or not isinstance(value, int | np.integer) or not low <= value <= high:
+            raise ConfigError(f"{name} must be a whole number from {low} to {high}, not {value!r}.")
+    if not isinstance(skip_unreadable, bool):
+        raise ConfigError(f"data.skip_unreadable must be True or False, not {skip_unreadable!r}.")
+
+
+def _as_names(given: Names, domains: Sequence[str]) -> list[str]:
+    items = list(given) if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+    texts = [clean(str(item)) for item in items if item is not None]
+    names = (name for text in texts for name in ([text] if text in domains else text.split(",")))
+    return [name.strip() for name in names if name.strip()]
+
+
+def _names_parts(names: list[str], found: Catalog) -> bool:
+    (parts,) = found.parts.values()
+    return bool(names) and {part_of(name) for name in names} <= set(parts) - {""}
+
+
+def _parts_as_domains(found: Catalog) -> Catalog:
+    """Lets `test` be the target of data that has a split and no domains. The rest is the one source."""
+    ((name, images),), (parts,) = found.domains.items(), found.parts.values()
+    masks = {"test": parts == "test", "train": parts != "test"}
+    if not masks["test"].any():
+        masks = {"train": parts != "validation", "validation": parts == "validation"}
+    domains = {part: dataclasses.replace(images.take(mask), name=part) for part, mask in masks.items()}
+    return dataclasses.replace(
+        found, domains=domains, parts={part: parts[mask] for part, mask in masks.items()}
+    )
+
+
+def _choose(
+    found: Catalog, benchmark: Benchmark | None, sources: Names, target: Names
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The sources and the targets, each in sorted order however they were given."""
+    domains = list(found.domains)
+    targets = {_match(name, found, benchmark) for name in _as_names(target, domains)}
+    chosen = {_match(name, found, benchmark) for name in _as_names(sources, domains)} or set(
+        domains
+    ) - targets
+    if chosen & targets:
+        raise ConfigError(f"{some(sorted(chosen & targets))} cannot be both a source and a target.")
+    if not chosen:
+        raise ConfigError(
+            f"Every domain of {found.name} is a target ({some(domains)}). Leave one to train on."
+        )
+    return tuple(sorted(chosen)), tuple(sorted(targets))
+
+
+def _match(name: str, found: Catalog, benchmark: Benchmark | None) -> str:
+    domains = list(found.domains)
+    known = benchmark or benchmarks.recognise(domains)
+    alias = known.domain(name) if known else None if found.labelled_domains else part_of(name)
+    by_initial = [d for d in domains if known and len(name) == 1 and d.lower().startswith(name.lower())]
+    by_key = [d for d in domains if loose_key(name) and loose_key(d) == loose_key(name)]
+    for matches in (
+        [d for d in domains if d == name],
+        by_key,
+        [d for d in domains if d == alias],
+        by_initial,
+    ):
+        if len(matches) == 1:
+            return matches[0]
+    if not found.labelled_domains and len(domains) == 1:
+        raise DataError(
+            f"Unknown domain {name!r}: {found.name} has no domain labels ({found.layout}). Give no target, or "
+            "arrange the images as <domain>/<class>/<image>."
+        )
+    left_out = [
+        p for p in found.problems if p.reason.startswith("left out") and name in re.split(r"[/\\]", p.path)
+    ]
+    raise DataError(unknown("domain", name, domains) + (bullets(left_out, 3) if left_out else ""))
+
+
+def _require_usable(found: Catalog, chosen: Sequence[str], skip: bool, command: str) -> int:
+    """Stops at unusable files, unless they are to be skipped or lie in a domain that is not used."""
+    unused = set(found.domains) - set(chosen or found.domains)
+    unusable = [p for p in found.problems if p.kind == "unusable" and p.domain not in unused]
+    if unusable and not skip:
+        raise DataError(
+            f"{count(len(unusable), 'file')} of {found.name} cannot be used:{bullets(unusable, 20)}\n"
+            "Repair or remove them, or leave them out with --config.data.skip_unreadable (in Python, "
+            f"skip_unreadable=True). `{command}` lists every problem."
+        )
+    _warn(found, f"skipping {count(len(unusable), 'unusable file')}", unusable)
+    for name in chosen:
+        if not len(found.domains[name]):
+            raise DataError(f"Domain {name!r} has no usable image. Choose other domains, or see `{command}`.")
+    return len(unusable)
+
+
+def _split(found: Catalog, images: Images, protocol: str, seed: int) -> tuple[Images, Images]:
+    own, place = found.domains[images.name], list(found.domains).index(images.name)
+    kept, held_out = PROTOCOLS[protocol].split(own.labels, found.parts[images.name], seed, place)
+    return images.take(kept), images.take(held_out)
+
+
+def _warn_of_problems(found: Catalog, sources: Sequence[Images], targets: Sequence[Images]) -> None:
+    used = [found.domains[images.name] for images in (*sources, *targets)]
+    _warn(found, "", [problem for problem in found.problems if problem.kind == "note"])
+    _warn(
+        found,
+        "classes differ between domains",
+        list(catalog.class_problems(sorted(used, key=lambda d: d.name))),
+    )
+    for images in targets:
+        if new := sorted(set(images.classes) - set(sources[0].classes)):
+            _warn_once(
+                f"{found.name}: target {images.name} has classes that no source has ({some(new)}). "
+                "Their images cannot be classified correctly."
+            )
+    copies = Copies([*sources, *targets])
+    _warn(
+        found,
+        "the target repeats source images, which flatters its accuracy",
+        copies.crossing(sum(map(len, sources))),
+    )
+    in_order = Copies(sorted([*sources, *targets], key=lambda images: images.name))
+    _warn(found, "identical images carry two labels, and all are kept", in_order.with_two_labels())
+
+
+def _warn(found: Catalog, summary: str, problems: Sequence[Problem]) -> None:
+    if problems:
+        _warn_once(f"{found.name}: {summary or count(len(problems), 'problem')}:{bullets(problems)}")
+
+
+def _warn_once(message: str) -> None:
+    """A sweep loads the same data for every target and seed."""
+    if message not in _warned:
+        _warned.add(message)
+        log.warning("%s", message)
+
+
+def _record(found: Catalog, benchmark: Benchmark | None, protocol: str, skipped: int) -> dict[str, Any]:
+    domains = list(found.domains.values())
+    counts = {images.name: len(images) for images in domains}
+    classes = len(catalog.unify(domains)[0].classes)
+    differences = benchmarks.differences(benchmark, counts, classes) if benchmark else None
+    if differences:
+        _warn_once(
+            f"This copy of {found.name} is not the published one, so its results are not comparable with "
+            f"papers': {'; '.join(differences)}."
+        )
+    digests = np.concatenate([images.digests for images in domains])
+    return {
+        "dataset": found.name,
+        "protocol": protocol,
+        "counts": counts,
+        "classes": classes,
+        "skipped": skipped,
+        "duplicates": len(digests) - len(np.unique(digests)),
+        "differs_from_published": None if differences is None else bool(differences),
+        "fingerprint": digest([[d.name if found.labelled_domains else "", d.fingerprint] for d in domains]),
+    }

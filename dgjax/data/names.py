@@ -1,0 +1,54 @@
+"""When two spellings are one name."""
+
+import collections
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+_PARTS = {
+    "train": ("train", "training"),
+    "validation": ("val", "valid", "validation", "crossval", "dev", "eval"),
+    "test": ("test", "testing"),
+    "full": ("full", "trainval"),  # train and validation together
+}
+_PART_OF = {word: part for part, words in _PARTS.items() for word in words}
+
+
+def clean(name: str) -> str:
+    """A name as it is shown and stored. macOS writes accents apart from their letters; this joins them."""
+    return unicodedata.normalize("NFC", name.encode(errors="backslashreplace").decode()).strip()
+
+
+def class_key(name: str) -> str:
+    """Equal for `Alarm_Clock` and `alarm clock`, but not for `-1` and `1`."""
+    return re.sub(r"(?<=[^\s_-])[\s_-]+(?=[^\s_-])", " ", clean(name).casefold())
+
+
+def loose_key(name: str) -> str:
+    """Letters and digits alone, for matching what a person types to a known name."""
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", name).casefold()))
+
+
+def part_of(word: str) -> str:
+    """The part of a split that a word names, or ""."""
+    return _PART_OF.get(loose_key(word), "")
+
+
+def spellings(deciding: Iterable[Sequence[str]], others: Iterable[Sequence[str]] = ()) -> dict[str, str]:
+    """Maps the class names of several domains to the spelling that most of the `deciding` domains use.
+
+    Names that one domain tells apart, such as the letters `a` and `A`, stay apart.
+    """
+    deciding = list(deciding)
+    votes = collections.Counter(name for names in deciding for name in names)
+    chosen = {class_key(name): name for name in sorted(votes, key=lambda name: (votes[name], name))}
+    apart = {key for names in deciding for key in _repeated_keys(names)}
+    spelling = {name: name if class_key(name) in apart else chosen[class_key(name)] for name in votes}
+    for name in (name for names in others for name in names if name not in spelling):
+        key = class_key(name)
+        spelling[name] = name if key in apart else chosen.setdefault(key, name)
+    return spelling
+
+
+def _repeated_keys(names: Sequence[str]) -> list[str]:
+    return [key for key, times in collections.Counter(map(class_key, names)).items() if times > 1]
