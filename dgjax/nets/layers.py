@@ -48,34 +48,38 @@ class Conv(nn.Module):
     bias_init: Initializer | None = None
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, gain: jax.Array | float = 1.0) -> jax.Array:
+        """`gain` multiplies each channel of the output."""
         shape = (self.size, self.size, x.shape[-1], self.features)
         default = uniform(math.prod(shape[:-1]))
         kernel = self.param("kernel", self.kernel_init or default, shape)
-        y = ops.conv(x, kernel, self.stride, self.size // 2 if self.padding is None else self.padding)
+        y = ops.conv(x, kernel * gain, self.stride, self.size // 2 if self.padding is None else self.padding)
         if self.use_bias:
-            y += self.param("bias", self.bias_init or default, (self.features,)).astype(x.dtype)
+            y += (gain * self.param("bias", self.bias_init or default, (self.features,))).astype(x.dtype)
         return y
 
 
 class BatchNorm(nn.Module):
-    """Flax's own stores the biased variance. This one normalises with it, and stores the unbiased one."""
+    """Batch norm of `conv(x)`. Unlike Flax's own, it stores the unbiased variance."""
 
     @nn.compact
-    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        shape = x.shape[-1:]
+    def __call__(self, conv: Conv, x: jax.Array, train: bool) -> jax.Array:
+        shape = (conv.features,)
         scale = self.param("scale", nn.initializers.ones, shape)
         bias = self.param("bias", nn.initializers.zeros, shape)
-        stored_mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
-        stored_var = self.variable("batch_stats", "var", jnp.ones, shape)
-        mean, var = stored_mean.value, stored_var.value
-        y = x.astype(jnp.float32)
-        if train:
-            mean, var = y.mean((0, 1, 2)), y.var((0, 1, 2))
-            count = math.prod(x.shape[:-1])
-            stored_mean.value += MOMENTUM * (mean - stored_mean.value)
-            stored_var.value += MOMENTUM * (var * (count / max(count - 1, 1)) - stored_var.value)
-        return ((y - mean) * (scale * jax.lax.rsqrt(var + EPSILON)) + bias).astype(x.dtype)
+        mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
+        var = self.variable("batch_stats", "var", jnp.ones, shape)
+        if not train:
+            gain = scale * jax.lax.rsqrt(var.value + EPSILON)
+            # Scale whichever is smaller, the kernel or the output. The gradient then reads that one too.
+            fold = math.prod(x.shape[:-1]) // conv.stride**2 > conv.size**2 * x.shape[-1]
+            y = conv(x, gain) if fold else conv(x) * gain
+            return (y + (bias - gain * mean.value)).astype(x.dtype)
+        y = conv(x).astype(jnp.float32)
+        batch_mean, batch_var, count = y.mean((0, 1, 2)), y.var((0, 1, 2)), math.prod(y.shape[:-1])
+        mean.value += MOMENTUM * (batch_mean - mean.value)
+        var.value += MOMENTUM * (batch_var * (count / max(count - 1, 1)) - var.value)
+        return ((y - batch_mean) * (scale * jax.lax.rsqrt(batch_var + EPSILON)) + bias).astype(x.dtype)
 
 
 class GlobalMean(nn.Module):

@@ -1,33 +1,61 @@
-"""Convolution, pooling and `jit`: the only operations whose implementation depends on the platform."""
+"""Convolution, pooling and `jit`: the only operations whose implementation depends on the platform.
+
+One CPU in float32 gets the special cases of `cpu.py`. Everything else gets XLA's own operations: they are
+the fast ones on an accelerator, and the only ones that XLA can split across devices.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
+
+from dgjax.nets import cpu
+
+# Part of the key of JAX's caches, so a function traced in one mode is traced again in the other.
+_stock = jax.make_user_context(default_value=False)
 
 
-@contextlib.contextmanager
-def stock() -> Iterator[None]:
-    """Whatever is traced inside uses XLA's own operations, which lower to every platform."""
-    yield
+def stock() -> contextlib.AbstractContextManager[None]:
+    """Whatever is traced inside uses XLA's own operations, as export and forward-mode derivatives need."""
+    return _stock(True)
+
+
+def _on_one_cpu() -> bool:
+    return not _stock.value and jax.default_backend() == "cpu" and jax.device_count() == 1
+
+
+def _special(x: jax.Array) -> bool:
+    # Winograd rounds too much for 16 bits, and the copies count their rows in 32.
+    return _on_one_cpu() and x.dtype == jnp.float32 and 0 < math.prod(x.shape[:-1]) < 2**25
+
+
+def conv(x: jax.Array, kernel: jax.Array, stride: int, padding: int) -> jax.Array:
+    """A square convolution of NHWC maps with an HWIO kernel, in the dtype of `x`."""
+    kernel = kernel.astype(x.dtype)
+    size, _, channels, features = kernel.shape
+    # With few output channels, copying the windows costs more than the product saves.
+    if not _special(x) or features < 32:
+        strides, pads = (stride, stride), [(padding, padding)] * 2
+        return jax.lax.conv_general_dilated(
+            x, kernel, strides, pads, dimension_numbers=("NHWC", "HWIO", "NHWC")
+        )
+    # Winograd first transforms the kernel, which only enough whole tiles pay for.
+    tiled = min(x.shape[1:3]) > 2 and math.prod(x.shape[:-1]) >= 256
+    if (size, stride, padding) == (3, 1, 1) and channels >= 16 and tiled:
+        return cpu.winograd_conv(x, kernel)
+    return cpu.windowed_conv(x, kernel, stride, padding)
+
+
+def max_pool(x: jax.Array, size: int, stride: int, padding: int) -> jax.Array:
+    if _special(x):
+        return cpu.max_pool(x, size, stride, padding)
+    return nn.max_pool(x, (size, size), (stride, stride), [(padding, padding)] * 2)
 
 
 def jit(fn: Callable[..., Any], **jit_kwargs: Any) -> Any:
     """`jax.jit` with the settings that suit the platform, for a whole training or inference step."""
     return jax.jit(fn, **jit_kwargs)
-
-
-def conv(x: jax.Array, kernel: jax.Array, stride: int, padding: int) -> jax.Array:
-    return jax.lax.conv_general_dilated(
-        x,
-        kernel.astype(x.dtype),
-        (stride, stride),
-        [(padding, padding)] * 2,
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
-    )
-
-
-def max_pool(x: jax.Array, window: int, stride: int, padding: int) -> jax.Array:
-    return nn.max_pool(x, (window, window), (stride, stride), [(padding, padding)] * 2)

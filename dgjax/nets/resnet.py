@@ -12,8 +12,8 @@ _HE_NORMAL = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
 
 
 def _conv_bn(x: jax.Array, train: bool, suffix: str, features: int, size: int, stride: int = 1) -> jax.Array:
-    x = Conv(features, size, stride, use_bias=False, kernel_init=_HE_NORMAL, name=f"conv{suffix}")(x)
-    return BatchNorm(name=f"bn{suffix}")(x, train)
+    conv = Conv(features, size, stride, use_bias=False, kernel_init=_HE_NORMAL, name=f"conv{suffix}")
+    return BatchNorm(name=f"bn{suffix}")(conv, x, train)
 
 
 class Stem(nn.Module):

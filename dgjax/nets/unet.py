@@ -57,7 +57,7 @@ class _Block(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train_bn: bool) -> jax.Array:
         for i, channels in enumerate(self.channels, 1):
-            x = nn.relu(BatchNorm(name=f"bn{i}")(Conv(channels, name=f"conv{i}")(x), train_bn))
+            x = nn.relu(BatchNorm(name=f"bn{i}")(Conv(channels, name=f"conv{i}"), x, train_bn))
         return x
 
 

@@ -1,0 +1,67 @@
+"""The CPU's special cases against XLA's own operations."""
+
+import jax
+import numpy as np
+import pytest
+
+from dgjax.nets import cpu, ops
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, dtype=np.float32)
+
+
+def derivatives(fn, *args):
+    """The value, the gradients of a loss, and the gradients of a penalty on those gradients."""
+    every = tuple(range(len(args)))
+
+    def loss(*args):
+        y = fn(*args)
+        return (normal(*y.shape) * y**2).sum()
+
+    def penalty(*args):
+        return sum((g**2).sum() for g in jax.grad(loss, every)(*args))
+
+    return jax.jit(lambda *a: (fn(*a), *jax.grad(loss, every)(*a), *jax.grad(penalty, every)(*a)))(*args)
+
+
+def assert_same_derivatives(special, general, *args):
+    found = derivatives(special, *args)
+    with ops.stock():
+        expected = derivatives(general, *args)
+    for a, b in zip(found, expected, strict=True):
+        np.testing.assert_allclose(a, b, atol=2e-5 * abs(b).max(), rtol=0, strict=True)
+
+
+@pytest.mark.parametrize("height, width", [(1, 2), (4, 4), (7, 13)])
+def test_winograd(height, width):
+    x, kernel = normal(2, height, width, 5), normal(3, 3, 5, 6)
+    assert_same_derivatives(cpu.winograd_conv, lambda x, k: ops.conv(x, k, 1, 1), x, kernel)
+
+
+@pytest.mark.parametrize("size, stride, padding", [(1, 1, 0), (1, 2, 0), (3, 2, 1), (7, 2, 3), (11, 4, 2)])
+def test_windowed_convolution(size, stride, padding):
+    assert_same_derivatives(
+        lambda x, k: cpu.windowed_conv(x, k, stride, padding),
+        lambda x, k: ops.conv(x, k, stride, padding),
+        normal(2, 13, 10, 3),
+        normal(size, size, 3, 4),
+    )
+
+
+@pytest.mark.parametrize("window", [(3, 2, 1), (3, 2, 0), (2, 2, 0)])
+def test_max_pool_with_ties_and_negative_maxima(window):
+    x = np.round(normal(2, 7, 10, 3)) - 1
+    assert_same_derivatives(lambda x: cpu.max_pool(x, *window), lambda x: ops.max_pool(x, *window), x)
+
+
+def network(x, kernel):
+    return ops.max_pool(ops.conv(x, kernel, 1, 1), 3, 2, 1)
+
+
+X, KERNEL = normal(4, 9, 9, 16), normal(3, 3, 16, 32)
+
+
+def test_special_cases_work_under_vmap():
+    both = np.stack([X, -X])
+    assert_same_derivatives(*[jax.vmap(network, (0, None))] * 2, both, KERNEL)
