@@ -1,9 +1,9 @@
 """Convolution and max pooling for one CPU, as matrix products and plain copies.
 
 XLA's CPU backend multiplies matrices near the processor's peak. Its gradients of a convolution's kernel and
-of max pooling are several times slower than that, and it has no Winograd convolution. Everything here is
-built on one pair of linear maps, `_cut` and `_paste`, each the other's gradient, so reverse-mode derivatives
-of any order work, and the gradient of a frozen kernel is dead code that is never run.
+of max pooling are several times slower than that, and it has no Winograd convolution. Most of this file is
+built on one pair of linear maps, `_cut` and `_paste`, each the other's gradient. Reverse-mode derivatives of
+any order work, and the gradient of a frozen kernel is dead code that is never run.
 """
 
 import functools
@@ -151,6 +151,33 @@ def winograd_conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
     weights = _mix("kernel", kernel.reshape(9, -1)).reshape(36, channels, features)
     y = _mix("output", (tiles @ weights).reshape(36, -1))
     return _paste(_Grid(height, width, 4, 4, 0, rows, columns), y.reshape(16, images, -1, features))
+
+
+def xla_conv(x: jax.Array, kernel: jax.Array, strides: tuple[int, int], padding: int) -> jax.Array:
+    layout = ("NHWC", "HWIO", "NHWC")
+    return jax.lax.conv_general_dilated(
+        x, kernel, strides, [(padding, padding)] * 2, dimension_numbers=layout
+    )
+
+
+@jax.custom_vjp
+def paired_conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """A 3×3 convolution with stride and padding 1 over an even width, two neighbouring pixels at a time.
+
+    A third more multiplications, but twice the channels for vectors that a narrow layer leaves half empty.
+    """
+    shifted = [jnp.pad(kernel, ((0, 0), margins, (0, 0), (0, 0))) for margins in ((0, 1), (1, 0))]
+    y = xla_conv(x, jnp.concatenate(shifted, axis=-1), (1, 2), 1)
+    return y.reshape(*x.shape[:-1], kernel.shape[-1])
+
+
+def _paired_backward(inputs: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, kernel = inputs
+    (kernel_gradient,) = jax.vjp(lambda kernel: xla_conv(x, kernel, (1, 1), 1), kernel)[1](g)
+    return paired_conv(g, kernel[::-1, ::-1].swapaxes(2, 3)), kernel_gradient
+
+
+paired_conv.defvjp(lambda x, kernel: (paired_conv(x, kernel), (x, kernel)), _paired_backward)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=True)

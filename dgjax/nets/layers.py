@@ -75,11 +75,23 @@ class BatchNorm(nn.Module):
             fold = math.prod(x.shape[:-1]) // conv.stride**2 > conv.size**2 * x.shape[-1]
             y = conv(x, gain) if fold else conv(x) * gain
             return (y + (bias - gain * mean.value)).astype(x.dtype)
-        y = conv(x).astype(jnp.float32)
-        batch_mean, batch_var, count = y.mean((0, 1, 2)), y.var((0, 1, 2)), math.prod(y.shape[:-1])
+        y, batch_mean, batch_var = _normalise(conv(x).astype(jnp.float32), scale, bias)
+        count = math.prod(y.shape[:-1])
         mean.value += MOMENTUM * (batch_mean - mean.value)
         var.value += MOMENTUM * (batch_var * (count / max(count - 1, 1)) - var.value)
-        return ((y - batch_mean) * (scale * jax.lax.rsqrt(batch_var + EPSILON)) + bias).astype(x.dtype)
+        return y.astype(x.dtype)
+
+
+def _normalise(y: jax.Array, scale: jax.Array, bias: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """scale·(y − mean)/√(var + ε) + bias, with the batch's mean and biased variance.
+
+    The mean's gradient travels in `zero`, a vector, which spares the backward pass several sweeps over `y`.
+    """
+    mean = y.mean((0, 1, 2))
+    centred, zero = y - jax.lax.stop_gradient(mean), mean - jax.lax.stop_gradient(mean)
+    var = jnp.square(centred).mean((0, 1, 2)) - jnp.square(zero)
+    gain = scale * jax.lax.rsqrt(var + EPSILON)
+    return centred * gain + (bias - zero * gain), mean, var
 
 
 class GlobalMean(nn.Module):
@@ -107,7 +119,7 @@ class Chain(nn.Module):
 
 
 def run_block(block: nn.Module, x: Any, train_bn: bool, remat: bool) -> jax.Array:
-    """With `remat`, the backward pass computes the block's inner activations again instead of keeping them."""
+    """With `remat`, the backward pass computes the block's inner activations again, and keeps none."""
 
     def call(block: nn.Module, x: Any) -> jax.Array:
         return block(x, train_bn)

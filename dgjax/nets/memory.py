@@ -1,6 +1,6 @@
 """Huge pages for XLA's scratch memory on Linux. This module does not import JAX, so it can run first.
 
-On a CPU, XLA allocates a step's temporaries anew each time, and glibc maps so large a block afresh. The kernel
+On a CPU, XLA allocates the temporaries anew for each step, and glibc maps each large block afresh. The kernel
 then handles a fault for every 4 kB, which costs a fifth of a ResNet step. Pages of 2 MB remove nearly all.
 """
 

@@ -36,18 +36,19 @@ def _special(x: jax.Array) -> bool:
 def conv(x: jax.Array, kernel: jax.Array, stride: int, padding: int) -> jax.Array:
     """A square convolution of NHWC maps with an HWIO kernel, in the dtype of `x`."""
     kernel = kernel.astype(x.dtype)
-    size, _, channels, features = kernel.shape
-    # With few output channels, copying the windows costs more than the product saves.
-    if not _special(x) or features < 32:
-        strides, pads = (stride, stride), [(padding, padding)] * 2
-        return jax.lax.conv_general_dilated(
-            x, kernel, strides, pads, dimension_numbers=("NHWC", "HWIO", "NHWC")
-        )
-    # Winograd first transforms the kernel, which only enough whole tiles pay for.
-    tiled = min(x.shape[1:3]) > 2 and math.prod(x.shape[:-1]) >= 256
-    if (size, stride, padding) == (3, 1, 1) and channels >= 16 and tiled:
-        return cpu.winograd_conv(x, kernel)
-    return cpu.windowed_conv(x, kernel, stride, padding)
+    if _special(x):
+        (size, _, channels, features), (images, height, width, _) = kernel.shape, x.shape
+        plain = (size, stride, padding) == (3, 1, 1)
+        # Winograd first transforms the kernel, which only enough whole tiles pay for.
+        tiled = min(height, width) > 2 and images * height * width >= 256
+        if plain and tiled and channels >= 16 and features >= 32:
+            return cpu.winograd_conv(x, kernel)
+        # With fewer output channels, copying the windows costs more than the product saves.
+        if features >= 32 or size == 1:
+            return cpu.windowed_conv(x, kernel, stride, padding)
+        if plain and width % 2 == 0 and channels <= 16:
+            return cpu.paired_conv(x, kernel)
+    return cpu.xla_conv(x, kernel, (stride, stride), padding)
 
 
 def max_pool(x: jax.Array, size: int, stride: int, padding: int) -> jax.Array:

@@ -39,6 +39,11 @@ def test_winograd(height, width):
     assert_same_derivatives(cpu.winograd_conv, lambda x, k: ops.conv(x, k, 1, 1), x, kernel)
 
 
+def test_paired_convolution():
+    x, kernel = normal(2, 5, 6, 4), normal(3, 3, 4, 3)
+    assert_same_derivatives(cpu.paired_conv, lambda x, k: ops.conv(x, k, 1, 1), x, kernel)
+
+
 @pytest.mark.parametrize("size, stride, padding", [(1, 1, 0), (1, 2, 0), (3, 2, 1), (7, 2, 3), (11, 4, 2)])
 def test_windowed_convolution(size, stride, padding):
     assert_same_derivatives(
