@@ -10,9 +10,22 @@ from tqdm.auto import tqdm
 log = logging.getLogger("dgjax")
 
 
+class _Lines:
+    """Stands in for stderr where that is a log file: each redraw of a bar becomes a line of its own."""
+
+    def write(self, text: str) -> None:
+        if text.strip():
+            print(text.strip(), file=sys.stderr, flush=True)
+
+    def flush(self) -> None:
+        pass
+
+
 def progress(items: Iterable[Any] | None = None, *, desc: str, **options: Any) -> tqdm:
-    """A bar with time left. It stays hidden for quick work, and redraws rarely in a log file."""
-    defaults = dict(delay=1.0, leave=False, mininterval=0.2 if sys.stderr.isatty() else 15.0, smoothing=0.1)
+    """A bar with time left. It stays hidden for quick work, and is drawn rarely in a log file."""
+    defaults: dict[str, Any] = dict(delay=1.0, leave=False, mininterval=0.2, smoothing=0.1)
+    if not sys.stderr.isatty() and "ipykernel" not in sys.modules:
+        defaults |= dict(file=_Lines(), delay=5.0, mininterval=20.0, maxinterval=60.0, position=0)
     return tqdm(items, desc=desc, disable=log.level > logging.INFO, **defaults | options)
 
 
@@ -48,3 +61,8 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds / length:.1f} {unit}"
     return f"{seconds:.0f} seconds"
+
+
+def inert(text: str) -> str:
+    """Text for a CSV cell. An apostrophe goes before whatever a spreadsheet would run as a formula."""
+    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text

@@ -1,0 +1,26 @@
+"""A demonstration with no download: digits in four styles, a small network, ERM and then DISPEL.
+
+After the colon: algorithm=NAME, base=NAME.
+"""
+
+from ml_collections import ConfigDict
+
+from dgjax import presets
+
+STEPS = 300
+
+
+def get_config(text: str = "") -> ConfigDict:
+    choice = presets.choose(text, algorithm="dispel", backbone="small", cpu_backbone="small")
+    start = dict(
+        backbone=choice.backbone, weights="none", batch_size=16, batch_norm="train", augmentation="crop"
+    )
+    shared = start | dict(steps=STEPS, eval_every=100, optimizer="adam", lr=3e-3, schedule="cosine")
+    methods = presets.short_run(STEPS) | {
+        "dispel": dict(generator="small") | presets.cached_dispel(200) | dict(batch_size=32),
+        "lrdg": dict(width=8, depth=2, residual=True, specific=shared | dict(steps=200)),
+        "da_erm": dict(hidden=128, embedder=start | dict(steps=30, prototype_steps=20, lr=1e-3)),
+    }
+    config = presets.assemble(choice, {"name": "demo", "target": "screen", "image_size": 24}, shared, methods)
+    config.notice = "This is a demonstration on a toy task. Its figures say nothing about the methods."
+    return config

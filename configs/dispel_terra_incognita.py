@@ -1,0 +1,11 @@
+"""DISPEL on Terra Incognita, as in the paper. After the colon: cpu, backbone=resnet18, base=NAME."""
+
+from dgjax import presets
+
+# The mask generator's learning rate for each base and backbone, from the paper.
+RATES = {
+    ("erm", "resnet18"): 1e-4,
+    ("erm", "resnet50"): 2e-4,
+}
+
+get_config = presets.dispel_paper("terra_incognita", target="location_100", rates=RATES)

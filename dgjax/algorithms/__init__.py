@@ -1,0 +1,77 @@
+"""The algorithms by name, and what is needed to write another. Each is imported when first used."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dgjax.errors import ConfigError, unknown
+
+if TYPE_CHECKING:
+    from dgjax.algorithms.interface import Algorithm
+
+# Algorithm NAME is the class below in the file NAME.py.
+CLASSES = {
+    "erm": "ERM",
+    "dispel": "DISPEL",
+    "global_mask": "GlobalMask",
+    "lrdg": "LRDG",
+    "irm": "IRM",
+    "group_dro": "GroupDRO",
+    "rsc": "RSC",
+    "mixup": "Mixup",
+    "mldg": "MLDG",
+    "coral": "CORAL",
+    "mmd": "MMD",
+    "dann": "DANN",
+    "cdann": "CDANN",
+    "da_erm": "DAERM",
+    "miro": "MIRO",
+    "swad": "SWAD",
+    "sma": "SMA",
+    "eoa": "EoA",
+    "erm_plus_plus": "ERMPlusPlus",
+    "mixstyle": "MixStyle",
+    "sagnet": "SagNet",
+    "fishr": "Fishr",
+    "jigen": "JiGen",
+    "vrex": "VREx",
+}
+_MODULES = {cls: name for name, cls in CLASSES.items()} | {
+    "DomainSpecific": "domain_specific",
+    "DomainEmbedder": "domain_embedder",
+    "Supervised": "supervised",
+    "Loss": "gradient",
+    "Moment": "gradient",
+    "Network": "network",
+    "Batch": "interface",
+    "cross_entropy": "losses",
+    "risks": "losses",
+}
+_registered: dict[str, "type[Algorithm]"] = {}
+
+
+def names() -> list[str]:
+    return [*CLASSES, *_registered]
+
+
+def get(name: str) -> "type[Algorithm]":
+    if name not in names():
+        raise ConfigError(unknown("algorithm", name, names()))
+    return _registered.get(name) or __getattr__(CLASSES[name])
+
+
+def register(cls: "type[Algorithm]") -> "type[Algorithm]":
+    """A class decorator that lets configs and sweeps ask for an algorithm of your own by its `name`."""
+    if cls.name in CLASSES:
+        raise ConfigError(f"{cls.name!r} is a built-in algorithm. Give {cls.__name__} a `name` of its own.")
+    _registered[cls.name] = cls
+    return cls
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*_MODULES, "get", "names", "register"])

@@ -1,0 +1,111 @@
+"""DANN: "Domain-Adversarial Training of Neural Networks" (Ganin et al., 2016).
+
+A discriminator D guesses the domain from the features, with J = domain loss + ρ · gradient penalty.
+Each step updates one side, with an optimiser of its own:
+
+    D minimises J;   the encoder and head minimise cross-entropy − λ · J
+
+This is DomainBed's alternating version with its later, working gradient penalty. There is no
+gradient-reversal layer. `lr` and `weight_decay` are the encoder's and head's.
+"""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dgjax.algorithms import optimizers
+from dgjax.algorithms.gradient import Loss, Moment
+from dgjax.algorithms.interface import Batch, Metrics, State, Task
+from dgjax.algorithms.losses import cross_entropy, example_losses
+from dgjax.algorithms.network import Network
+from dgjax.algorithms.search import LogUniform, OneOf
+from dgjax.algorithms.supervised import Supervised
+from dgjax.model import Tree
+from dgjax.nets import heads
+from dgjax.settings import Count, Fraction, NonNegative, Positive
+
+
+class DANN(Supervised):
+    name = "dann"
+    needs_domains = True
+    search: ClassVar[dict[str, Any]] = Supervised.search | {
+        "adversary_weight": LogUniform(-2, 2),
+        "discriminator_steps": LogUniform(0, 3, base=2, whole=True),
+        "discriminator_lr": LogUniform(-5, -3.5),
+        "discriminator_weight_decay": LogUniform(-6, -2),
+        "gradient_penalty": LogUniform(-2, 1),
+        "beta1": OneOf((0.0, 0.5)),
+        "mlp_width": LogUniform(6, 10, base=2, whole=True),
+        "mlp_depth": OneOf((3, 4, 5)),
+        "mlp_dropout": OneOf((0.0, 0.1, 0.5)),
+    }
+
+    adversary_weight: NonNegative = 1.0  # λ
+    gradient_penalty: NonNegative = 0.0  # ρ
+    discriminator_steps: Count = 1  # for each step of the encoder
+    discriminator_lr: Positive = 5e-5
+    discriminator_weight_decay: NonNegative = 0.0
+    beta1: Fraction = 0.5
+    mlp_width: Count = 256
+    mlp_depth: Count = 3
+    mlp_dropout: Fraction = 0.0
+
+    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
+        z, net = net.embed(batch)
+        risk = cross_entropy(net.classify(z), batch.labels)
+        j = self.confusion(net.params["adversary"], z, batch.labels, now.key)
+        return Loss(risk - self.adversary_weight * j, net, {"risk": risk, "discriminator": j})
+
+    def discriminator_loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
+        loss = self.loss(net, batch, now)
+        assert loss.metrics is not None
+        return loss._replace(value=loss.metrics["discriminator"])
+
+    def confusion(self, adversary: Tree, z: Array, labels: Array, key: Array) -> Array:
+        """J. An example's domain is its position along the second axis."""
+        domains = jnp.broadcast_to(jnp.arange(labels.shape[1]), labels.shape)
+
+        def losses(v: Array) -> Array:
+            return example_losses(heads.mlp(adversary["mlp"], v, key, self.mlp_dropout), domains)
+
+        v, weights = self.conditioned(adversary, z, labels)
+        slopes = jax.grad(lambda v: losses(v).sum())(v)
+        return (weights * losses(v)).sum() + self.gradient_penalty * (slopes**2).sum(-1).mean()
+
+    def conditioned(self, adversary: Tree, z: Array, labels: Array) -> tuple[Array, Array]:
+        """What the discriminator reads, and the weight of each example in its loss."""
+        return z, jnp.full(labels.shape, 1 / labels.size)
+
+    def update(self, task: Task, state: State, batch: Batch, now: Moment, lr: Array) -> tuple[State, Metrics]:
+        def turn(side: str, objective: Any, lr: Array) -> tuple[State, Metrics]:
+            grads, loss = self.gradient(objective, task, state, batch, now)
+            params, moved = optimizers.descend(
+                self._sides()[side], state.optimizer[side], state.params, grads, lr
+            )
+            after = State(state.step, params, self.stats_after(loss, state), state.optimizer | {side: moved})
+            return after, {"loss": loss.value, **(loss.metrics or {})}
+
+        # The idle optimiser must not run: even zero gradients would move its weights.
+        return jax.lax.cond(
+            (now.step + 1) % (self.discriminator_steps + 1) == self.discriminator_steps,
+            lambda: turn("classifier", self.loss, lr),
+            lambda: turn("adversary", self.discriminator_loss, lr * self.discriminator_lr / self.lr),
+        )
+
+    def _sides(self) -> dict[str, Any]:
+        def side(decay: float, frozen: optimizers.Frozen) -> Any:
+            return optimizers.freeze(optimizers.direction(self.optimizer, decay, self.beta1, 0.9), frozen)
+
+        return {
+            "classifier": side(self.weight_decay, lambda path: path[0] == "adversary" or self.frozen(path)),
+            "adversary": side(self.discriminator_weight_decay, lambda path: path[0] != "adversary"),
+        }
+
+    def initial_optimizer(self, params: Tree) -> Any:
+        return {name: optimizer.init(params) for name, optimizer in self._sides().items()}
+
+    def extra_params(self, key: Array, task: Task) -> Tree:
+        widths = [self.spec(task).width, *[self.mlp_width] * (self.mlp_depth - 1), len(task.sources)]
+        return {"adversary": {"mlp": heads.init_mlp(key, widths)}}

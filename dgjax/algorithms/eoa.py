@@ -1,0 +1,70 @@
+"""EoA: "Ensemble of Averages" (Arpit et al., 2022).
+
+Several SMA runs of one method, each selected on validation, vote with their logits. The members here
+share the split and the settings and differ in their randomness; the paper's also differ in settings.
+Logits are averaged, which predicts as the paper's sum does and keeps probabilities on one model's scale.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dgjax.algorithms.interface import (
+    Learner,
+    Parents,
+    Plan,
+    State,
+    Task,
+)
+from dgjax.algorithms.sma import SMA
+from dgjax.model import Model, Spec
+from dgjax.settings import Count
+
+
+class EoA(SMA):
+    name = "eoa"
+
+    members: Count = 6
+
+    def learner(self, task: Task) -> Learner:
+        def init(key: Array, parents: Parents) -> State:
+            return State(jnp.zeros((), jnp.int32), {}, {}, None)
+
+        def readout(state: State, parents: Parents) -> Model:
+            return ensemble([parents[f"member {i}"] for i in range(self.members)])
+
+        return Learner(init, lambda key, state, parents, batch: (state, {}), readout)
+
+    def parents(self, task: Task) -> Mapping[str, Any]:
+        replicas = (
+            dataclasses.replace(self.base, replica=self.base.replica + i) for i in range(self.members)
+        )
+        return {f"member {i}": SMA(base=base, start=self.start) for i, base in enumerate(replicas)}
+
+    def spec(self, task: Task) -> Spec:
+        return dataclasses.replace(self.base.spec(task), members=self.members)
+
+    def plan(self, task: Task) -> Plan:
+        """Its members have done all the training."""
+        return dataclasses.replace(self.base.plan(task), steps=0, validate_at=(0,), score=None)
+
+    def tables(self, task: Task, parents: Mapping[str, Mapping[str, Any]]) -> dict[str, Sequence[Any]]:
+        return {}
+
+    def check(self, task: Task) -> None:
+        spec = self.base.spec(task)
+        self.require(self.members >= 2, "needs at least two members; one is sma")
+        self.require(not spec.masks and not spec.context, "joins only models with a linear head and no mask")
+
+
+def ensemble(members: Sequence[Model]) -> Model:
+    """One model whose features are all the members', under a linear head that averages their logits."""
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *members)
+    head = {name: array.mean(0) for name, array in stacked.params["head"].items()}
+    head["kernel"] = jnp.concatenate(stacked.params["head"]["kernel"]) / len(members)
+    spec = dataclasses.replace(stacked.spec, members=len(members))
+    return Model(spec, stacked.params | {"head": head}, stacked.stats)

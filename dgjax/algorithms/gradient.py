@@ -1,0 +1,173 @@
+"""The base of every method that trains by gradient descent: it turns a loss into a learner."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dgjax.algorithms import optimizers
+from dgjax.algorithms.interface import (
+    Algorithm,
+    Batch,
+    Learner,
+    Metrics,
+    Parents,
+    Plan,
+    Pretrained,
+    State,
+    Task,
+    Weights,
+    mean_accuracy,
+)
+from dgjax.algorithms.network import Network
+from dgjax.model import Model, Tree
+from dgjax.nets.backbones import get_backbone
+from dgjax.settings import Count, NonNegative, Positive, Whole
+
+Augmentation = Literal["domainbed", "lrdg", "crop", "none"]
+
+
+class Moment(NamedTuple):
+    """What a loss may read beside the network and the batch."""
+
+    key: Array
+    step: Array  # finished updates
+    memory: Any
+    parents: Parents
+
+
+class Loss(NamedTuple):
+    value: Array
+    net: Network  # as it is after the forward passes
+    metrics: Metrics | None = None
+    memory: Any = None
+
+
+Objective = Callable[[Network, Batch, Moment], Loss]
+
+
+class Gradient(Algorithm):
+    """A method gives `spec`, `initial` and `loss`. One with several updates a step replaces `update`."""
+
+    averages: ClassVar[bool] = False  # whether its read-out is already an average of weights
+
+    steps: Count = 5001
+    batch_size: Count = 32
+    optimizer: optimizers.Optimizer = "adam"
+    lr: Positive = 5e-5
+    weight_decay: NonNegative = 0.0
+    schedule: optimizers.Schedule = "constant"
+    warmup_steps: Whole = 0
+    augmentation: Augmentation = "domainbed"
+    replacement: bool = True  # False shuffles each epoch instead
+    eval_every: Count = 300
+    selection: Literal["validation", "last"] = "validation"
+    batch_norm: Literal["frozen", "train"] = "frozen"  # frozen keeps the statistics; scale and shift train
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"  # auto is bfloat16 on accelerators only
+    remat: bool = False  # recompute activations in the backward pass, to save memory
+    replica: Whole = 0  # another draw of the initial weights and the batches, on the same split
+
+    def initial(self, key: Array, task: Task, parents: Parents) -> Weights:
+        """The weights to train. Keys that are no part of the model, such as a critic, are not saved."""
+        raise NotImplementedError
+
+    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
+        raise NotImplementedError
+
+    def initial_memory(self, task: Task, start: Weights) -> Any:
+        """What the first step finds in `now.memory`. Later steps find the last `Loss.memory`."""
+        return None
+
+    def frozen(self, path: tuple[str, ...]) -> bool:
+        """Whether the weight at this path stays as it starts."""
+        return False
+
+    def length(self, task: Task) -> int:
+        return self.steps
+
+    def plan(self, task: Task) -> Plan:
+        steps = self.length(task)
+        return Plan(
+            steps=steps,
+            batch_size=self.batch_size,
+            groups=task.separately,
+            validate_at=(*range(self.eval_every, steps, self.eval_every), steps),
+            score=mean_accuracy if self.selection == "validation" else None,
+            augmentation=self.augmentation,
+            replacement=self.replacement,
+            precision=self.precision,
+            replica=self.replica,
+        )
+
+    def learner(self, task: Task) -> Learner:
+        def init(key: Array, parents: Parents) -> State:
+            start = self.initial(key, task, parents)
+            optimizer, memory = self.initial_optimizer(start.params), self.initial_memory(task, start)
+            return State(jnp.zeros((), jnp.int32), start.params, start.stats, optimizer, memory)
+
+        def step(key: Array, state: State, parents: Parents, batch: Batch) -> tuple[State, Metrics]:
+            now = Moment(key, state.step, state.memory, parents)
+            lr = self.lr * optimizers.factor(self.schedule, state.step, self.length(task), self.warmup_steps)
+            state, metrics = self.update(task, state, batch, now, lr)
+            return state._replace(step=now.step + 1), metrics
+
+        def readout(state: State, parents: Parents) -> Model:
+            model = self.model(task, state.params, state.stats, parents)
+            return Model(model.spec, {part: model.params[part] for part in model.spec.parts}, model.stats)
+
+        return Learner(init, step, readout)
+
+    def update(self, task: Task, state: State, batch: Batch, now: Moment, lr: Array) -> tuple[State, Metrics]:
+        """One step down the gradient of `loss`."""
+        grads, loss = self.gradient(self.loss, task, state, batch, now)
+        params, optimizer = optimizers.descend(self.direction(), state.optimizer, state.params, grads, lr)
+        state = State(state.step, params, self.stats_after(loss, state), optimizer, loss.memory)
+        return state, {"loss": loss.value, **(loss.metrics or {})}
+
+    def gradient(
+        self, objective: Objective, task: Task, state: State, batch: Batch, now: Moment
+    ) -> tuple[Tree, Loss]:
+        net_key, loss_key = jax.random.split(now.key)
+        now = now._replace(key=loss_key, parents=jax.lax.stop_gradient(now.parents))
+
+        def value(params: Tree) -> tuple[Array, Loss]:
+            model = self.model(task, optimizers.stop_gradient(params, self.frozen), state.stats, now.parents)
+            loss = objective(self.network(model, net_key), batch, now)
+            return loss.value, loss
+
+        return jax.grad(value, has_aux=True)(state.params)
+
+    def direction(self) -> Any:
+        return optimizers.freeze(optimizers.direction(self.optimizer, self.weight_decay), self.frozen)
+
+    def initial_optimizer(self, params: Tree) -> Any:
+        return self.direction().init(params)
+
+    def model(self, task: Task, params: Tree, stats: Tree, parents: Parents) -> Model:
+        return Model(self.spec(task), params, stats)
+
+    def network(self, model: Model, key: Array) -> Network:
+        return Network(model, key, train_bn=self.batch_norm == "train", remat=self.remat)
+
+    @staticmethod
+    def stats_after(loss: Loss, state: State) -> Tree:
+        return {part: loss.net.model.stats[part] for part in state.stats}
+
+    def check_backbone(self, task: Task, backbone: str) -> None:
+        least = get_backbone(backbone).min_size
+        self.require(
+            task.image_size >= least,
+            f"needs images of at least {least} pixels for {backbone}, not {task.image_size}",
+        )
+
+
+def pretrained(role: str, backbone: str, weights: str) -> dict[str, Pretrained]:
+    """The parent that a `weights` setting asks for: "default", "none", a hub id or a file."""
+    source = {"default": get_backbone(backbone).weights, "none": None}.get(weights, weights)
+    return {} if source is None else {role: Pretrained(backbone, source)}
+
+
+def initial_backbone(key: Array, backbone: str, task: Task, loaded: Weights | None) -> Weights:
+    return loaded or Weights(*get_backbone(backbone).init(key, task.image_size))

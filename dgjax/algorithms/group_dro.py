@@ -1,0 +1,37 @@
+"""GroupDRO: "Distributionally Robust Neural Networks for Group Shifts" (Sagawa et al., 2020).
+
+    q_e ← q_e · exp(η · R_e), normalised;   loss = Σ_e q_e R_e
+
+The groups are the source domains, and the new q is a constant in the loss, as in DomainBed.
+"""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dgjax.algorithms.gradient import Loss, Moment
+from dgjax.algorithms.interface import Batch, Task, Weights
+from dgjax.algorithms.losses import risks
+from dgjax.algorithms.network import Network
+from dgjax.algorithms.search import LogUniform
+from dgjax.algorithms.supervised import Supervised
+from dgjax.settings import NonNegative
+
+
+class GroupDRO(Supervised):
+    name = "group_dro"
+    needs_domains = True
+    search: ClassVar[dict[str, Any]] = Supervised.search | {"eta": LogUniform(-3, -1)}
+
+    eta: NonNegative = 0.01
+
+    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
+        z, net = net.embed_each(batch)
+        r = risks(net.classify(z), batch.labels)
+        log_q = jax.nn.log_softmax(now.memory + self.eta * jax.lax.stop_gradient(r))
+        return Loss((jnp.exp(log_q) * r).sum(), net, {"largest_weight": jnp.exp(log_q.max())}, log_q)
+
+    def initial_memory(self, task: Task, start: Weights) -> Array:
+        return jnp.zeros(len(task.sources))

@@ -1,0 +1,38 @@
+"""IRM: "Invariant Risk Minimization" (Arjovsky et al., 2019), the IRMv1 penalty as DomainBed has it.
+
+    loss = mean_e R_e + λ · mean_e (∂R_e(w · logits)/∂w at w = 1)²
+
+The square is the product of the derivatives on the two halves of a batch. That is unbiased, and can be
+negative. λ is 1 until `anneal_steps`.
+"""
+
+from typing import Any, ClassVar
+
+from dgjax.algorithms.gradient import Loss, Moment
+from dgjax.algorithms.interface import Batch, Task
+from dgjax.algorithms.losses import cross_entropy, logit_gradients
+from dgjax.algorithms.network import Network
+from dgjax.algorithms.search import LogUniform
+from dgjax.algorithms.supervised import Annealed, Supervised
+from dgjax.settings import NonNegative
+
+
+class IRM(Annealed):
+    name = "irm"
+    search: ClassVar[dict[str, Any]] = Supervised.search | {
+        "penalty_weight": LogUniform(-1, 5),
+        "anneal_steps": LogUniform(0, 4, whole=True),
+    }
+
+    penalty_weight: NonNegative = 100.0
+
+    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
+        logits, net = net.logits(batch)
+        slopes = (logit_gradients(logits, batch.labels) * logits).sum(-1)
+        penalty = (slopes[::2].mean(0) * slopes[1::2].mean(0)).mean()
+        risk = cross_entropy(logits, batch.labels)
+        return Loss(risk + self.weight(now) * penalty, net, {"risk": risk, "penalty": penalty})
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        self.check_pairs("the two halves of its penalty")

@@ -1,0 +1,50 @@
+"""Terms that several objectives share."""
+
+from collections.abc import Callable
+from itertools import combinations
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+
+def example_losses(logits: Array, labels: Array) -> Array:
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+
+
+def cross_entropy(logits: Array, labels: Array) -> Array:
+    """The mean over all examples and domains."""
+    return example_losses(logits, labels).mean()
+
+
+def risks(logits: Array, labels: Array) -> Array:
+    """R_e: the mean cross-entropy of each domain."""
+    return example_losses(logits, labels).mean(0)
+
+
+def logit_gradients(logits: Array, labels: Array) -> Array:
+    """The derivative of each example's cross-entropy in its logits."""
+    return jax.nn.softmax(logits) - jax.nn.one_hot(labels, logits.shape[-1])
+
+
+def mean_over_pairs(distance: Callable[[Array, Array], Array], z: Array) -> Array:
+    """The mean distance between the `[example, feature]` sets of every two domains."""
+    return jnp.stack([distance(z[:, i], z[:, j]) for i, j in combinations(range(z.shape[1]), 2)]).mean()
+
+
+def ring(key: Array, domains: int) -> tuple[Array, Array]:
+    """Pairs each domain, in a random order, with the next one round."""
+    order = jax.random.permutation(key, domains)
+    return order, jnp.roll(order, -1)
+
+
+def negative_entropy(logits: Array) -> Array:
+    """Σ p log p, in [−log C, 0], averaged over examples. Minimising it makes predictions uniform."""
+    log_p = jax.nn.log_softmax(logits)
+    return (jnp.exp(log_p) * log_p).sum(-1).mean()
+
+
+def least_likely(logits: Array) -> Array:
+    """Cross-entropy towards the class that each prediction finds least probable."""
+    return cross_entropy(logits, logits.argmin(-1))

@@ -1,0 +1,76 @@
+"""MIRO: "Domain Generalization by Mutual-Information Regularization with Pre-trained Models".
+
+Cha et al., 2022, as in the authors' code:
+
+    loss = cross-entropy + λ · Σ_l ½ · mean[(f_l − f⁰_l)² / v_l + log v_l]
+
+f_l is the map after each block and f⁰_l the same map of the frozen starting encoder. v_l is a learned
+variance for each channel, which starts at 0.1 and trains at ten times the rate. Needs no domain labels.
+"""
+
+import functools
+import math
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from dgjax.algorithms.gradient import Loss, Moment
+from dgjax.algorithms.interface import Batch, Parents, Task, Weights
+from dgjax.algorithms.losses import cross_entropy
+from dgjax.algorithms.network import Network, merge
+from dgjax.algorithms.search import OneOf
+from dgjax.algorithms.supervised import Supervised
+from dgjax.model import normalise
+from dgjax.nets.backbones import get_backbone
+from dgjax.settings import Count, NonNegative, Positive
+
+FLOOR, START = 1e-5, 0.1
+
+
+class MIRO(Supervised):
+    name = "miro"
+    search: ClassVar[dict[str, Any]] = Supervised.search | {"penalty_weight": OneOf((0.001, 0.01, 0.1, 1.0))}
+
+    penalty_weight: NonNegative = 0.1
+    lr: Positive = 3e-5
+    eval_every: Count = 200
+
+    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
+        backbone, origin = get_backbone(self.backbone), now.parents.get("weights") or now.memory
+        f = f0 = normalise(self.backbone, merge(batch.images))
+        penalty = jnp.zeros(())
+        for level, block in enumerate(backbone.blocks[:-1]):
+            f, net = net.blocks(f, level, level + 1)
+            f0, _ = backbone.apply(*origin, f0, start=level, stop=level + 1)
+            v = jax.nn.softplus(net.params["variances"][block]) + FLOOR
+            penalty += jnp.mean((f.astype(jnp.float32) - f0) ** 2 / v + jnp.log(v)) / 2
+        z, net = net.blocks(f, len(backbone.blocks) - 1)
+        z, net = net.drop(z)
+        risk = cross_entropy(net.classify(z), merge(batch.labels))
+        return Loss(risk + self.penalty_weight * penalty, net, {"risk": risk, "penalty": penalty}, now.memory)
+
+    def initial(self, key: Array, task: Task, parents: Parents) -> Weights:
+        params, stats = super().initial(key, task, parents)
+        backbone, variances = get_backbone(self.backbone), {}
+        for level, block in enumerate(backbone.blocks[:-1]):
+            run = functools.partial(backbone.apply, params["encoder"], stats["encoder"], stop=level + 1)
+            maps, _ = jax.eval_shape(run, jnp.zeros((1, task.image_size, task.image_size, 3)))
+            variances[block] = jnp.full(maps.shape[-1], math.log(math.expm1(START - FLOOR)), jnp.float32)
+        return Weights(params | {"variances": variances}, stats)
+
+    def initial_memory(self, task: Task, start: Weights) -> Weights | None:
+        """Without pretrained weights there is no parent to stay near, so the start is kept here."""
+        return None if self.parents(task) else Weights(start.params["encoder"], start.stats["encoder"])
+
+    def direction(self) -> Any:
+        faster = optax.masked(
+            optax.scale(10.0), lambda params: {part: part == "variances" for part in params}
+        )
+        return optax.chain(super().direction(), faster)
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        self.check_maps()

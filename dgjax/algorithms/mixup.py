@@ -1,0 +1,47 @@
+"""Mixup between domains (Zhang et al., 2018; Yan et al., 2020), as in DomainBed.
+
+Each domain i is paired with the next, j, in a random ring, and each pair draws one λ ~ Beta(α, α):
+
+    loss = mean over pairs of  λ · CE(f(x), y_i) + (1 − λ) · CE(f(x), y_j),   x = λ x_i + (1 − λ) x_j
+"""
+
+from typing import Any, ClassVar
+
+import jax
+from jax import Array
+
+from dgjax.algorithms.gradient import Loss, Moment
+from dgjax.algorithms.interface import Batch
+from dgjax.algorithms.losses import ring, risks
+from dgjax.algorithms.network import Network
+from dgjax.algorithms.search import LogUniform
+from dgjax.algorithms.supervised import Supervised
+from dgjax.settings import Positive
+
+
+class Mixup(Supervised):
+    name = "mixup"
+    needs_domains = True
+    search: ClassVar[dict[str, Any]] = Supervised.search | {"alpha": LogUniform(-1, 1)}
+
+    alpha: Positive = 0.2
+
+    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
+        ring_key, share_key = jax.random.split(now.key)
+        domains = batch.labels.shape[1]
+        first, second = map(batch.domains, ring(ring_key, domains))
+        return mixed_loss(net, first, second, jax.random.beta(share_key, self.alpha, self.alpha, (domains,)))
+
+
+def mixed_loss(net: Network, first: Batch, second: Batch, share: Array) -> Loss:
+    z, net = net.embed_each(first.with_images(mix(first.images, second.images, share)))
+    logits = net.classify(z)
+    return Loss(
+        (share * risks(logits, first.labels) + (1 - share) * risks(logits, second.labels)).mean(), net
+    )
+
+
+def mix(first: Array, second: Array, share: Array) -> Array:
+    """Blends two batches of images, with one share for each domain."""
+    share = share[:, None, None, None]
+    return share * first + (1 - share) * second

@@ -1,0 +1,45 @@
+"""MMD: "Domain Generalization with Adversarial Feature Learning" (Li et al., 2018).
+
+    loss = mean_e R_e + γ · mean over pairs of domains of  mean K_ii + mean K_jj − 2 · mean K_ij
+
+This is DomainBed's version, without the paper's autoencoder. K is a sum of seven Gaussian kernels, and
+the means include the diagonals.
+"""
+
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+
+from dgjax.algorithms.gradient import Loss, Moment
+from dgjax.algorithms.interface import Batch
+from dgjax.algorithms.losses import cross_entropy, mean_over_pairs
+from dgjax.algorithms.network import Network
+from dgjax.algorithms.search import LogUniform
+from dgjax.algorithms.supervised import Supervised
+from dgjax.settings import NonNegative
+
+BANDWIDTHS = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0, 1000.0)
+
+
+class MMD(Supervised):
+    name = "mmd"
+    needs_domains = True
+    search: ClassVar[dict[str, Any]] = Supervised.search | {"gamma": LogUniform(-1, 1)}
+
+    gamma: NonNegative = 1.0
+
+    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
+        z, net = net.embed_each(batch)
+        risk, penalty = cross_entropy(net.classify(z), batch.labels), mean_over_pairs(mmd, z)
+        return Loss(risk + self.gamma * penalty, net, {"risk": risk, "penalty": penalty})
+
+
+def mmd(x: Array, y: Array) -> Array:
+    return _mean_kernel(x, x) + _mean_kernel(y, y) - 2 * _mean_kernel(x, y)
+
+
+def _mean_kernel(x: Array, y: Array) -> Array:
+    # Direct differences: the rounding in ‖x‖² + ‖y‖² − 2 x·y would be multiplied by 1000 on the diagonal.
+    distances = jnp.sum((x[:, None] - y[None]) ** 2, -1)
+    return jnp.exp(-distances[..., None] * jnp.array(BANDWIDTHS)).sum(-1).mean()

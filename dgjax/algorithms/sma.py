@@ -1,0 +1,43 @@
+"""SMA: the simple moving average of "Ensemble of Averages" (Arpit et al., 2022).
+
+From update `start` on, the model is the uniform mean of the weights and statistics after updates
+start − 1, …, t. Validation and selection see that average. It never feeds back into training.
+"""
+
+from jax import Array
+
+from dgjax.algorithms.interface import Batch, Learner, Metrics, Parents, State, Task, Weights
+from dgjax.algorithms.wrapper import Wrapper, running_mean, unwrapped
+from dgjax.console import log
+from dgjax.model import Model
+from dgjax.settings import Count
+
+
+class SMA(Wrapper):
+    name = "sma"
+
+    start: Count = 100
+
+    def learner(self, task: Task) -> Learner:
+        return averaged(self.base.learner(task), self.start)
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        if self.start > self.base.length(task):
+            log.warning("sma will average nothing: its start, %d, is past the last step.", self.start)
+
+
+def averaged(inner: Learner, start: int) -> Learner:
+    def init(key: Array, parents: Parents) -> State:
+        state = inner.init(key, parents)
+        return state._replace(memory=(state.memory, Weights(state.params, state.stats)))
+
+    def step(key: Array, state: State, parents: Parents, batch: Batch) -> tuple[State, Metrics]:
+        live, metrics = inner.step(key, unwrapped(state), parents, batch)
+        average = running_mean(state.memory[1], Weights(live.params, live.stats), live.step - start + 2)
+        return live._replace(memory=(live.memory, average)), metrics
+
+    def readout(state: State, parents: Parents) -> Model:
+        return inner.readout(unwrapped(state)._replace(**state.memory[1]._asdict()), parents)
+
+    return Learner(init, step, readout)

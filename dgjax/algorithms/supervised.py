@@ -1,0 +1,97 @@
+"""The base of the methods that fine-tune an encoder and a linear head. Defaults are DomainBed's of 2020."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dgjax.algorithms.gradient import Gradient, Moment, initial_backbone, pretrained
+from dgjax.algorithms.interface import Batch, Metrics, Parents, State, Task, Weights
+from dgjax.algorithms.network import Network
+from dgjax.algorithms.search import LogUniform, OneOf
+from dgjax.model import Model, Spec, Tree
+from dgjax.nets import heads
+from dgjax.nets.backbones import get_backbone
+from dgjax.settings import Fraction, NonNegative, WeightsSource, Whole
+
+
+class Supervised(Gradient):
+    search: ClassVar[dict[str, Any]] = {
+        "lr": LogUniform(-5, -3.5),
+        "weight_decay": LogUniform(-6, -2),
+        "batch_size": LogUniform(3, 5.5, base=2, whole=True),
+        "dropout": OneOf((0.0, 0.1, 0.5)),
+    }
+
+    backbone: str = "resnet50"
+    weights: WeightsSource = "default"  # or a hub id, a file, or "none" to start at random
+    frozen_blocks: Whole = 0  # leading blocks of the backbone that keep their weights and statistics
+    dropout: Fraction = 0.0
+    head_bias: bool = True
+
+    def extra_params(self, key: Array, task: Task) -> Tree:
+        """Weights that train beside the encoder and the head."""
+        return {}
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        self.check_backbone(task, self.backbone)
+        blocks = get_backbone(self.backbone).blocks
+        self.require(
+            self.frozen_blocks <= len(blocks),
+            f"cannot freeze {self.frozen_blocks} blocks: {self.backbone} has {', '.join(blocks)}",
+        )
+
+    def parents(self, task: Task) -> Mapping[str, Any]:
+        return pretrained("weights", self.backbone, self.weights)
+
+    def spec(self, task: Task) -> Spec:
+        return Spec(task.classes, task.sources, self.backbone, task.image_size, task.resize)
+
+    def initial(self, key: Array, task: Task, parents: Parents) -> Weights:
+        encoder_key, head_key, extra_key = jax.random.split(key, 3)
+        encoder = initial_backbone(encoder_key, self.backbone, task, parents.get("weights"))
+        head = heads.init_dense(head_key, self.spec(task).width, len(task.classes), bias=self.head_bias)
+        params = {"encoder": encoder.params, "head": head} | self.extra_params(extra_key, task)
+        return Weights(params, {"encoder": encoder.stats})
+
+    def frozen(self, path: tuple[str, ...]) -> bool:
+        return path[0] == "encoder" and path[1] in get_backbone(self.backbone).blocks[: self.frozen_blocks]
+
+    def network(self, model: Model, key: Array) -> Network:
+        net = super().network(model, key)
+        return dataclasses.replace(net, dropout=self.dropout, frozen_blocks=self.frozen_blocks)
+
+    def check_maps(self) -> None:
+        self.require(
+            get_backbone(self.backbone).maps, f"needs convolutional maps, which {self.backbone} lacks"
+        )
+
+    def check_pairs(self, purpose: str) -> None:
+        self.require(self.batch_size >= 2, f"needs a batch_size of at least 2, for {purpose}")
+
+
+class Annealed(Supervised):
+    """A penalty that takes its full weight at `anneal_steps`, where the optimiser starts afresh.
+
+    Adam's moments would otherwise be far too small for the gradients that follow.
+    """
+
+    needs_domains = True
+    early_weight: ClassVar[float] = 1.0
+
+    penalty_weight: NonNegative
+    anneal_steps: Whole = 500
+
+    def weight(self, now: Moment) -> Array:
+        return jnp.where(now.step < self.anneal_steps, self.early_weight, self.penalty_weight)
+
+    def update(self, task: Task, state: State, batch: Batch, now: Moment, lr: Array) -> tuple[State, Metrics]:
+        def choose(fresh: Array, old: Array) -> Array:
+            return jnp.where(now.step == self.anneal_steps, fresh, old)
+
+        optimizer = jax.tree.map(choose, self.initial_optimizer(state.params), state.optimizer)
+        return super().update(task, state._replace(optimizer=optimizer), batch, now, lr)

@@ -1,0 +1,1 @@
+"""One module for each verb. They import JAX only once they run, so that `--help` is quick."""

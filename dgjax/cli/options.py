@@ -1,0 +1,111 @@
+"""Options that several verbs share."""
+
+from __future__ import annotations
+
+import argparse
+import pathlib
+import re
+from typing import TYPE_CHECKING
+
+from dgjax.config import Text, run_file
+from dgjax.errors import ConfigError
+
+if TYPE_CHECKING:
+    from dgjax.model import Model
+    from dgjax.training.loop import Options
+
+
+def split_overrides(argv: list[str]) -> tuple[list[str], dict[str, Text]]:
+    """Takes out `--config.NAME=VALUE`, `--config.NAME VALUE`, and the switches `--[no]config.NAME`."""
+    rest, overrides, words = [], {}, list(argv)
+    while words:
+        word = words.pop(0)
+        if not (match := re.fullmatch(r"--(no)?config\.([^=]+)(?:=(.*))?", word, re.DOTALL)):
+            rest.append(word)
+            continue
+        negated, name, value = match.groups()
+        if negated and value is not None:
+            raise ConfigError(f"--noconfig.{name} takes no value. Write --config.{name}={value}.")
+        if value is None:
+            follows = not negated and words and not words[0].startswith("--")
+            value = words.pop(0) if follows else str(not negated)
+        overrides[name] = Text(value)
+    return rest, overrides
+
+
+def add_training(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config",
+        required=True,
+        metavar="FILE.py[:CHOICES]",
+        help="the choices are cpu, algorithm=NAME, base=NAME and backbone=NAME, joined by commas; "
+        "set any value with --config.NAME=VALUE, such as --config.algorithm.lr=1e-4",
+    )
+    parser.add_argument("--workdir", default="runs", help="where stages and results are kept (default: runs)")
+    parser.add_argument("--checkpoint-seconds", type=float, default=15.0, metavar="S", help="default: 15")
+    parser.add_argument("--shard-state", action="store_true", help="slice weights and optimiser over devices")
+    parser.add_argument(
+        "--distributed",
+        nargs="?",
+        const="auto",
+        metavar="HOST:PORT,COUNT,INDEX",
+        help="join other hosts: found by JAX on Cloud TPU and Slurm, or else by the coordinator's address, "
+        "the number of processes and this one's index",
+    )
+
+
+def start_training(args: argparse.Namespace) -> Options:
+    """Joins the other hosts, if there are any. It must run before anything uses a device."""
+    if not args.checkpoint_seconds >= 0:
+        raise ConfigError(f"--checkpoint-seconds must be at least 0, not {args.checkpoint_seconds}.")
+    if args.distributed:
+        _join(args.distributed)
+    from dgjax.training.loop import Options
+
+    return Options(args.checkpoint_seconds, args.shard_state)
+
+
+def _join(cluster: str) -> None:
+    import jax
+
+    from dgjax.console import log
+
+    match = re.fullmatch(r"(.+:\d+),(\d+),(\d+)", cluster)
+    if cluster != "auto" and not (match and int(match[3]) < int(match[2])):
+        raise ConfigError(
+            f"--distributed takes HOST:PORT,COUNT,INDEX with INDEX below COUNT, not {cluster!r}."
+        )
+    jax.config.update("jax_enable_preemption_service", False)  # the loop answers SIGTERM itself
+    try:
+        if match:
+            address, count, index = match[1], int(match[2]), int(match[3])
+            jax.distributed.initialize(
+                address, count, index, cluster_detection_method="deactivate", coordinator_bind_address=address
+            )
+        else:
+            jax.distributed.initialize()
+    except (ValueError, RuntimeError) as error:
+        raise ConfigError(
+            f"Cannot join the other hosts: {error} Give --distributed=HOST:PORT,COUNT,INDEX."
+        ) from error
+    if jax.process_index():
+        log.setLevel("WARNING")
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", required=True, metavar="DIR", help="a saved model's folder")
+    parser.add_argument(
+        "--plugin", metavar="FILE.py", help="a file to run first, which registers your backbone"
+    )
+
+
+def add_context(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--context", metavar="PATH", help="unlabelled images of the new domain, for DA-ERM")
+
+
+def load_model(args: argparse.Namespace) -> Model:
+    from dgjax.saving import load
+
+    if args.plugin:
+        run_file(pathlib.Path(args.plugin))
+    return load(args.model)

@@ -1,0 +1,70 @@
+"""Labels images with a saved model, printing as it goes.
+
+  dgjax predict --model=DIR dog.jpg photos/
+  dgjax predict --model=DIR --top-k=3 --csv photos/ > labels.csv
+
+A file that cannot be read is named on stderr and the rest go on. The exit status is then 1, or 2 if no
+file could be read.
+"""
+
+import argparse
+import csv
+import itertools
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from dgjax.cli import options
+from dgjax.console import inert, log
+from dgjax.errors import ConfigError, DataError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", metavar="IMAGE_OR_FOLDER")
+    options.add_model(parser)
+    options.add_context(parser)
+    parser.add_argument("--top-k", type=int, default=1, metavar="K", help="list the K most probable classes")
+    parser.add_argument("--csv", action="store_true", help="print CSV")
+
+
+def run(args: argparse.Namespace) -> tuple[Any, str]:
+    if args.csv and args.json:
+        raise ConfigError("Choose one of --csv and --json.")
+    from dgjax.prediction import predictions
+
+    def skip(path: str, error: DataError) -> None:
+        log.warning("%s", error)
+        args.status = 1
+
+    rows = predictions(
+        options.load_model(args), args.paths, top_k=args.top_k, context=args.context, on_error=skip
+    )
+    if (first := next(rows, None)) is None:
+        raise DataError("No image could be read. Give image files, or folders that hold some.")
+    every = itertools.chain([first], rows)
+    if args.json:
+        return list(every), ""
+    (_print_csv if args.csv else _print_text)(every)
+    return None, ""
+
+
+def _print_text(rows: Iterable[dict[str, Any]]) -> None:
+    for row in rows:
+        print(
+            row["path"],
+            *(f"{each['label']} {each['probability']:.3f}" for each in row.get("top", [row])),
+            sep="\t",
+        )
+
+
+def _print_csv(rows: Iterable[dict[str, Any]]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    for number, row in enumerate(rows):
+        cells = {"path": inert(row["path"])}
+        for rank, each in enumerate(row.get("top", [row]), 1):
+            suffix = f"_{rank}" if rank > 1 else ""
+            cells |= {
+                f"label{suffix}": inert(each["label"]),
+                f"probability{suffix}": f"{each['probability']:.6f}",
+            }
+        writer.writerows([cells.keys(), cells.values()] if number == 0 else [cells.values()])

@@ -1,0 +1,80 @@
+"""Trains a model on the source domains and scores it on the unseen one. Run it again to resume."""
+
+import argparse
+import json
+from typing import Any
+
+from dgjax.cli import options
+from dgjax.config import load_config
+from dgjax.console import table
+
+split_overrides = options.split_overrides
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_training(parser)
+    parser.add_argument("--print-config", action="store_true", help="list every setting and stop")
+
+
+def run(args: argparse.Namespace) -> tuple[Any, str]:
+    config = load_config(args.config, args.overrides)
+    running = options.start_training(args)
+    algorithm = config.algorithm()
+
+    from dgjax.experiments import run as experiment
+    from dgjax.training.graph import describe
+
+    if args.print_config:
+        resolved = {"seed": config.seed, "data": config.data_options, "algorithm": describe(algorithm)}
+        return resolved, json.dumps(resolved, indent=2)
+    result = experiment.run(algorithm, config.data(), args.workdir, running)
+    per_image = ("labels", "predictions")  # these stay in the result's file
+    targets = {
+        name: {k: v for k, v in each.items() if k not in per_image}
+        for name, each in result["targets"].items()
+    }
+    notice = {"notice": config.notice} if config.notice else {}
+    return result | {"targets": targets} | notice, "\n\n".join([*_paragraphs(result), *notice.values()])
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{100 * share:.1f}%"
+
+
+def _paragraphs(result: dict[str, Any]) -> list[str]:
+    title = f"{result['dataset']}, {result['protocol']} protocol, seed {result['seed']}"
+    paragraphs = [f"{title}: trained on {', '.join(result['sources'])}"]
+    for heading, rows in result["tables"].items():
+        cells = [[f"{cell:.3f}" if isinstance(cell, float) else cell for cell in row] for row in rows]
+        paragraphs.append(f"{heading}\n{table(cells)}")
+    return [*paragraphs, table(_accuracies(result)), "\n".join(_remarks(result))]
+
+
+def _accuracies(result: dict[str, Any]) -> list[list[str]]:
+    unseen = f"unseen {result['target']} ({result['images']:,} images)" if result["target"] else "no target"
+    rows = [["", "source validation", unseen]]
+    if "base_accuracy" in result:
+        base = (result["base_stage"] or "model").rsplit("-", 1)[0]
+        rows.append(
+            [
+                f"{base} (base)",
+                _percent(result["base_validation_accuracy"]),
+                _percent(result["base_accuracy"]),
+            ]
+        )
+    rows.append([result["algorithm"], _percent(result["validation_accuracy"]), _percent(result["accuracy"])])
+    if len(result["targets"]) > 1:
+        rows += [[f"  on {name}", "", _percent(each["accuracy"])] for name, each in result["targets"].items()]
+    return rows
+
+
+def _remarks(result: dict[str, Any]) -> list[str]:
+    remarks = []
+    if result.get("mean_mask") is not None and result.get("predictions_changed") is not None:
+        changed = _percent(result["predictions_changed"])
+        remarks.append(
+            f"On the target the mean mask is {result['mean_mask']:.3f}, and {changed} of predictions changed."
+        )
+    if result["uses_target"]:
+        remarks.append(f"This result uses the target: {result['uses_target']}.")
+    return [*remarks, f"Model (step {result['selected_step']} of {result['steps']}): {result['model']}"]

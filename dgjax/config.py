@@ -1,0 +1,213 @@
+"""From a config file and `--config.…` flags to checked values. No ConfigDict travels below this module.
+
+Reading a config imports no JAX, so that a typo is answered at once. `Config.algorithm` does.
+"""
+
+from __future__ import annotations
+
+import ast
+import difflib
+import inspect
+import pathlib
+import re
+import runpy
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from dgjax import algorithms, settings
+from dgjax.errors import ConfigError, DgjaxError, unknown
+
+if TYPE_CHECKING:
+    from dgjax.algorithms.interface import Algorithm
+    from dgjax.data import Data
+
+PACKAGE = pathlib.Path(__file__).parent
+
+
+class Text(str):
+    """A value as typed on the command line. It is parsed once the type of its setting is known."""
+
+
+@dataclass(frozen=True)
+class Config:
+    seed: int
+    data_options: Mapping[str, Any]
+    algorithm_options: Mapping[str, Any]
+    notice: str = ""  # shown with the result
+
+    def data(self) -> Data:
+        from dgjax.data import load_data
+
+        options = dict(self.data_options)
+        return load_data(options.pop("name", None), seed=self.seed, **options)
+
+    def algorithm(self) -> Algorithm:
+        return build(self.algorithm_options)
+
+
+def load_config(choice: str, overrides: Mapping[str, Any] | None = None) -> Config:
+    """`choice` is `FILE.py[:TEXT]`. `overrides` maps dotted names, such as `data.root`, to values."""
+    fields = {"seed": 0, "notice": "", "data": {}} | _read(choice)
+    for name, value in (overrides or {}).items():
+        _assign(fields, name, value)
+    for name in fields.keys() - (known := ["seed", "data", "algorithm", "notice"]):
+        raise ConfigError(unknown("option", f"--config.{name}", [f"--config.{each}" for each in known]))
+    for name in ("data", "algorithm"):
+        if not isinstance(fields.get(name), dict):
+            raise ConfigError(f"config.{name} must be a group of settings, as in configs/demo.py.")
+    _catch_typos(fields["algorithm"], "--config.algorithm")
+    seed = _typed("--config.seed", fields["seed"], settings.Seed)
+    return Config(seed, _data_options(fields["data"]), fields["algorithm"], str(fields["notice"]))
+
+
+def _read(choice: str) -> dict[str, Any]:
+    name, dot_py, text = choice.partition(".py:")
+    path = find_config(name + dot_py[:3])
+    get_config = run_file(path).get("get_config")
+    if get_config is None:
+        raise ConfigError(f"{path} defines no get_config(). See configs/demo.py for an example.")
+    if text and not inspect.signature(get_config).parameters:
+        raise ConfigError(f"{path} takes no text after its colon, so it cannot use {text!r}.")
+    config = get_config(text) if inspect.signature(get_config).parameters else get_config()
+    return config.to_dict() if hasattr(config, "to_dict") else dict(config)
+
+
+def find_config(name: str) -> pathlib.Path:
+    """The file itself, or for `configs/NAME.py` the copy that is installed with dgjax."""
+    path = pathlib.Path(name).expanduser()
+    packaged = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
+    if path.is_file():
+        return path
+    if path.parent == pathlib.Path("configs") and (packaged / path.name).is_file():
+        return packaged / path.name
+    raise ConfigError(
+        unknown("config file", name, [f"configs/{p.name}" for p in sorted(packaged.glob("*.py"))])
+    )
+
+
+def run_file(path: pathlib.Path) -> dict[str, Any]:
+    """Runs a user's Python file, which may register algorithms and backbones."""
+    try:
+        return runpy.run_path(str(path), run_name=f"dgjax_config_{path.stem}")
+    except DgjaxError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"{path} failed with {type(error).__name__}: {error}") from error
+
+
+def _assign(fields: dict[str, Any], name: str, value: Any) -> None:
+    *groups, last = name.split(".")
+    for group in groups:
+        if fields.get(group) is None:
+            fields[group] = {}
+        if not isinstance(fields[group], dict):
+            raise ConfigError(f"--config.{name} does not exist: {group} is a single value.")
+        fields = fields[group]
+    if groups and groups[0] == "algorithm" and last == "name":
+        raise ConfigError(f"Choose an algorithm after the config's colon: --config=FILE.py:algorithm={value}")
+    fields[last] = value
+
+
+def _data_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    from dgjax.data import load_data
+
+    defaults = {name: p.default for name, p in inspect.signature(load_data).parameters.items()}
+    defaults = {"name": defaults.pop("source")} | {
+        name: defaults[name] for name in defaults if name != "seed"
+    }
+    for name in given.keys() - defaults.keys():
+        raise ConfigError(unknown("data option", name, defaults))
+    kinds = {name: Any if default is None else type(default) for name, default in defaults.items()}
+    return {name: _typed(f"--config.data.{name}", value, kinds[name]) for name, value in given.items()}
+
+
+def _catch_typos(options: Mapping[str, Any], flag: str) -> None:
+    """Refuses a name that no built-in algorithm has, without the second or two of importing JAX.
+
+    It reads the names from the algorithms' source. `build` makes the exact check.
+    """
+    if options.get("name") not in algorithms.CLASSES:
+        return
+    sources = "".join(path.read_text("utf-8") for path in (PACKAGE / "algorithms").glob("*.py"))
+    names = set(re.findall(r"^    (\w+): ", sources, re.MULTILINE))
+    if _names_only_built_ins(options):
+        for name in options.keys() - names:
+            close = "".join(
+                f" Did you mean {flag}.{each}?" for each in difflib.get_close_matches(name, names, 1)
+            )
+            raise ConfigError(f"Unknown option {flag}.{name}.{close} --print-config lists every setting.")
+    for name, inner in options.items():
+        if isinstance(inner, dict):
+            _catch_typos(inner, f"{flag}.{name}")
+
+
+def _names_only_built_ins(options: Mapping[str, Any]) -> bool:
+    base = options.get("base")
+    return options.get("name") in algorithms.CLASSES and (
+        not isinstance(base, dict) or _names_only_built_ins(base)
+    )
+
+
+def build(
+    options: Mapping[str, Any], cls: type[Algorithm] | None = None, flag: str = "--config.algorithm"
+) -> Algorithm:
+    """An algorithm from nested settings. A wrapper hands those that it lacks on to its base."""
+    from dgjax.algorithms.interface import setting_types
+    from dgjax.algorithms.wrapper import Wrapper
+
+    options = dict(options)
+    name = options.pop("name", None)
+    cls = cls or algorithms.get(str(name))
+    kinds = setting_types(cls)
+    for name in [name for name in options if name not in kinds]:
+        if not issubclass(cls, Wrapper):
+            raise ConfigError(unknown(f"{cls.name} setting", name, kinds))
+        base = options.get("base") or {"name": "erm"}
+        options["base"] = _merged(base, {name: options.pop(name)})
+    return cls(**{name: _setting(f"{flag}.{name}", value, kinds[name]) for name, value in options.items()})
+
+
+def _merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    nested = {
+        k: _merged(below[k], v)
+        for k, v in above.items()
+        if isinstance(v, dict) and isinstance(below.get(k), dict)
+    }
+    return {**below, **above, **nested}
+
+
+def _setting(flag: str, value: Any, kind: Any) -> Any:
+    """A group of settings is an inner algorithm, and a path where a model can go is a saved model."""
+    from dgjax.algorithms.interface import Algorithm
+    from dgjax.model import Model
+    from dgjax.saving import load
+
+    choices = typing.get_args(kind) or (kind,)
+    inner = next((each for each in choices if inspect.isclass(each) and issubclass(each, Algorithm)), None)
+    if inner and isinstance(value, dict):
+        return (
+            build(value, inner, flag) if hasattr(inner, "name") else build({"name": "erm"} | value, flag=flag)
+        )
+    if Model in choices and isinstance(value, str):
+        return load(value)
+    if tuple[Model, ...] in choices and isinstance(value, str | list):
+        return tuple(map(load, value.split(",") if isinstance(value, str) else value))
+    return _typed(flag, value, kind)
+
+
+def _typed(flag: str, value: Any, kind: Any) -> Any:
+    return settings.check(flag, _parse(value, kind) if isinstance(value, Text) else value, kind)
+
+
+def _parse(text: Text, kind: Any) -> Any:
+    plain = typing.get_args(kind)[0] if typing.get_origin(kind) is typing.Annotated else kind
+    if plain in (str, Any) or typing.get_origin(plain) is typing.Literal:
+        return str(text)
+    if plain is bool:
+        return {"true": True, "1": True, "false": False, "0": False}.get(text.lower(), str(text))
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return str(text)

@@ -1,0 +1,74 @@
+"""A demonstration that needs no download: handwritten digits, rendered in four styles.
+
+The digits are the 1,797 that scikit-learn bundles (Alpaydin and Kaynak, "Optical Recognition of
+Handwritten Digits", UCI Machine Learning Repository). Each is dealt to one domain only.
+"""
+
+import functools
+import io
+
+import numpy as np
+from PIL import Image
+
+from dgjax.data import Images
+
+SIDE = 24
+Rng = np.random.Generator
+
+
+def _paint(ink: np.ndarray, pen: np.ndarray, paper: np.ndarray) -> np.ndarray:
+    return ink[..., None] * pen + (1 - ink[..., None]) * paper
+
+
+def _chalk(ink: np.ndarray, rng: Rng) -> np.ndarray:
+    """Grainy white on dark green."""
+    board = np.array([0.05, 0.22, 0.12]) + rng.normal(0, 0.03, (SIDE, SIDE, 1))
+    return _paint(ink * rng.uniform(0.65, 1, ink.shape), np.ones(3), board)
+
+
+def _neon(ink: np.ndarray, rng: Rng) -> np.ndarray:
+    """Thin, bright colours on black."""
+    colour = rng.permutation([1.0, rng.uniform(0.3, 1), 0.2])
+    return _paint(np.clip(2 * ink - 0.6, 0, 1), colour, np.zeros(3))
+
+
+def _poster(ink: np.ndarray, rng: Rng) -> np.ndarray:
+    """Bold, pale letters on a gradient between two colours."""
+    paper = np.linspace(*rng.uniform(0, 0.55, (2, 3)), SIDE)[:, None]
+    return _paint(np.clip(1.8 * ink, 0, 1), rng.uniform(0.75, 1, 3), paper)
+
+
+def _screen(ink: np.ndarray, rng: Rng) -> np.ndarray:
+    """Washed out, with scan lines and static."""
+    lines = 0.08 * np.sin(np.arange(SIDE) * rng.uniform(1, 2) + rng.uniform(0, 6))[:, None, None]
+    picture = _paint(ink, np.array([0.75, 0.85, 0.95]), np.array([0.25, 0.3, 0.4]))
+    return picture + lines + rng.normal(0, 0.06, (SIDE, SIDE, 3))
+
+
+STYLES = {"chalk": _chalk, "neon": _neon, "poster": _poster, "screen": _screen}
+
+
+def _render(digit: np.ndarray, style: str, rng: Rng) -> bytes:
+    ink = Image.fromarray((digit / 16).astype(np.float32)).resize((SIDE, SIDE), Image.Resampling.BICUBIC)
+    picture = STYLES[style](np.clip(np.asarray(ink), 0, 1), rng)
+    file = io.BytesIO()
+    # PPM is uncompressed, so the data's fingerprint does not depend on the version of zlib.
+    Image.fromarray(np.round(255 * np.clip(picture, 0, 1)).astype(np.uint8)).save(file, "PPM")
+    return file.getvalue()
+
+
+@functools.cache
+def demo_domains() -> tuple[Images, ...]:
+    from sklearn.datasets import load_digits
+
+    digits, rng = load_digits(), np.random.default_rng(0)
+    shares = np.array_split(rng.permutation(len(digits.target)), len(STYLES))
+    return tuple(
+        Images.from_bytes(
+            style,
+            tuple("0123456789"),
+            [_render(digit, style, rng) for digit in digits.images[share]],
+            digits.target[share],
+        )
+        for style, share in zip(STYLES, shares, strict=True)
+    )

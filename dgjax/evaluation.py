@@ -1,0 +1,55 @@
+"""`evaluate`: a model's scores on labelled images."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dgjax import storage
+from dgjax.console import log
+from dgjax.data import Images, load_images
+from dgjax.errors import DataError
+from dgjax.inference import conditioning, gather, labels_for, logits_and_mean_mask, score
+from dgjax.model import Model
+from dgjax.prediction import read_context
+
+Labelled = Images | Sequence[Images] | storage.PathLike
+
+
+def check_classes(model: Model, images: Images, *, strict: bool = True) -> None:
+    """Images of a class that the model never saw count as wrong. With no others, `strict` refuses them."""
+    present = {images.classes[label] for label in np.unique(images.labels)}
+    strangers = ", ".join(sorted(present - set(model.spec.classes)))
+    if strict and present.isdisjoint(model.spec.classes):
+        raise DataError(
+            f"No class of {images.name} ({strangers}) is one of the model's "
+            f"({', '.join(model.spec.classes)}). Name the class folders as in training."
+        )
+    if strangers:
+        log.warning("%s has classes that the model never saw, counted as wrong: %s", images.name, strangers)
+
+
+def as_domains(images: Labelled | None) -> Sequence[Images]:
+    if images is None:
+        raise DataError("There are no images to score. Load the data with a target.")
+    if isinstance(images, Images):
+        return [images]
+    return images if isinstance(images, tuple | list) else load_images(str(images))
+
+
+def evaluate(model: Model, images: Labelled, *, context: Any = None) -> dict[str, Any]:
+    """Scores a model on labelled images, or on a path to some, matching classes by name.
+
+    Returns the fields of `Score` over all images, and the same for each of the `domains`.
+    `context` is for DA-ERM: files or folders of unlabelled images from the domain.
+    """
+    domains, context = as_domains(images), read_context(model, context)
+    for domain in domains:
+        check_classes(model, domain)
+    labels = [labels_for(model, domain) for domain in domains]
+    logits = [
+        gather(logits_and_mean_mask, model, domain, **conditioning(model, domain.name, context))[0]
+        for domain in domains
+    ]
+    each = {d.name: score(*pair)._asdict() for d, *pair in zip(domains, logits, labels, strict=True)}
+    return score(np.concatenate(logits), np.concatenate(labels))._asdict() | {"domains": each}

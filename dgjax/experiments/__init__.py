@@ -1,0 +1,1 @@
+"""Scored runs, sweeps over them, and reports."""

@@ -1,0 +1,88 @@
+"""The command line: `dgjax VERB …`, or `python -m dgjax.main VERB …`. No verb means `train`."""
+
+import argparse
+import importlib
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from dgjax import __version__
+from dgjax.errors import ConfigError, DgjaxError, unknown
+
+# Verb NAME is cli/NAME.py, with `add_arguments(parser)` and `run(args) -> (JSON value, text)`.
+VERBS = {
+    "train": "train a model and score it on the unseen domain (the default)",
+    "sweep": "train several algorithms on every target and seed",
+    "report": "tables and paired comparisons from a work folder",
+    "data": "what is in a data set, and what is wrong with it",
+    "predict": "label images with a saved model",
+    "evaluate": "score a saved model on labelled images",
+    "analyze": "figures of a saved model's features, masks and mistakes",
+    "export": "write a model that runs without dgjax",
+}
+EXAMPLES = """examples:
+  dgjax --config=configs/demo.py
+  dgjax --config=configs/dispel_pacs.py:cpu --config.data.root=PACS --config.data.target=sketch
+  dgjax --config=configs/folder.py:cpu,algorithm=swad --config.data.root=DIR --config.data.target=site_b
+  dgjax predict --model=DIR photos/
+
+Run a command again to resume it. `dgjax VERB --help` lists a verb's options."""
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def parse(argv: Sequence[str]) -> tuple[Any, argparse.Namespace]:
+    named = bool(argv) and not argv[0].startswith("-")
+    verb, rest = (argv[0], list(argv[1:])) if named else ("train", list(argv) or ["--help"])
+    if verb not in VERBS:
+        raise ConfigError(unknown("verb", verb, VERBS))
+    overview = (
+        "verbs:\n" + "".join(f"  {name:<9} {about}\n" for name, about in VERBS.items()) + "\n" + EXAMPLES
+    )
+    module = importlib.import_module(f"dgjax.cli.{verb}")
+    parser = Parser(
+        prog=f"dgjax {verb}" if named else "dgjax",
+        description=module.__doc__ if named else "Domain generalization for image classifiers, in JAX.",
+        epilog=overview if verb == "train" else None,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    module.add_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON value")
+    parser.add_argument("--quiet", action="store_true", help="show only warnings and errors on stderr")
+    parser.add_argument("--version", action="version", version=f"dgjax {__version__}")
+    rest, overrides = module.split_overrides(rest) if hasattr(module, "split_overrides") else (rest, {})
+    return module, parser.parse_args(rest, argparse.Namespace(overrides=overrides))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0, 2 for a mistake that the user can fix, or what the verb set as `args.status`."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    try:
+        verb, args = parse(sys.argv[1:] if argv is None else argv)
+        from dgjax.console import log, show_logs
+
+        log.setLevel("WARNING" if args.quiet else "INFO")
+        show_logs()
+        value, text = verb.run(args)
+        if args.json or text:
+            print(json.dumps(value) if args.json else text, flush=True)
+        return getattr(args, "status", 0)
+    except DgjaxError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt as interrupt:
+        print(str(interrupt) or "Interrupted. Run the same command to continue.", file=sys.stderr)
+        return 128 + getattr(interrupt, "number", 2)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,96 @@
+"""A model's folder: `weights.safetensors`, `card.json`, and `spec.json`, which is written last."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+from flax import traverse_util
+
+from dgjax import storage
+from dgjax.errors import StorageError
+from dgjax.model import Mask, Model, Spec
+from dgjax.nets.backbones import get_backbone
+from dgjax.nets.unet import UNet
+
+MODEL_VERSION = 1
+CARD_VERSION = 1
+WEIGHTS, CARD, SPEC = "weights.safetensors", "card.json", "spec.json"
+
+
+def named_arrays(model: Model) -> dict[str, np.ndarray]:
+    """Every array under its path, such as `params/head/kernel`."""
+    flat = traverse_util.flatten_dict({"params": model.params, "stats": model.stats}, sep="/")
+    return {name: np.asarray(array, order="C") for name, array in flat.items()}
+
+
+def fingerprint(tree: Any) -> str:
+    """A hash of a pytree's arrays and of where they are in it."""
+    hashed = hashlib.sha256()
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        hashed.update(f"{jax.tree_util.keystr(path)}{leaf.shape}".encode())
+        hashed.update(np.asarray(leaf).tobytes())
+    return hashed.hexdigest()[:16]
+
+
+def save(model: Model, path: storage.PathLike, *, overwrite: bool = False) -> None:
+    """Writes a self-contained folder. A different model that is already there stays, unless `overwrite`."""
+    folder = storage.resolve(path)
+    weights = safetensors.numpy.save(named_arrays(model))
+    checksum = hashlib.sha256(weights).hexdigest()
+    if not overwrite and (folder / SPEC).exists():
+        there = storage.read_record(folder / SPEC, "model", MODEL_VERSION)
+        if there["sha256"] != checksum or _parse_spec(there["spec"]) != model.spec:
+            raise StorageError(f"{folder} holds another model. Choose a new folder, or pass overwrite=True.")
+    storage.write_bytes(folder / WEIGHTS, weights)
+    save_card(folder, model.card)
+    fields = {"spec": dataclasses.asdict(model.spec), "normalisation": _normalisation(model.spec)}
+    storage.write_record(folder / SPEC, "model", MODEL_VERSION, fields | {"sha256": checksum})
+
+
+def save_card(folder: storage.PathLike, card: Mapping[str, Any]) -> None:
+    storage.write_record(storage.resolve(folder) / CARD, "card", CARD_VERSION, {"card": dict(card)})
+
+
+def load_card(folder: storage.PathLike) -> dict[str, Any]:
+    return storage.read_record(storage.resolve(folder) / CARD, "card", CARD_VERSION)["card"]
+
+
+def load(path: storage.PathLike) -> Model:
+    """Opens a model's folder. It holds JSON and plain arrays, so opening it runs nobody's code."""
+    folder = storage.resolve(path)
+    if not (folder / SPEC).exists():
+        raise StorageError(
+            f"No model in {folder}: it has no {SPEC}. Give the folder that training printed as its model, "
+            "or one written by dgjax.save."
+        )
+    record = storage.read_record(folder / SPEC, "model", MODEL_VERSION)
+    try:
+        spec, checksum, normalisation = _parse_spec(record["spec"]), record["sha256"], record["normalisation"]
+        weights = (folder / WEIGHTS).read_bytes()
+    except (KeyError, TypeError, OSError) as error:
+        raise StorageError(f"The model in {folder} is incomplete ({error}). Copy it again.") from error
+    if hashlib.sha256(weights).hexdigest() != checksum:
+        raise StorageError(f"{folder / WEIGHTS} does not match its checksum. Copy the model again.")
+    if normalisation != _normalisation(spec):
+        raise StorageError(f"The model in {folder} needs its backbones registered with {normalisation}.")
+    arrays = traverse_util.unflatten_dict(safetensors.numpy.load(weights), sep="/")
+    return Model(spec, arrays["params"], arrays.get("stats", {}), load_card(folder), str(folder))
+
+
+def _normalisation(spec: Spec) -> dict[str, dict[str, list[float]]]:
+    backbones = {name: get_backbone(name) for name in spec.towers.values()}
+    return {name: {"mean": list(each.mean), "std": list(each.std)} for name, each in backbones.items()}
+
+
+def _parse_spec(fields: dict[str, Any]) -> Spec:
+    nested: dict[str, Any] = {
+        "classes": tuple(fields["classes"]),
+        "sources": tuple(fields["sources"]),
+        "mapper": fields["mapper"] and UNet(**fields["mapper"]),
+        "masks": tuple(Mask(**mask) for mask in fields["masks"]),
+    }
+    return Spec(**fields | nested)

@@ -1,0 +1,1 @@
+"""The one training loop, and the cached stages that it fills."""

@@ -1,0 +1,92 @@
+"""A stage's two latest Orbax checkpoints. Each holds arrays by name, and the loop's progress as JSON."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from etils import epath
+from jax import Array
+
+from dgjax import devices, storage
+from dgjax.console import log
+from dgjax.errors import StorageError
+
+VERSION = 1
+
+
+@jax.jit
+def _checksum(arrays: dict[str, Array]) -> Array:
+    """A wrapping sum of every array's bits, which is the same however they are sharded."""
+    words = (jax.lax.bitcast_convert_type(array.astype(jnp.float32), jnp.uint32) for array in arrays.values())
+    return sum((word.sum() for word in words), jnp.uint32(0))
+
+
+def _named(tree: Any) -> dict[str, Array]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in leaves}
+
+
+class Checkpoints:
+    def __init__(self, folder: epath.Path) -> None:
+        self.folder = folder
+        self._damaged: list[int] = []
+
+    @functools.cached_property
+    def _manager(self) -> Any:
+        import orbax.checkpoint as ocp  # slow, and a short stage never needs it
+
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=ocp.checkpoint_managers.LatestN(2),
+            enable_async_checkpointing=False,  # the next step overwrites the donated state
+            cleanup_tmp_directories=True,
+        )
+        return ocp.CheckpointManager(self.folder, options=options)
+
+    def save(self, step: int, tree: Any, progress: dict[str, Any]) -> None:
+        import orbax.checkpoint as ocp
+
+        arrays = _named(tree)
+        record = {"version": VERSION, "checksum": int(_checksum(arrays)), "progress": progress}
+        items = ocp.args.Composite(arrays=ocp.args.StandardSave(arrays), record=ocp.args.JsonSave(record))
+        try:
+            while self._damaged:  # Orbax saves nothing at or before its latest step
+                self._manager.delete(self._damaged.pop())
+            self._manager.save(step, args=items)
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+            raise storage.cannot_write(self.folder, OSError(str(error).split(" [")[0])) from error
+
+    def restore(self, like: Any) -> tuple[Any, dict[str, Any]] | None:
+        """The latest sound checkpoint, on the devices of `like`, whichever devices saved it."""
+        if not devices.on_any_host(self.folder.exists()):
+            return None
+        for step in sorted(self._manager.all_steps(), reverse=True):
+            try:
+                return self._restore(step, like)
+            except StorageError:
+                raise
+            except Exception as error:  # damage shows as many kinds, from Orbax, TensorStore and JSON
+                log.debug("%r", error)
+                log.warning("The checkpoint %s is damaged, so going back before it.", self.folder / str(step))
+                self._damaged.append(step)
+        return None
+
+    def _restore(self, step: int, like: Any) -> tuple[Any, dict[str, Any]]:
+        import orbax.checkpoint as ocp
+
+        record = self._manager.restore(step, args=ocp.args.Composite(record=ocp.args.JsonRestore())).record
+        if record["version"] > VERSION:
+            raise StorageError(
+                f"{self.folder} has checkpoint format version {record['version']}. Upgrade dgjax."
+            )
+        shapes = {
+            k: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for k, x in _named(like).items()
+        }
+        arrays = self._manager.restore(
+            step, args=ocp.args.Composite(arrays=ocp.args.StandardRestore(shapes))
+        ).arrays
+        if int(_checksum(arrays)) != record["checksum"]:
+            raise ValueError("wrong checksum")
+        return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in shapes]), record[
+            "progress"
+        ]

@@ -1,0 +1,61 @@
+"""What the loop sees of the data: training batches and validation scores, from the sources alone."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from jax import Array
+
+from dgjax import devices, inference
+from dgjax.algorithms.interface import Plan
+from dgjax.data import Sources
+from dgjax.data.augment import AUGMENTATIONS
+from dgjax.data.batches import Reader, prefetch, training_batches
+from dgjax.model import Model, cut_name
+from dgjax.training.features import features
+
+
+@dataclass(frozen=True)
+class Feed:
+    sources: Sources
+    plan: Plan
+    seed: int
+    first_model: Model | None  # holds the weights of `plan.cached`, which never change
+
+    @functools.cached_property
+    def reader(self) -> Reader:
+        reader = Reader(self.sources.image_size, self.sources.resize)
+        if self.first_model is None:
+            return reader
+        model, sets = self.first_model, [*self.sources.train, *self.sources.validation]
+        cached = {cut_name(part, n): features(model, part, n, sets) for part, n in self.plan.cached.items()}
+        return dataclasses.replace(
+            reader, cached=cached, pixels=model.spec.depths.keys() != self.plan.cached.keys()
+        )
+
+    def batches(self, start: int) -> Iterator[dict[str, Array]]:
+        plan = self.plan
+        batches = training_batches(
+            self.sources.train,
+            plan.groups,
+            dataclasses.replace(self.reader, augmentation=AUGMENTATIONS[plan.augmentation]),
+            steps=plan.steps,
+            batch_size=plan.batch_size,
+            seed=[self.seed, plan.replica],
+            replacement=plan.replacement,
+            rows=devices.own_rows(plan.batch_size),
+        )
+        # The reading threads also start each transfer, so it overlaps the steps before it.
+        return prefetch(batches[start:].map(devices.assemble))
+
+    def validate(self, model: Model) -> dict[str, inference.Score]:
+        scores = {}
+        for index, (name, images) in enumerate(zip(self.sources.names, self.sources.validation, strict=True)):
+            domain = np.array(index, np.int32)
+            logits, _ = inference.gather(
+                inference.logits_and_mean_mask, model, images, self.reader, domain=domain
+            )
+            scores[name] = inference.score(logits, images.labels)
+        return scores

@@ -1,0 +1,59 @@
+"""A rough cost for a stage before it starts, from timing its networks on a few blank images."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dgjax import devices
+from dgjax.algorithms.interface import Plan, Task
+from dgjax.model import Spec
+from dgjax.nets import ops
+from dgjax.nets.backbones import get_backbone
+from dgjax.nets.unet import UNet
+
+PASSES_PER_UPDATE = 3  # the backward pass costs about two forward ones
+
+
+def pixels_seen(plan: Plan, task: Task) -> int:
+    return plan.steps * plan.batch_size * len(plan.groups) * task.image_size**2
+
+
+def seconds(plan: Plan, spec: Spec, task: Task) -> float:
+    """Good to a factor of about two. It leaves out compilation, and any extra passes that a method makes."""
+    if plan.steps == 0:
+        return 0.0
+    drawn, images = plan.steps * plan.batch_size * len(plan.groups), sum(task.sizes)
+    live = PASSES_PER_UPDATE * drawn + len(plan.validate_at) * images / 4
+    networks: dict[str, Any] = {part: spec.towers[part] for part in spec.depths}
+    if spec.mapper and "encoder" not in plan.cached:
+        networks["mapper"] = spec.mapper
+    passes = {part: 1.25 * images if part in plan.cached else live for part in networks}
+    total = sum(
+        passes[part] * _forward_seconds(network, task.image_size) for part, network in networks.items()
+    )
+    return total / devices.mesh().size
+
+
+@functools.cache
+def _forward_seconds(network: str | UNet, size: int) -> float:
+    """For one image on one device."""
+    net = network if isinstance(network, UNet) else get_backbone(network)
+    init: Callable[..., Any] = (
+        net.init if isinstance(net, UNet) else functools.partial(net.init, image_size=size)
+    )
+    weights = jax.tree.map(
+        lambda x: jax.device_put(np.zeros(x.shape, x.dtype)), jax.eval_shape(init, jax.random.key(0))
+    )
+    images = (
+        jnp.zeros((4, size, size, 3)) if devices.on_cpu() else jnp.zeros((64, size, size, 3), jnp.bfloat16)
+    )
+    forward = ops.jit(lambda weights, images: net.apply(*weights, images)[0])
+    forward(weights, images).block_until_ready()
+    start = time.perf_counter()
+    forward(weights, images).block_until_ready()
+    return (time.perf_counter() - start) / len(images)

@@ -1,0 +1,242 @@
+"""The one training loop. It knows a learner and a plan, and no algorithm's name."""
+
+import dataclasses
+import itertools
+import math
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+
+from dgjax import devices
+from dgjax.algorithms.interface import Learner, Metrics, Parents, Plan, State, Validation, mean_accuracy
+from dgjax.console import log, progress
+from dgjax.data import Sources
+from dgjax.errors import TrainingError
+from dgjax.model import Model
+from dgjax.training import steps
+from dgjax.training.checkpoints import Checkpoints
+from dgjax.training.curves import write_curves
+from dgjax.training.feed import Feed
+from dgjax.training.interrupts import Interrupted, Interrupts
+
+Scores = dict[str, dict[str, float]]  # by source
+STEPS_AHEAD = 2  # queued on the device, which keeps it busy and still lets a signal be answered soon
+HOSTS_CONFER_EVERY = 10  # steps
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to run a stage. It changes results by rounding at most, so it is not in a stage's key."""
+
+    checkpoint_seconds: float = 15.0  # stretched where saving would take over a thirtieth of the time
+    shard_state: bool = False  # slice weights and optimiser state over the devices
+
+
+@dataclass
+class Progress:
+    """All that a checkpoint needs beside its arrays. Batch N depends only on N, so the data needs nothing."""
+
+    step: int = 0
+    validated_step: int = -1
+    stopped: bool = False
+    selected_step: int | None = None
+    best_score: float | None = None
+    selected: Scores | None = None
+    last: Scores | None = None
+    seconds: float = 0.0
+    history: list[dict[str, Any]] = field(default_factory=list)
+
+
+class Loop:
+    """One stage in training. `run` is the loop; the rest is its bookkeeping."""
+
+    def __init__(
+        self,
+        name: str,
+        learner: Learner,
+        plan: Plan,
+        parents: Parents,
+        sources: Sources,
+        seed: int,
+        folder: epath.Path,
+        options: Options,
+    ) -> None:
+        self.name, self.learner, self.plan, self.folder, self.options = name, learner, plan, folder, options
+        self.clock = self.saved_at = self.written_at = time.monotonic()
+        self.save_seconds = 0.0
+        self.unlogged: list[Metrics] = []
+        self.parents = devices.replicate(parents)
+        self.shardings = steps.state_shardings(learner, self.parents, options.shard_state)
+        init_key, key = jax.random.split(jax.random.fold_in(jax.random.key(seed), plan.replica))
+        self.key = devices.replicate(jax.random.key_data(key))
+        self.state = steps.initial_state(learner, init_key, self.parents, self.shardings)
+        self.best = _without_optimizer(self.state) if plan.score else None
+        self.progress = Progress()
+        self.checkpoints = Checkpoints(folder / "checkpoints")
+        if restored := self.checkpoints.restore((self.state, self.best)):
+            (self.state, self.best), self.progress = restored[0], Progress(**restored[1])
+            log.info("%s: resuming at step %d of %d", name, self.progress.step, plan.steps)
+        self.readout = jax.jit(learner.readout, out_shardings=devices.replicated())
+        self.watched = jax.jit(learner.watched) if learner.watched else self.readout
+        self.feed = Feed(sources, plan, seed, self._model(self.state) if plan.cached else None)
+
+    def run(self) -> tuple[Model, Progress]:
+        """Trains to the end and returns the selected model."""
+        plan, done = self.plan, self.progress
+        batches = self.feed.batches(done.step) if done.step < plan.steps and not done.stopped else iter(())
+        if (first := next(batches, None)) is not None:
+            step = steps.train_step(self.learner, plan, self.feed.sources.image_size, self.shardings)
+            step = step.lower(self.key, self.state, self.parents, first).compile()
+            batches = itertools.chain([first], batches)
+        log_every, validate_at = max(plan.steps // 200, 10), set(plan.validate_at)
+
+        with (
+            Interrupts() as signals,
+            progress(desc=self.name, initial=done.step, total=plan.steps, unit="step") as bar,
+        ):
+            while True:
+                if done.step in validate_at and done.validated_step < done.step:
+                    self._validate(signals)
+                self._save_if_due(signals)
+                if done.step == plan.steps or done.stopped:
+                    break
+                self.state, metrics = step(self.key, self.state, self.parents, next(batches))
+                done.step += 1
+                self.unlogged.append(metrics)
+                if len(self.unlogged) > STEPS_AHEAD:
+                    jax.block_until_ready(self.unlogged[-1 - STEPS_AHEAD])
+                if done.step % log_every == 0 or done.step in (1, plan.steps):
+                    bar.set_postfix(loss=self._log().get("loss"), refresh=False)
+                bar.update()
+        return self._finish(), done
+
+    def _model(self, state: State) -> Model:
+        return self.readout(state._replace(optimizer=None), self.parents)
+
+    def _log(self) -> dict[str, float]:
+        """Records the mean metrics since the last time. Only here does the host read from the device."""
+        rows, self.unlogged = jax.device_get(self.unlogged), []
+        for behind, row in zip(range(len(rows) - 1, -1, -1), rows, strict=True):
+            for name, value in row.items():
+                if not np.isfinite(value):
+                    raise self._diverged(f"the {name} is {value}", self.progress.step - behind)
+        means = {name: float(np.mean([row[name] for row in rows])) for name in (rows[0] if rows else ())}
+        if means:
+            self._record(means)
+        return means
+
+    def _record(self, values: dict[str, float]) -> None:
+        self.progress.history.append({"step": self.progress.step, "time": round(time.time(), 3), **values})
+        if devices.is_leader() and time.monotonic() - self.written_at > 5:
+            write_curves(self.folder, self.progress.history)
+            self.written_at = time.monotonic()
+
+    def _scores(self, model: Model) -> Scores:
+        scores = {name: score._asdict() for name, score in self.feed.validate(model).items()}
+        if not all(math.isfinite(score["loss"]) for score in scores.values()):
+            raise self._diverged("the validation loss is not finite", self.progress.step)
+        return scores
+
+    def _validate(self, signals: Interrupts) -> None:
+        self._log()
+        done, scores = self.progress, None
+        with signals.abandoning():
+            scores = self._scores(self.watched(self.state._replace(optimizer=None), self.parents))
+        if scores is None:
+            return
+        validation = as_validation(scores)
+        done.validated_step, done.last = done.step, scores
+        summary = {
+            "validation/accuracy": mean_accuracy(validation),
+            "validation/loss": float(np.mean(validation.loss)),
+        }
+        self._record(
+            summary | {f"validation/accuracy/{name}": score["accuracy"] for name, score in scores.items()}
+        )
+        log.info(
+            "%s: step %d, source validation %.1f%%", self.name, done.step, 100 * mean_accuracy(validation)
+        )
+        if self.plan.score and (done.best_score is None or self.plan.score(validation) > done.best_score):
+            self.best = _without_optimizer(self.state)
+            done.selected_step, done.best_score, done.selected = (
+                done.step,
+                self.plan.score(validation),
+                scores,
+            )
+        if self.learner.review:
+            state, done.stopped = self.learner.review(self.state, validation)
+            self.state = jax.device_put(_copy(state), self.shardings)
+
+    def _save_if_due(self, signals: Interrupts) -> None:
+        ending = self.progress.step == self.plan.steps or self.progress.stopped
+        if jax.process_count() > 1 and self.progress.step % HOSTS_CONFER_EVERY and not ending:
+            return
+        wait = self.options.checkpoint_seconds and max(
+            self.options.checkpoint_seconds, 30 * self.save_seconds
+        )
+        due, leaving = devices.on_any_host(
+            [time.monotonic() - self.saved_at >= wait, signals.received is not None]
+        )
+        if (leaving or (due and not ending)) and self.progress.step > 0:
+            self._log()
+            self._check_weights()
+            start = self._tick()
+            self.checkpoints.save(
+                self.progress.step, (self.state, self.best), dataclasses.asdict(self.progress)
+            )
+            self.saved_at = time.monotonic()
+            self.save_seconds = self.saved_at - start
+        if leaving:
+            raise Interrupted(signals.received or 15)
+
+    def _finish(self) -> Model:
+        done = self.progress
+        self._log()
+        self._check_weights()
+        model = self._model(self.state if self.best is None or done.selected is None else self.best)
+        if done.selected is None:
+            fresh = self.learner.watched and self.plan.validate_at
+            done.selected_step, done.selected = done.step, self._scores(model) if fresh else done.last
+        self._tick()
+        if devices.is_leader():
+            write_curves(self.folder, done.history)
+        return jax.device_get(model)
+
+    def _tick(self) -> float:
+        now = time.monotonic()
+        self.progress.seconds, self.clock = self.progress.seconds + now - self.clock, now
+        return now
+
+    def _check_weights(self) -> None:
+        if not _all_finite((self.state.params, self.state.stats)):
+            raise self._diverged("some weights are not finite", self.progress.step)
+
+    def _diverged(self, symptom: str, step: int) -> TrainingError:
+        return TrainingError(
+            f"{self.name} diverged: {symptom} at step {step}. Lower its lr, or the weight of its penalty. "
+            "Finished stages and earlier checkpoints are kept."
+        )
+
+
+def as_validation(scores: Scores) -> Validation:
+    return Validation(*(tuple(score[name] for score in scores.values()) for name in Validation._fields))
+
+
+@jax.jit
+def _copy(tree: Any) -> Any:
+    return jax.tree.map(jnp.copy, tree)
+
+
+def _without_optimizer(state: State) -> State:
+    """A copy that outlives the donation of `state`."""
+    return _copy(state._replace(optimizer=None))
+
+
+@jax.jit
+def _all_finite(tree: Any) -> jax.Array:
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()

@@ -1,0 +1,148 @@
+"""`fit`: trains the stages of a run that are not finished, parents first.
+
+A stage's folder gets `stage.json` first and `done.json` last, so it is absent, resumable or complete.
+"""
+
+import contextlib
+import importlib.metadata
+import shlex
+import sys
+from typing import Any
+
+import dgjax
+from dgjax import devices, saving, storage
+from dgjax.algorithms.interface import Algorithm, Pretrained, Weights, mean_accuracy
+from dgjax.console import duration, log, show_logs
+from dgjax.data import Data
+from dgjax.model import Model
+from dgjax.training import forecast, locks
+from dgjax.training.graph import Stage, describe, stage_of, task_of
+from dgjax.training.loop import Loop, Options, Progress, as_validation
+from dgjax.training.steps import compute_dtype
+from dgjax.weights import load_weights
+
+STAGE_VERSION = 1
+LONG_ON_A_CPU = 2e9  # pixels: several times what any cpu preset reads in a stage
+
+
+def fit(
+    algorithm: Algorithm,
+    data: Data,
+    workdir: storage.PathLike = "runs",
+    *,
+    checkpoint_seconds: float = Options.checkpoint_seconds,
+    shard_state: bool = Options.shard_state,
+) -> Model:
+    """Trains an algorithm on the sources of `data`, and returns the model chosen on their validation images.
+
+    Whatever `workdir` holds of the run already is reused or resumed. `shard_state` slices weights and
+    optimiser state over the devices, for models that do not fit on one.
+    """
+    return finish(stage_of(algorithm, data, workdir), data, Options(checkpoint_seconds, shard_state))
+
+
+def finish(last: Stage, data: Data, options: Options) -> Model:
+    show_logs()
+    stages = _unfinished(last)
+    if stages:
+        devices.keep_compilations()
+        _warn_if_long(stages, data)
+    # All weights are fetched first, so that missing ones do not show up after hours of training.
+    needed = (
+        parent for stage in stages for parent in stage.parents.values() if isinstance(parent, Pretrained)
+    )
+    weights = {each: Weights(*load_weights(each.backbone, each.source)) for each in dict.fromkeys(needed)}
+    for stage in stages:
+        with locks.holding(stage.folder):
+            if not _is_finished(stage):  # another command may have trained it while this one waited
+                _train(stage, data, weights, options)
+    return load_stage(last)
+
+
+def load_stage(stage: Stage) -> Model:
+    storage.read_record(stage.folder / "done.json", "stage", STAGE_VERSION)
+    return saving.load(stage.folder / "model")
+
+
+def _is_finished(stage: Stage) -> bool:
+    return bool(devices.on_any_host(stage.finished))
+
+
+def _unfinished(last: Stage) -> list[Stage]:
+    """The stages to train, parents first. A finished stage has no need of its parents."""
+    if _is_finished(last):
+        log.info("%s: trained already, in %s", last.algorithm.name, last.folder)
+        return []
+    above = (s for parent in last.parents.values() if isinstance(parent, Stage) for s in _unfinished(parent))
+    return [*{stage.key: stage for stage in above}.values(), last]
+
+
+def _warn_if_long(stages: list[Stage], data: Data) -> None:
+    task = task_of(data.sources)
+    plans = [(stage.algorithm.plan(task), stage.algorithm.spec(task)) for stage in stages]
+    fed_pixels = (plan for plan, spec in plans if plan.cached.keys() != spec.depths.keys())
+    if devices.on_cpu() and any(forecast.pixels_seen(plan, task) > LONG_ON_A_CPU for plan in fed_pixels):
+        log.warning(
+            "There is no accelerator here. On this CPU, expect this run to take roughly %s. "
+            "For minutes instead, use the cpu preset: --config=FILE.py:cpu",
+            duration(sum(forecast.seconds(plan, spec, task) for plan, spec in plans)),
+        )
+
+
+def _train(stage: Stage, data: Data, weights: dict[Pretrained, Weights], options: Options) -> None:
+    algorithm, task, folder = stage.algorithm, task_of(data.sources), stage.folder
+    if (folder / "stage.json").exists():
+        storage.read_record(folder / "stage.json", "stage", STAGE_VERSION)
+    elif devices.is_leader():
+        about = {"settings": describe(algorithm), "sources": task.sources, "seed": data.seed}
+        storage.write_record(folder / "stage.json", "stage", STAGE_VERSION, about)
+    parents = {
+        role: load_stage(parent) if isinstance(parent, Stage) else weights.get(parent, parent)
+        for role, parent in stage.parents.items()
+    }
+    plan = algorithm.plan(task)
+    log.info(
+        "%s: training for %d steps on %s, in %s", algorithm.name, plan.steps, ", ".join(task.sources), folder
+    )
+    loop = Loop(
+        algorithm.name, algorithm.learner(task), plan, parents, data.sources, data.seed, folder, options
+    )
+    model, progress = loop.run()
+    if devices.is_leader():
+        card = _card(stage, data, progress, parents)
+        saving.save(Model(model.spec, model.params, model.stats, card), folder / "model", overwrite=True)
+        storage.write_record(folder / "done.json", "stage", STAGE_VERSION, {"steps": progress.step})
+        with contextlib.suppress(OSError):
+            (folder / "checkpoints").rmtree(missing_ok=True)
+    devices.on_any_host(False)  # the other hosts wait here for the leader's files
+
+
+def _card(stage: Stage, data: Data, progress: Progress, parents: dict[str, Any]) -> dict[str, Any]:
+    task, models = task_of(data.sources), {role: p for role, p in parents.items() if isinstance(p, Model)}
+    seconds = {key: s for model in models.values() for key, s in model.card.get("stage_seconds", {}).items()}
+    inherited = {source for model in models.values() for source in model.card.get("pretrained", ())}
+    return {
+        "algorithm": stage.algorithm.name,
+        "settings": describe(stage.algorithm),
+        "pretrained": sorted(
+            inherited | {p.source for p in stage.parents.values() if isinstance(p, Pretrained)}
+        ),
+        "classes": task.classes,
+        "sources": task.sources,
+        "dataset": data.name,
+        "protocol": data.sources.protocol,
+        "split": data.sources.fingerprint,
+        "seed": data.seed,
+        "stage": stage.folder.name,
+        "steps": progress.step,
+        "selected_step": progress.selected_step,
+        "validation": progress.selected,
+        "validation_accuracy": progress.selected and mean_accuracy(as_validation(progress.selected)),
+        "last_validation_accuracy": progress.last and mean_accuracy(as_validation(progress.last)),
+        "tables": stage.algorithm.tables(task, {role: model.card for role, model in models.items()}),
+        "stage_seconds": seconds | {stage.folder.name: round(progress.seconds, 1)},
+        "hardware": devices.describe() | {"precision": compute_dtype(stage.algorithm.plan(task))},
+        "versions": {"dgjax": dgjax.__version__}
+        | {name: importlib.metadata.version(name) for name in ("jax", "flax", "optax")},
+        "command": shlex.join(["python", *sys.orig_argv[1:]]),
+    }

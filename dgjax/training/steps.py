@@ -1,0 +1,68 @@
+"""The compiled training step: from a batch of uint8 images to the next state, over the device mesh."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dgjax import devices
+from dgjax.algorithms.interface import Batch, Learner, Metrics, Parents, Plan, State
+from dgjax.data.augment import AUGMENTATIONS, augment
+from dgjax.errors import ConfigError
+from dgjax.nets import ops
+
+
+def compute_dtype(plan: Plan) -> str:
+    """What the networks compute in. Weights, statistics, heads, losses and masks are always float32."""
+    if plan.precision == "auto":
+        return "float32" if devices.on_cpu() else "bfloat16"
+    return plan.precision
+
+
+def check_divisible(name: str, plan: Plan) -> None:
+    count, size = devices.mesh().size, plan.batch_size
+    if size % count:
+        nearest = " or ".join(str(n) for n in (size - size % count, size - size % count + count) if n)
+        raise ConfigError(
+            f"{name}'s batch_size of {size} does not divide over {count} devices. Set it to {nearest}."
+        )
+
+
+def to_batch(key: Array, rows: dict[str, Array], plan: Plan, image_size: int) -> Batch:
+    """Augments on the device. Each image has its own key, so the device count changes nothing."""
+    inputs = {name: array for name, array in rows.items() if name not in ("label", "frame")}
+    if recipe := AUGMENTATIONS[plan.augmentation]:
+        one = functools.partial(augment, size=image_size, recipe=recipe)
+        keys = jax.random.split(key, rows["label"].shape)
+        inputs["image"] = jax.vmap(jax.vmap(one))(keys, rows["image"], rows["frame"])
+    elif "image" in rows:
+        inputs["image"] = rows["image"] / 255
+    if "image" in inputs:
+        inputs["image"] = inputs["image"].astype(compute_dtype(plan))
+    return Batch(inputs, rows["label"])
+
+
+def state_shardings(learner: Learner, parents: Parents, sliced: bool) -> State:
+    """Where each array of the state lives: whole on every device, or sliced over them."""
+    shapes = jax.eval_shape(learner.init, jax.random.key(0), parents)
+    return jax.tree.map(lambda x: devices.sliced(x.shape) if sliced else devices.replicated(), shapes)
+
+
+def initial_state(learner: Learner, key: Array, parents: Parents, shardings: State) -> State:
+    def init(key: Array, parents: Parents) -> State:
+        # Copies, since the state is donated and may start as a parent's own arrays.
+        return jax.tree.map(lambda x: jnp.array(x, dtype=x.dtype, copy=True), learner.init(key, parents))
+
+    return jax.jit(init, out_shardings=shardings)(key, parents)
+
+
+def train_step(learner: Learner, plan: Plan, image_size: int, shardings: State) -> Any:
+    """The state is donated. Parents are a separate argument, so they are never copied or compiled in."""
+
+    def step(key: Array, state: State, parents: Parents, rows: dict[str, Array]) -> tuple[State, Metrics]:
+        batch_key, step_key = jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(key), state.step))
+        return learner.step(step_key, state, parents, to_batch(batch_key, rows, plan, image_size))
+
+    return ops.jit(step, donate_argnums=1, out_shardings=(shardings, devices.replicated()))
