@@ -15,6 +15,7 @@ class Benchmark:
     classes: tuple[str, ...] = ()  # in the order that numbered folders use, where they are few
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)  # by `loose_key`
     folders: tuple[str, ...] = ()  # what else its folder is called, by `loose_key`
+    numbered_domains: bool = False  # a copy on the hub numbers its domains, in sorted order
     keep_truncated: bool = False  # DomainBed trains on what is left of truncated JPEG files
     defined_by_lists: bool = False  # its archives hold more images than its lists and published counts
 
@@ -71,6 +72,7 @@ DOMAINNET = Benchmark(
     },
     345,
     aliases={"clip": "clipart", "info": "infograph", "paint": "painting", "quick": "quickdraw"},
+    numbered_domains=True,
     defined_by_lists=True,
 )
 BENCHMARKS = (PACS, VLCS, OFFICE_HOME, TERRA_INCOGNITA, DOMAINNET)
@@ -95,6 +97,8 @@ def standardise(listing: Listing, benchmark: Benchmark) -> Listing:
     """Gives domains and classes their usual names, so that every layout of a benchmark splits alike."""
     found = sorted({row.domain for row in listing.rows})
     usual = {name: benchmark.domain(name or listing.holder) for name in found}
+    if benchmark.numbered_domains and found == [str(i) for i in range(len(benchmark.counts))]:
+        usual = dict(zip(found, sorted(benchmark.counts), strict=True))
     complete = set(usual.values()) >= set(benchmark.counts)
     domains = {name: usual[name] or name for name in found if usual[name] or not complete}
     classes = _usual_classes({row.label for row in listing.rows if row.domain in domains}, benchmark)

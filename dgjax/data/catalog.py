@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import difflib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -14,20 +14,27 @@ from dgjax.data.images import Images, join, present_classes, relabel
 from dgjax.data.listing import Listing, Problem, Row, some
 from dgjax.data.names import class_key, spellings
 from dgjax.errors import DataError
+from dgjax.storage import digest
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Catalog:
     name: str
     layout: str
-    domains: dict[str, Images]  # the usable images, in sorted order of domains, each with its own classes
+    domains: dict[str, Images]  # usable images, by sorted domain, each with its own classes
     parts: dict[str, np.ndarray]  # per domain, the part of the data's own split that each image is in
     problems: list[Problem]
     labelled_domains: bool = True
 
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of every usable image with its class, and its domain unless that is only a path."""
+        named = self.labelled_domains
+        return digest([[name if named else "", images.fingerprint] for name, images in self.domains.items()])
+
 
 def build(name: str, listing: Listing, keep_truncated: bool = False) -> Catalog:
-    """Checks every file, and orders each domain as DomainBed does: by class, then folder, then file name."""
+    """Checks every file, and orders each domain as DomainBed does: by class, folder and file name."""
     rows, store = _in_order(listing.rows), listing.store
     names = [row.name for row in rows]
     digests, reasons = index.check(store, names)
@@ -100,22 +107,17 @@ def unify(deciding: Sequence[Images], others: Sequence[Images] = ()) -> list[Ima
 
 def class_problems(domains: Sequence[Images]) -> Iterator[Problem]:
     """Classes that some domains spell differently or lack."""
-    spelling = spellings(map(present_classes, domains))
-    everywhere = set(spelling.values())
-    for images in domains:
-        for name in present_classes(images):
-            if spelling[name] != name:
-                yield Problem(
-                    f"{images.name}/{name}", f"taken as another spelling of class {spelling[name]!r}"
-                )
-        own = {spelling[name] for name in present_classes(images)}
-        if missing := sorted(everywhere - own):
-            hints = (_with_hint(name, own - _in_others(domains, images, spelling)) for name in missing[:5])
-            yield Problem(images.name, f"has no images of {some([*hints, *missing[5:]])}")
-
-
-def _in_others(domains: Sequence[Images], one: Images, spelling: Mapping[str, str]) -> set[str]:
-    return {spelling[name] for images in domains if images is not one for name in present_classes(images)}
+    present = {images.name: present_classes(images) for images in domains}
+    spelling = spellings(present.values())
+    holders = collections.Counter(name for own in present.values() for name in {spelling[n] for n in own})
+    for domain, names in present.items():
+        for name in (name for name in names if spelling[name] != name):
+            yield Problem(f"{domain}/{name}", f"taken as another spelling of class {spelling[name]!r}")
+        own = {spelling[name] for name in names}
+        if missing := sorted(holders.keys() - own):
+            only_here = {name for name in own if holders[name] == 1}
+            hints = [_with_hint(name, only_here) for name in missing[:5]]
+            yield Problem(domain, f"has no images of {some(hints + missing[5:])}")
 
 
 def _with_hint(missing: str, only_here: set[str]) -> str:

@@ -158,7 +158,7 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     low, high = min(float(finite.min()), 0.0), float(finite.max())
     ranges = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
     # Resampling overshoots a little, which must not move an image to the next range.
-    fits = [(0.0, top) for top in ranges if low >= -0.1 * top and high <= 1.1 * top]
+    fits = [(0.0, top) for top in ranges if low >= -0.1 * min(top, 255) and high <= 1.1 * top]
     black, white = fits[0] if fits else (low, max(high, low + 1))
     grey = np.clip(np.rint((finite - black) * (255 / (white - black))), 0, 255).astype(np.uint8)
     if "transparency" in image.info:

@@ -7,7 +7,8 @@ subfolders have names in common, however deep they lie: that is what tells a dom
 import collections
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from dgjax.data.listing import Files, LayoutError, Listing, Problem, Row, count, some
 from dgjax.data.names import class_key, clean, loose_key, part_of
@@ -16,6 +17,12 @@ from dgjax.data.walk import Tree
 _FILLERS = ("images", "image", "imgs", "img", "jpegimages", "kfold", "data")
 _EXPECTED = "Arrange the images as <domain>/<class>/<image>, or list them in a CSV of path, label and domain."
 _PICTURES_UNREAD = (".dcm", ".svg", ".pdf", ".eps", ".psd", ".cr2", ".nef", ".arw", ".dng", ".exr", ".jxl")
+
+
+class Place(NamedTuple):
+    domain: str
+    label: str
+    part: str
 
 
 @dataclasses.dataclass(eq=False)
@@ -35,15 +42,8 @@ class _Node:
 def read_folders(tree: Tree) -> Listing:
     """Labels every image by the folders it lies in, and reports those that lie elsewhere."""
     top = _simplified(tree)
-    domains = _find_domains(top, tree)
-    holder = "" if domains else _find_classes(top, tree).path
-    domains = domains or {"": _find_classes(top, tree)}
-    labelled = {
-        folder: (clean(domain), clean(label), part)
-        for domain, node in domains.items()
-        for label, child in node.children.items()
-        for folder, part in child.folders()
-    }
+    domains = _find_domains(top, tree) or {"": _find_classes(top, tree)}
+    labelled = _labelled(domains)
     rows = [
         Row(domain, label, f"{folder}/{name}", part)
         for folder, (domain, label, part) in labelled.items()
@@ -51,8 +51,30 @@ def read_folders(tree: Tree) -> Listing:
     ]
     strays = [_stray(tree, folder) for folder, _ in top.folders() if folder not in labelled]
     problems = [*tree.problems, *strays, *_other_pictures(tree, set(labelled))]
-    name = os.path.basename(holder) if not part_of(os.path.basename(holder)) else ""
-    return Listing(f"folders, {_pattern(rows[0])}", Files(tree.root), rows, problems, clean(name))
+    holder = os.path.basename(domains[""].path) if "" in domains else ""
+    layout = f"folders, {_pattern(rows[0])}"
+    return Listing(layout, Files(tree.root), rows, problems, "" if part_of(holder) else clean(holder))
+
+
+def places(names: Iterable[str]) -> dict[str, Place]:
+    """What the folders of some files suggest. Without domains, the class is the folder's own name."""
+    tree = Tree("", collections.defaultdict(list), [], [])
+    for folder, _, name in (name.rpartition("/") for name in names):
+        tree.images[folder].append(name)
+    own = {folder: Place("", clean(folder.rpartition("/")[2]), "") for folder in tree.images}
+    try:
+        return own | _labelled(_find_domains(_simplified(tree), tree))
+    except LayoutError:
+        return own
+
+
+def _labelled(domains: dict[str, _Node]) -> dict[str, Place]:
+    return {
+        folder: Place(clean(domain), clean(label), part)
+        for domain, node in domains.items()
+        for label, child in node.children.items()
+        for folder, part in child.folders()
+    }
 
 
 def _simplified(tree: Tree) -> _Node:
@@ -91,13 +113,11 @@ def _split_level(node: _Node, classes: set[str]) -> dict[str, str]:
     """The part that each subfolder holds, if the subfolders are a split."""
     parts = {name: part_of(name) for name in node.children if part_of(name)}
     deep = {name for name, child in node.children.items() if child.children}
-    if deep:  # loose images in another folder do not undo a split, but a domain beside `test` does
-        return (
-            parts
-            if deep <= set(parts) and ("train" in parts.values() or parts.keys() == node.children.keys())
-            else {}
-        )
-    return parts if node.path and len(parts) == len(node.children) and not set(parts) <= classes else {}
+    alone = len(parts) == len(node.children)
+    if not deep:  # <class>/<split>/<image>
+        return parts if node.path and alone and not set(parts) <= classes else {}
+    # Loose images in another folder do not undo a split, but a domain beside `test` does.
+    return parts if alone or (deep <= set(parts) and "train" in parts.values()) else {}
 
 
 def _has_filler(node: _Node) -> bool:
@@ -122,15 +142,15 @@ def _agreeing(node: _Node) -> dict[str, _Node]:
     return {name: node.children[name] for name, own in keys.items() if any(seen[key] > 1 for key in own)}
 
 
-def _data_sets(node: _Node) -> list[_Node]:
-    """The topmost folders that hold domains."""
-    if _agreeing(node):
+def _data_sets(node: _Node, tree: Tree) -> list[_Node]:
+    """The topmost folders that hold domains. Classes that each have an `old/` beside their images do not."""
+    if (agreeing := _agreeing(node)) and _mostly_nested(list(agreeing.values()), tree):
         return [node]
-    return [found for child in node.children.values() for found in _data_sets(child)]
+    return [found for child in node.children.values() for found in _data_sets(child, tree)]
 
 
 def _find_domains(top: _Node, tree: Tree) -> dict[str, _Node]:
-    found = _data_sets(top)
+    found = _data_sets(top, tree)
     if len(found) > 1:
         raise LayoutError(
             f"{tree.root} holds several data sets: {some(node.path for node in found)}. Give the path of one."
@@ -142,7 +162,7 @@ def _find_domains(top: _Node, tree: Tree) -> dict[str, _Node]:
             folder for node in classes for child in node.children.values() for folder, _ in child.folders()
         )
         raise LayoutError(
-            f"{tree.root} has more levels of folders than domain and class, as in {example}, and either pair "
+            f"{tree.root} has more levels of folders than domain and class, as in {example}, and any pair "
             f"could be meant. Give the path of one data set. Otherwise: {_EXPECTED}"
         )
     return domains
@@ -164,8 +184,8 @@ def _find_classes(node: _Node, tree: Tree) -> _Node:
     )
     raise LayoutError(
         f"Cannot tell domains from classes in {os.path.join(tree.root, node.path)}: its folders have no "
-        f"subfolder name in common: {some(content)}. If they are domains, give each class the same name in all "
-        f"of them. Otherwise: {_EXPECTED}"
+        f"subfolder name in common: {some(content)}. If they are domains, give each class the same name in "
+        f"all of them. Otherwise: {_EXPECTED}"
     )
 
 

@@ -42,16 +42,17 @@ class Files:
     """Ordinary files, named relative to `root` or by absolute paths."""
 
     root: str
+    shown: str = ""  # what people call `root`, if it is an unpacked copy
 
     def path(self, name: str) -> str:
-        return os.path.join(self.root, name)
+        return os.path.join(self.shown or self.root, name)
 
     def read(self, name: str) -> bytes:
-        with open(self.path(name), "rb") as file:
+        with open(os.path.join(self.root, name), "rb") as file:
             return file.read()
 
     def stamp(self, name: str) -> str:
-        status = os.stat(self.path(name))
+        status = os.stat(os.path.join(self.root, name))
         # Copying tools restore the modification time, but cannot restore the change time.
         return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 

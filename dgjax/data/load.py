@@ -1,9 +1,9 @@
 """From a name or a path to the sources and targets of one run."""
 
 import dataclasses
+import logging
 import os
 import re
-import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,17 +14,17 @@ from dgjax.data import benchmarks, catalog
 from dgjax.data.benchmarks import Benchmark
 from dgjax.data.catalog import Catalog, Copies
 from dgjax.data.decode import RESIZE_MODES
-from dgjax.data.find import find
+from dgjax.data.find import Request, find
 from dgjax.data.images import Data, Images, Sources
 from dgjax.data.listing import Problem, bullets, count, some
 from dgjax.data.names import clean, loose_key, part_of
 from dgjax.data.splits import PROTOCOLS, require_both_parts
 from dgjax.errors import ConfigError, DataError, unknown
-from dgjax.storage import PathLike, digest
+from dgjax.storage import PathLike
 
 Names = str | Sequence[str] | None
 
-_warned: set[str] = set()
+_said: set[str] = set()
 
 
 def load_data(
@@ -59,8 +59,11 @@ def load_data(
     found, benchmark = open_catalog(source, root=root, lists=lists, official=protocol == "official")
     if not found.labelled_domains and _names_parts([*_as_names(target, ()), *_as_names(sources, ())], found):
         found = _parts_as_domains(found)
+    _say_once(f"{found.name}: {found.layout}.", logging.INFO)
     source_names, target_names = _choose(found, benchmark, sources, target)
-    skipped = _require_usable(found, source_names + target_names, skip_unreadable, _describe(source, root))
+    skipped = require_usable(
+        found, source_names + target_names, skip_unreadable, "--config.data.skip_unreadable"
+    )
     whole = catalog.unify([found.domains[n] for n in source_names], [found.domains[n] for n in target_names])
     seen, unseen = whole[: len(source_names)], whole[len(source_names) :]
     train, validation = zip(*(_split(found, images, protocol, seed) for images in seen), strict=True)
@@ -95,12 +98,9 @@ def load_data(
 def load_images(path: PathLike, *, skip_unreadable: bool = False) -> tuple[Images, ...]:
     """The labelled images at `path`, whole: one set per domain, all with one table of classes."""
     found, _ = open_catalog(path)
-    _require_usable(found, (), skip_unreadable, _describe(path, None))
+    require_usable(found, (), skip_unreadable, "--skip-unreadable")
     _warn(found, "", [problem for problem in found.problems if problem.kind == "note"])
-    usable = [images for images in found.domains.values() if len(images)]
-    if not usable:
-        raise DataError(f"{path} holds no usable image.")
-    return tuple(catalog.unify(usable))
+    return tuple(catalog.unify(require_images(found)))
 
 
 def open_catalog(
@@ -112,27 +112,55 @@ def open_catalog(
 ) -> tuple[Catalog, Benchmark | None]:
     """The checked data set, and the benchmark that it was asked for as, if any."""
     if source == "demo":
-        if root or lists:
-            raise ConfigError(
-                "The demo draws its own images. For the images in data.root, use configs/folder.py."
-            )
-        from dgjax.data.demo import demo_domains
-
-        return catalog.from_sets("demo", "drawn in memory", demo_domains()), None
-    if not source and not root:
-        raise ConfigError("No data was given. Set data.root to a folder of <domain>/<class>/<image>.")
+        return _demo(root or lists), None
     benchmark = benchmarks.named(source) if isinstance(source, str) else None
-    if benchmark and not root and os.path.isdir(str(source)):
-        root = source  # a folder called PACS, here, is that benchmark: do not download another
-    path, image_root = (root, None) if benchmark or not source else (source, root)
-    listing = find(
-        os.fspath(path or ""), benchmark, os.fspath(lists or ""), os.fspath(image_root or ""), official
-    )
+    path, image_root = _where(os.fspath(source or ""), os.fspath(root or ""), benchmark)
+    listing = find(path, Request(benchmark, os.fspath(lists or ""), image_root, official))
     known = benchmark or benchmarks.recognise({row.domain for row in listing.rows})
     if known:
         listing = benchmarks.standardise(listing, known)
-    name = benchmark.name if benchmark else _name_of(os.fspath(path or ""))
+    name = benchmark.name if benchmark else _name_of(path)
     return catalog.build(name, listing, keep_truncated=bool(known and known.keep_truncated)), benchmark
+
+
+def _demo(path: PathLike | None) -> Catalog:
+    from dgjax.data.demo import demo_domains
+
+    if path:
+        raise ConfigError(f"The demo draws its own images. To train on {path}, use configs/folder.py.")
+    return catalog.from_sets("demo", "drawn in memory", demo_domains())
+
+
+def _where(source: str, root: str, benchmark: Benchmark | None) -> tuple[str, str]:
+    """The path to read, and the separate folder that it refers to, if any."""
+    if benchmark and not root and not os.path.isdir(source):  # a folder called PACS, here, is that benchmark
+        from dgjax.data.download import download
+
+        return download(benchmark.name), ""
+    if not source and not root:
+        raise ConfigError("No data was given. Set data.root to a folder of <domain>/<class>/<image>.")
+    return (source, root) if source and not benchmark else (root or source, "")
+
+
+def all_problems(found: Catalog, benchmark: Benchmark | None) -> list[Problem]:
+    """Everything that is wrong with a data set, whichever domains are chosen."""
+    domains = list(found.domains.values())
+    counts = [Problem(found.name, f"not as published: {text}") for text in _differences(found, benchmark)]
+    return [
+        *found.problems,
+        *counts,
+        *catalog.class_problems(domains),
+        *Copies(catalog.unify(domains)).every(),
+    ]
+
+
+def _differences(found: Catalog, benchmark: Benchmark | None) -> list[str]:
+    counts = {name: len(images) for name, images in found.domains.items()}
+    return benchmarks.differences(benchmark, counts, _class_count(found)) if benchmark else []
+
+
+def _class_count(found: Catalog) -> int:
+    return len(catalog.unify(list(found.domains.values()))[0].classes)
 
 
 def _name_of(path: str) -> str:
@@ -142,12 +170,6 @@ def _name_of(path: str) -> str:
         (n for n in reversed(levels) if n and "*" not in n and not re.fullmatch(r"\d+\.\d+\.\d+", n)), "data"
     )
     return clean(name if os.path.isdir(path) else re.sub(r"(\.tar)?\.\w+$", "", name))
-
-
-def _describe(source: PathLike | None, root: PathLike | None) -> str:
-    """The command that shows this data's problems."""
-    words = [source, "--root", root] if source and root else [source or root]
-    return shlex.join(["dgjax", "data", *map(str, words)])
 
 
 def _check_options(protocol: str, seed: int, image_size: int, resize: str, skip_unreadable: bool) -> None:
@@ -176,7 +198,7 @@ def _names_parts(names: list[str], found: Catalog) -> bool:
 
 def _parts_as_domains(found: Catalog) -> Catalog:
     """Lets `test` be the target of data that has a split and no domains. The rest is the one source."""
-    ((name, images),), (parts,) = found.domains.items(), found.parts.values()
+    (images,), (parts,) = found.domains.values(), found.parts.values()
     masks = {"test": parts == "test", "train": parts != "test"}
     if not masks["test"].any():
         masks = {"train": parts != "validation", "validation": parts == "validation"}
@@ -220,8 +242,8 @@ def _match(name: str, found: Catalog, benchmark: Benchmark | None) -> str:
             return matches[0]
     if not found.labelled_domains and len(domains) == 1:
         raise DataError(
-            f"Unknown domain {name!r}: {found.name} has no domain labels ({found.layout}). Give no target, or "
-            "arrange the images as <domain>/<class>/<image>."
+            f"Unknown domain {name!r}: {found.name} has no domain labels ({found.layout}). Give no target, "
+            "or arrange the images as <domain>/<class>/<image>."
         )
     left_out = [
         p for p in found.problems if p.reason.startswith("left out") and name in re.split(r"[/\\]", p.path)
@@ -229,21 +251,28 @@ def _match(name: str, found: Catalog, benchmark: Benchmark | None) -> str:
     raise DataError(unknown("domain", name, domains) + (bullets(left_out, 3) if left_out else ""))
 
 
-def _require_usable(found: Catalog, chosen: Sequence[str], skip: bool, command: str) -> int:
-    """Stops at unusable files, unless they are to be skipped or lie in a domain that is not used."""
+def require_usable(found: Catalog, chosen: Sequence[str], skip: bool, option: str) -> int:
+    """Stops at unusable files, unless they are to be skipped or lie in a domain that is not `chosen`."""
     unused = set(found.domains) - set(chosen or found.domains)
     unusable = [p for p in found.problems if p.kind == "unusable" and p.domain not in unused]
     if unusable and not skip:
         raise DataError(
             f"{count(len(unusable), 'file')} of {found.name} cannot be used:{bullets(unusable, 20)}\n"
-            "Repair or remove them, or leave them out with --config.data.skip_unreadable (in Python, "
-            f"skip_unreadable=True). `{command}` lists every problem."
+            f"Repair or remove them, or leave them out with {option}. `dgjax data PATH` lists every problem."
         )
     _warn(found, f"skipping {count(len(unusable), 'unusable file')}", unusable)
     for name in chosen:
         if not len(found.domains[name]):
-            raise DataError(f"Domain {name!r} has no usable image. Choose other domains, or see `{command}`.")
+            raise DataError(f"Domain {name!r} has no usable image. Repair it, or choose other domains.")
     return len(unusable)
+
+
+def require_images(found: Catalog) -> list[Images]:
+    """The domains that have a usable image, of which there must be one."""
+    usable = [images for images in found.domains.values() if len(images)]
+    if not usable:
+        raise DataError(f"{found.name} holds no usable image:{bullets(found.problems)}")
+    return usable
 
 
 def _split(found: Catalog, images: Images, protocol: str, seed: int) -> tuple[Images, Images]:
@@ -262,7 +291,7 @@ def _warn_of_problems(found: Catalog, sources: Sequence[Images], targets: Sequen
     )
     for images in targets:
         if new := sorted(set(images.classes) - set(sources[0].classes)):
-            _warn_once(
+            _say_once(
                 f"{found.name}: target {images.name} has classes that no source has ({some(new)}). "
                 "Their images cannot be classified correctly."
             )
@@ -278,34 +307,30 @@ def _warn_of_problems(found: Catalog, sources: Sequence[Images], targets: Sequen
 
 def _warn(found: Catalog, summary: str, problems: Sequence[Problem]) -> None:
     if problems:
-        _warn_once(f"{found.name}: {summary or count(len(problems), 'problem')}:{bullets(problems)}")
+        _say_once(f"{found.name}: {summary or count(len(problems), 'problem')}:{bullets(problems)}")
 
 
-def _warn_once(message: str) -> None:
+def _say_once(message: str, level: int = logging.WARNING) -> None:
     """A sweep loads the same data for every target and seed."""
-    if message not in _warned:
-        _warned.add(message)
-        log.warning("%s", message)
+    if message not in _said:
+        _said.add(message)
+        log.log(level, "%s", message)
 
 
 def _record(found: Catalog, benchmark: Benchmark | None, protocol: str, skipped: int) -> dict[str, Any]:
-    domains = list(found.domains.values())
-    counts = {images.name: len(images) for images in domains}
-    classes = len(catalog.unify(domains)[0].classes)
-    differences = benchmarks.differences(benchmark, counts, classes) if benchmark else None
-    if differences:
-        _warn_once(
+    if differences := _differences(found, benchmark):
+        _say_once(
             f"This copy of {found.name} is not the published one, so its results are not comparable with "
             f"papers': {'; '.join(differences)}."
         )
-    digests = np.concatenate([images.digests for images in domains])
+    digests = np.concatenate([images.digests for images in found.domains.values()])
     return {
         "dataset": found.name,
         "protocol": protocol,
-        "counts": counts,
-        "classes": classes,
+        "counts": {name: len(images) for name, images in found.domains.items()},
+        "classes": _class_count(found),
         "skipped": skipped,
         "duplicates": len(digests) - len(np.unique(digests)),
-        "differs_from_published": None if differences is None else bool(differences),
-        "fingerprint": digest([[d.name if found.labelled_domains else "", d.fingerprint] for d in domains]),
+        "differs_from_published": bool(differences) if benchmark else None,
+        "fingerprint": found.fingerprint,
     }

@@ -1,6 +1,7 @@
 """When two spellings are one name."""
 
 import collections
+import functools
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -29,6 +30,7 @@ def loose_key(name: str) -> str:
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", name).casefold()))
 
 
+@functools.lru_cache(maxsize=4096)
 def part_of(word: str) -> str:
     """The part of a split that a word names, or ""."""
     return _PART_OF.get(loose_key(word), "")
@@ -37,18 +39,20 @@ def part_of(word: str) -> str:
 def spellings(deciding: Iterable[Sequence[str]], others: Iterable[Sequence[str]] = ()) -> dict[str, str]:
     """Maps the class names of several domains to the spelling that most of the `deciding` domains use.
 
-    Names that one domain tells apart, such as the letters `a` and `A`, stay apart.
+    Single letters that one domain tells apart, such as `a` and `A`, stay apart.
     """
     deciding = list(deciding)
     votes = collections.Counter(name for names in deciding for name in names)
     chosen = {class_key(name): name for name in sorted(votes, key=lambda name: (votes[name], name))}
-    apart = {key for names in deciding for key in _repeated_keys(names)}
-    spelling = {name: name if class_key(name) in apart else chosen[class_key(name)] for name in votes}
-    for name in (name for names in others for name in names if name not in spelling):
-        key = class_key(name)
-        spelling[name] = name if key in apart else chosen.setdefault(key, name)
-    return spelling
+    apart = {
+        name.lower()
+        for names in deciding
+        for name in names
+        if len(name) == 1 and _has_both_cases(name, names)
+    }
+    keys = {name: class_key(name) for names in (votes, *others) for name in names}
+    return {name: name if key in apart else chosen.setdefault(key, name) for name, key in keys.items()}
 
 
-def _repeated_keys(names: Sequence[str]) -> list[str]:
-    return [key for key, times in collections.Counter(map(class_key, names)).items() if times > 1]
+def _has_both_cases(letter: str, names: Sequence[str]) -> bool:
+    return letter.swapcase() != letter and letter.swapcase() in names

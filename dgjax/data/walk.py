@@ -33,9 +33,9 @@ _OTHER_SUFFIXES = (
     ),
     *(".psd", ".cr2", ".nef", ".arw", ".dng", ".bak", ".tmp", ".part", ".crdownload", "~"),
 )
-_JUNK = frozenset(
-    ["__macosx", "__pycache__", "@eadir", "$recycle.bin", "#recycle", "system volume information"]
-    + ["lost+found", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"]
+_JUNK = (
+    *("__macosx", "__pycache__", "@eadir", "$recycle.bin", "#recycle", "system volume information"),
+    *("lost+found", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"),
 )
 
 
@@ -93,6 +93,10 @@ def _walk(
         real = os.path.realpath(path) if os.path.islink(path) else os.path.join(above[-1], name)
         if any(os.path.join(visited, "").startswith(os.path.join(real, "")) for visited in above):
             problems.append(Problem(path, "left out: a link back to a folder above it"))
+        elif (
+            os.path.islink(path) and os.path.dirname(real) == above[-1] and os.path.basename(real) in folders
+        ):
+            problems.append(Problem(path, f"left out: another name for {os.path.basename(real)}"))
         else:
             yield from _walk(root, f"{folder}{name}/", (*above, real), problems)
 

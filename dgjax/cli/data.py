@@ -1,0 +1,101 @@
+"""`dgjax data PATH`: what is in a data set, and what is wrong with it."""
+
+import argparse
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from dgjax.console import table
+
+if TYPE_CHECKING:
+    from dgjax.data.images import Images
+    from dgjax.data.listing import Problem
+
+_SHOWN = 20  # problems of each kind; --json has them all
+_KINDS = {
+    "unusable": "Unusable (training stops at these, unless --config.data.skip_unreadable is set)",
+    "note": "Worth a look",
+    "duplicate": "Duplicates (all are kept)",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "path",
+        metavar="PATH",
+        help="a folder, archive, CSV, split list, parquet file, TFDS set or benchmark name",
+    )
+    parser.add_argument(
+        "--root", metavar="DIR", help="where a named benchmark is, or the images of a CSV or list"
+    )
+    parser.add_argument(
+        "--lists", metavar="PATH", help="a list, or a folder of lists, that says which images to use"
+    )
+    parser.add_argument("--sheet", metavar="FILE", help="draw a contact sheet as .png, .jpg or .pdf")
+    parser.add_argument(
+        "--prepare", metavar="DIR", help="write the images as ArrayRecord, to a new folder or gs://"
+    )
+    parser.add_argument(
+        "--skip-unreadable", action="store_true", help="let --prepare leave out unusable files"
+    )
+
+
+def run(args: argparse.Namespace) -> tuple[Any, str]:
+    from dgjax.data import catalog, load, prepare, sheet
+    from dgjax.data.listing import count
+
+    if args.sheet:
+        sheet.format_for(args.sheet)  # before the wait
+    found, benchmark = load.open_catalog(args.path, root=args.root, lists=args.lists)
+    domains = catalog.unify(list(found.domains.values()))
+    problems = load.all_problems(found, benchmark)
+    result = {
+        "name": found.name,
+        "layout": found.layout,
+        "domains": {images.name: len(images) for images in domains},
+        "classes": list(domains[0].classes),
+        "counts": {
+            images.name: dict(zip(images.classes, _per_class(images), strict=True)) for images in domains
+        },
+        "labelled_domains": found.labelled_domains,
+        "fingerprint": found.fingerprint,
+        "problems": [{"path": p.path, "reason": p.reason, "kind": p.kind} for p in problems],
+    }
+    among = count(len(domains), "domain") if found.labelled_domains else "no domain labels"
+    sizes = [count(sum(map(len, domains)), "image"), count(len(domains[0].classes), "class"), among]
+    title = f"{found.name}: {', '.join(sizes)}"
+    sections = [f"{title}\nLayout: {found.layout}", _counts(domains), *_problems(problems)]
+    if args.sheet or args.prepare:
+        load.require_images(found)
+    if args.sheet:
+        sheet.save_sheet(domains, args.sheet)
+        result["sheet"] = args.sheet
+        sections.append(f"Drew {args.sheet}")
+    if args.prepare:
+        load.require_usable(found, (), args.skip_unreadable, "--skip-unreadable")
+        prepare.prepare(found, args.prepare)
+        result["prepared"] = args.prepare
+        sections.append(f"Prepared {args.prepare}. Give it as data.root.")
+    return result, "\n\n".join(sections)
+
+
+def _per_class(images: "Images") -> list[int]:
+    return [int((images.labels == label).sum()) for label in range(len(images.classes))]
+
+
+def _counts(domains: Sequence["Images"]) -> str:
+    """The longer of the two axes runs down the page."""
+    columns = [[images.name, *_per_class(images), len(images)] for images in domains]
+    totals = ["total", *map(sum, list(zip(*columns, strict=True))[1:])]
+    columns = [["", *domains[0].classes, "total"], *columns, *([totals] if len(domains) > 1 else [])]
+    return table(columns if len(domains) > len(domains[0].classes) else list(zip(*columns, strict=True)))
+
+
+def _problems(problems: Sequence["Problem"]) -> list[str]:
+    from dgjax.data.listing import bullets
+
+    groups = {
+        title: [problem for problem in problems if problem.kind == kind] for kind, title in _KINDS.items()
+    }
+    sections = [f"{title}:{bullets(group, _SHOWN)}" for title, group in groups.items() if group]
+    cut = ["--json lists every problem."] if any(len(group) > _SHOWN for group in groups.values()) else []
+    return sections + cut or ["No problems."]
