@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from dgjax import __version__
 from dgjax.errors import ConfigError, DgjaxError, unknown
+from dgjax.nets.memory import restart_with_huge_pages
 
 # Verb NAME is cli/NAME.py, with `add_arguments(parser)` and `run(args) -> (JSON value, text)`.
 VERBS = {
@@ -84,5 +85,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
 
 
-if __name__ == "__main__":
+def program() -> NoReturn:
+    """`main` as a process of its own, which may therefore restart itself."""
+    restart_with_huge_pages()
     sys.exit(main())
+
+
+if __name__ == "__main__":
+    program()

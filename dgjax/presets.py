@@ -146,6 +146,7 @@ def lrdg_paper(dataset: str, target: str, backbone: str, protocol: str) -> Calla
         )
         shared |= dict(schedule="triangular", augmentation="lrdg", replacement=False, batch_norm="train")
         data = {"name": dataset, "target": target, "protocol": protocol, "image_size": 224, "resize": "crop"}
-        return assemble(choice, data, shared | {"head_bias": False}, {"lrdg": {"steps": 0}})
+        lrdg = dict(steps=0, specific={"backbone": choice.backbone})
+        return assemble(choice, data, shared | {"head_bias": False}, {"lrdg": lrdg})
 
     return get_config

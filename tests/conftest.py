@@ -8,6 +8,7 @@ import pytest
 os.environ.update(NO_GCE_CHECK="true", TPU_SKIP_MDS_QUERY="1", HF_HUB_DISABLE_TELEMETRY="1", MPLBACKEND="Agg")
 # Tiny networks spend their time in the compiler, so it optimises less. Worker processes inherit this.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 
 def pytest_configure(config):
