@@ -7,9 +7,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dgjax.analysis.run import analyze
     from dgjax.data import load_data
     from dgjax.errors import DgjaxError
     from dgjax.evaluation import evaluate
+    from dgjax.exporting import export
     from dgjax.model import Model
     from dgjax.nets.backbones import register_backbone
     from dgjax.prediction import predict
@@ -20,7 +22,9 @@ __version__ = "0.1.0"
 __all__ = [
     "DgjaxError",
     "Model",
+    "analyze",
     "evaluate",
+    "export",
     "fit",
     "load",
     "load_data",
@@ -32,7 +36,9 @@ __all__ = [
 _MODULES = {
     "DgjaxError": "errors",
     "Model": "model",
+    "analyze": "analysis.run",
     "evaluate": "evaluation",
+    "export": "exporting",
     "fit": "training.stages",
     "load": "saving",
     "load_data": "data",
