@@ -1,6 +1,228 @@
-"""Result records: one JSON file for each scored run, in a work folder's `results/`."""
+"""A work folder's records, read as runs that a report can compare. Nothing here needs JAX.
 
-from typing import Any
+results/    one file for each scored run
+folds/      the same for the runs of leave-one-domain-out cross-validation
+sweeps/     what each sweep planned, so that a run which never finished is seen to be missing
+failures/   why a planned run stopped
+"""
+
+import contextlib
+import dataclasses
+import statistics
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from etils import epath
+
+from dgjax import storage
+from dgjax.data.splits import PROTOCOLS
+from dgjax.errors import StorageError
 
 RESULT_VERSION = 1
+SWEEP_VERSION = 1
+FAILURE_VERSION = 1
+RESULTS, FOLDS, SWEEPS, FAILURES = "results", "folds", "sweeps", "failures"
 Result = dict[str, Any]
+
+
+@dataclass(frozen=True, order=True)
+class Setup:
+    """What runs must share to stand in one table."""
+
+    dataset: str
+    protocol: str
+    backbone: str
+    weights: str = ""
+    image_size: int = 0
+    resize: str = ""
+    sources: tuple[str, ...] = ()  # empty when they are all the domains but the target
+    fingerprint: str = ""
+    domains: tuple[str, ...] = ()
+    differs_from_published: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """One candidate model on one target."""
+
+    setup: Setup
+    method: str
+    target: str
+    seed: int
+    status: Literal["finished", "missing", "failed"] = "finished"
+    accuracy: float | None = None
+    scores: Mapping[str, float | None] = field(default_factory=dict)  # what each selection rule maximises
+    recipe: str = ""  # equal for runs that repeat each other on other seeds
+    settings: Mapping[str, Any] = field(default_factory=dict)  # by dotted name
+    stage: str | None = None
+    base_stage: str | None = None
+    base_accuracy: float | None = None
+    calibration_error: float | None = None
+    seconds: float | None = None  # of training, its parents' included
+    caveat: str | None = None
+    error: str | None = None
+    command: str | None = None
+    path: epath.Path | None = None  # of its result
+
+
+def method_name(settings: Mapping[str, Any]) -> str:
+    """`dispel:coral` for DISPEL on CORAL. ERM as a base goes without saying."""
+    base = settings.get("base")
+    inner = "erm" if base is None else method_name(base) if isinstance(base, dict) else "saved model"
+    return settings["name"] if inner == "erm" else f"{settings['name']}:{inner}"
+
+
+def failure_path(workdir: epath.Path, result: str) -> epath.Path:
+    return workdir / FAILURES / result.replace("/", "-")
+
+
+def read_runs(workdir: storage.PathLike, only: Collection[str] | None = None) -> list[Run]:
+    """Every finished or planned run, in the order that wins ties. `only` names the results to keep."""
+    workdir = storage.resolve(workdir)
+    planned = _planned(workdir)
+    finished = {f"{RESULTS}/{path.name}" for path in _files(workdir / RESULTS)}
+    names = dict.fromkeys([*(name for name in planned if name.startswith(RESULTS)), *sorted(finished)])
+    folds, runs = _fold_accuracies(workdir), {}
+    for name in names if only is None else [name for name in only if name in names]:
+        with _complete(workdir / name):
+            entry = planned.get(name, {})
+            found = _finished(workdir / name, entry, folds) if name in finished else _absent(workdir, entry)
+            for run in found:  # one stage may be scored on a target both alone and beside another
+                key = run.setup, run.stage, run.target
+                if key not in runs or runs[key].status != "finished":
+                    runs[key] = run
+    return list(runs.values())
+
+
+def _files(folder: epath.Path) -> list[epath.Path]:
+    return sorted(folder.glob("*.json")) if folder.is_dir() else []
+
+
+@contextlib.contextmanager
+def _complete(path: epath.Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        raise StorageError(
+            f"{path} is damaged ({type(error).__name__}: {error}). Delete it, and run its command again."
+        ) from error
+
+
+def _planned(workdir: epath.Path) -> dict[str, Result]:
+    entries: dict[str, Result] = {}
+    for path in _files(workdir / SWEEPS):
+        with _complete(path):
+            entries |= {
+                run["result"]: run for run in storage.read_record(path, "sweep", SWEEP_VERSION)["runs"]
+            }
+    return entries
+
+
+def _fold_accuracies(workdir: epath.Path) -> dict[tuple[str, frozenset[str], str], float]:
+    accuracies = {}
+    for path in _files(workdir / FOLDS):
+        with _complete(path):
+            fold = storage.read_record(path, "result", RESULT_VERSION)
+            accuracies[_candidate(fold), frozenset(fold["sources"]), fold["target"]] = fold["accuracy"]
+    return accuracies
+
+
+def _candidate(record: Result) -> str:
+    """What a run shares with its folds."""
+    shared = [record[name] for name in ("settings", "seed", "protocol", "image_size", "resize")]
+    return storage.digest([shared, record["data"]["fingerprint"]])
+
+
+def _finished(path: epath.Path, entry: Result, folds: Mapping[Any, float]) -> Iterator[Run]:
+    result = storage.read_record(path, "result", RESULT_VERSION)
+    candidate, sources = _candidate(result), frozenset(result["sources"])
+    held_out = [folds[key] for name in sources if (key := (candidate, sources - {name}, name)) in folds]
+    scores = {
+        "source": result["validation_accuracy"],
+        "leave-one-out": statistics.fmean(held_out) if len(held_out) == len(sources) else None,
+    }
+    for target, scored in result["targets"].items():
+        yield dataclasses.replace(
+            _run(result, entry, target),
+            accuracy=float(scored["accuracy"]),
+            scores=scores | {"oracle": scored.get("holdout_accuracy", scored["accuracy"])},
+            base_stage=result.get("base_stage"),
+            base_accuracy=result.get("base_accuracy") if len(result["targets"]) == 1 else None,
+            calibration_error=scored["calibration_error"],
+            seconds=sum(result["stage_seconds"].values()),
+            caveat=result["uses_target"] and f"uses the target: {result['uses_target']}",
+            path=path,
+        )
+
+
+def _absent(workdir: epath.Path, entry: Result) -> Iterator[Run]:
+    path = failure_path(workdir, entry["result"])
+    error = storage.read_record(path, "failure", FAILURE_VERSION)["error"] if path.exists() else None
+    for target in entry["targets"]:
+        yield dataclasses.replace(
+            _run(entry, entry, target), status="failed" if error else "missing", error=error
+        )
+
+
+def _run(record: Result, entry: Result, target: str) -> Run:
+    return Run(
+        _setup(record, target),
+        method_name(record["settings"]),
+        target,
+        int(record["seed"]),
+        recipe=entry.get("search") or storage.digest(record["settings"]),
+        settings=_flat(record["settings"]),
+        stage=record["stage"],
+        command=entry.get("command") or record["command"],
+    )
+
+
+def _setup(record: Result, target: str) -> Setup:
+    data, settings = record["data"], record["settings"]
+    while isinstance(settings.get("base"), dict):
+        settings = settings["base"]
+    every_other = {*record["sources"], target} == set(data["counts"])
+    return Setup(
+        dataset=record["dataset"],
+        protocol=record["protocol"],
+        backbone=record["backbone"],
+        weights=settings.get("weights", ""),
+        image_size=record["image_size"],
+        resize=record["resize"],
+        sources=() if every_other else tuple(record["sources"]),
+        fingerprint=data["fingerprint"],
+        domains=tuple(data["counts"]),
+        differs_from_published=bool(data["differs_from_published"]),
+    )
+
+
+def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        flat |= _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+    return flat
+
+
+def outcomes(run: Run) -> tuple[np.ndarray, np.ndarray] | None:
+    """Each scored image's place in its domain, and whether the run got it right.
+
+    They are read again when needed, since a large sweep's would not fit in memory together.
+    """
+    if run.path is None:
+        return None
+    with _complete(run.path):
+        result = storage.read_record(run.path, "result", RESULT_VERSION)
+        scored = result["targets"][run.target]
+        labels, predictions = (np.array(scored[name].split()) for name in ("labels", "predictions"))
+        return _places(result, run.target, len(labels)), labels == predictions
+
+
+def _places(result: Result, target: str, images: int) -> np.ndarray:
+    """DomainBed's protocol scores another part of the target, in another order, for each seed."""
+    protocol, counts = PROTOCOLS[result["protocol"]], result["data"]["counts"]
+    if not protocol.splits_target or counts.get(target, images) == images:
+        return np.arange(images)
+    blank = np.zeros(counts[target])
+    return protocol.split(blank, blank, result["seed"], list(counts).index(target))[0]

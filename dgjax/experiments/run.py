@@ -11,7 +11,7 @@ from dgjax.algorithms.interface import Algorithm
 from dgjax.console import log
 from dgjax.data import Data, Images
 from dgjax.evaluation import check_classes
-from dgjax.experiments.results import RESULT_VERSION, Result
+from dgjax.experiments.results import RESULT_VERSION, RESULTS, Result
 from dgjax.model import Model
 from dgjax.training.graph import Stage, stage_of
 from dgjax.training.loop import Options
@@ -29,29 +29,26 @@ def run(
 ) -> Result:
     """The result of an algorithm on some data. A post-hoc method's base gets a result of its own too."""
     stage = stage_of(algorithm, data, workdir)
-    return _result(stage, data, storage.resolve(workdir), options or Options())
+    return score_stage(stage, data, storage.resolve(workdir) / RESULTS, options or Options())
 
 
-def result_path(stage: Stage, data: Data, workdir: storage.PathLike) -> epath.Path:
+def result_name(stage: Stage, data: Data) -> str:
     scored = [[images.name, images.fingerprint] for images in (*data.targets, *data.target_holdouts)]
-    return (
-        storage.resolve(workdir)
-        / "results"
-        / f"{stage.folder.name}-{storage.digest([scored, data.record])[:8]}.json"
-    )
+    return f"{stage.folder.name}-{storage.digest([scored, data.record])[:8]}.json"
 
 
-def _result(stage: Stage, data: Data, workdir: epath.Path, options: Options) -> Result:
-    path, where = result_path(stage, data, workdir), {"model": str(stage.folder / "model")}
-    if devices.on_any_host(path.exists() and stage.finished):
+def score_stage(stage: Stage, data: Data, folder: epath.Path, options: Options) -> Result:
+    """Finishes a stage and keeps its result in `folder`, unless that is there already."""
+    path, where = folder / result_name(stage, data), {"model": str(stage.folder / "model")}
+    if devices.on_any_host(stage.finished and storage.exists(path)):
         log.info("%s: scored already, in %s", stage.algorithm.name, path)
         return storage.read_record(path, "result", RESULT_VERSION) | where
     model = load_stage(stage) if devices.on_any_host(stage.finished) else finish(stage, data, options)
     scores = _score(model, data)
     result = {name: model.card[name] for name in FROM_THE_CARD} | _about(model, data) | scores
     if (base := stage.parents.get("base")) is not None:
-        is_stage = isinstance(base, Stage)
-        result |= _against(scores, _result(base, data, workdir, options) if is_stage else _given(base, data))
+        theirs = score_stage(base, data, folder, options) if isinstance(base, Stage) else _given(base, data)
+        result |= _against(scores, theirs)
     if devices.is_leader():
         measured = {
             name: {k: each[k] for k in ("images", "accuracy")} for name, each in scores["targets"].items()
@@ -96,7 +93,9 @@ def _score(model: Model, data: Data) -> Result:
 def _score_target(model: Model, images: Images, holdout: Images | None) -> Result:
     check_classes(model, images, strict=False)
     unlabelled = holdout if holdout is not None and len(holdout) else images
-    context = {"context": inference.context_of(model, unlabelled)} if model.spec.context else {}
+    context: dict[str, Any] = (
+        {"context": inference.context_of(model, unlabelled)} if model.spec.context else {}
+    )
     logits, masks = inference.gather(inference.logits_and_mean_mask, model, images, **context)
     labels = inference.labels_for(model, images)
     result = inference.score(logits, labels)._asdict() | {"fingerprint": images.fingerprint}

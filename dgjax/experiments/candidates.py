@@ -1,0 +1,154 @@
+"""What a sweep tries: each method's config, with the overrides, grid points and draws that reach it.
+
+A method is a chain of names, outermost first: DISPEL on CORAL is `("dispel", "coral")`.
+"""
+
+import dataclasses
+import itertools
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.random import RandomState
+
+from dgjax import algorithms, devices, presets
+from dgjax.algorithms.wrapper import Wrapper
+from dgjax.config import Config, Text, load_config
+from dgjax.data.splits import seed_hash
+from dgjax.errors import ConfigError, unknown
+
+Chain = tuple[str, ...]
+Settings = dict[str, Any]  # by dotted name
+PREFIX = "algorithm."
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The arguments of one `dgjax train`, short of its target."""
+
+    choice: str
+    overrides: Settings
+
+    def config(self) -> Config:
+        return load_config(self.choice, self.overrides)
+
+    def command(self, target: str | None, workdir: str) -> str:
+        values = self.overrides | {"data.target": target or ""}
+        flags = (f"--config.{name}={value}" for name, value in values.items())
+        return shlex.join(["dgjax", f"--config={self.choice}", *flags, f"--workdir={workdir}"])
+
+
+@dataclass(frozen=True)
+class Space:
+    """Methods, and the settings to try on them."""
+
+    methods: Mapping[Chain, str]  # the config, with its text after the colon, that gives each
+    overrides: Settings
+    grid: Mapping[str, Sequence[Any]]
+    trials: int = 1  # of the random search; the first keeps the config's own settings
+
+    def points(self) -> list[Settings]:
+        return [dict(zip(self.grid, each, strict=True)) for each in itertools.product(*self.grid.values())]
+
+    def candidate(self, chain: Chain, point: Settings, trial: int, seed: int) -> Candidate:
+        given = self.overrides | point
+        own = {name.removeprefix(PREFIX): value for name, value in given.items() if name.startswith(PREFIX)}
+        rest = {name: value for name, value in given.items() if not name.startswith(PREFIX)}
+        placed = {PREFIX + name: value for name, value in self._settings(chain, own, trial, seed).items()}
+        return Candidate(self.methods[chain], rest | placed | {"seed": seed})
+
+    def _settings(self, chain: Chain, given: Settings, trial: int, seed: int) -> Settings:
+        """A method that is both swept and another's base has one set of settings, and so is one stage."""
+        named = dict(given)
+        if any(other[1:] == chain for other in self.methods):
+            named |= {name.removeprefix("base."): v for name, v in given.items() if name.startswith("base.")}
+        settings = draw(chain, trial, seed)
+        for name in sorted(named, key=lambda name: name.count("base.")):  # the more exact name wins
+            settings |= {where: named[name]} if (where := _place(chain, name)) else {}
+        if chain[1:] in self.methods and "base" not in given:
+            settings |= {f"base.{k}": v for k, v in self._settings(chain[1:], given, trial, seed).items()}
+        return settings
+
+
+def space_of(
+    choice: str, names: Sequence[str], overrides: Settings, grid: Sequence[str], trials: int
+) -> Space:
+    """`names` are such as `erm` or `dispel:coral`. With none, it is the config's own algorithm."""
+    choices = [_choice_for(choice, name) for name in names] or [choice]
+    chains = [tuple(_chain(load_config(each).algorithm_options)) for each in choices]
+    for name, chain in zip(names, chains, strict=False):
+        if chain[: name.count(":") + 1] != tuple(name.split(":")):
+            raise ConfigError(
+                f"{choice} gave {':'.join(chain)} for {name}. It must read algorithm= and base=."
+            )
+    space = Space(dict(zip(chains, choices, strict=True)), overrides, _parse_grid(grid, overrides), trials)
+    for name in [*overrides, *space.grid]:
+        if name.startswith(PREFIX) and not any(_place(c, name.removeprefix(PREFIX)) for c in chains):
+            known = {PREFIX + each for c in chains for link in c for each in _names(link)}
+            raise ConfigError(unknown(f"setting of {', '.join(c[0] for c in chains)}:", name, sorted(known)))
+    return space
+
+
+def _choice_for(choice: str, method: str) -> str:
+    """The config's own `base=` stays for the methods that take a base and name none."""
+    file, dot_py, text = choice.partition(".py:")
+    name, _, base = method.partition(":")
+    dropped = ("algorithm=", "base=") if base or name not in presets.WITH_A_BASE else ("algorithm=",)
+    words = [word for word in map(str.strip, text.split(",")) if word and not word.startswith(dropped)]
+    return f"{file}{dot_py[:3]}:" + ",".join([*words, f"algorithm={name}", *[f"base={base}"] * bool(base)])
+
+
+def _chain(options: Mapping[str, Any]) -> Iterator[str]:
+    yield (name := options.get("name", "erm"))
+    if "base" in _names(name) and isinstance(base := options.get("base", {}), dict):
+        yield from _chain(base)
+
+
+def _names(algorithm: str) -> set[str]:
+    return {setting.name for setting in dataclasses.fields(algorithms.get(algorithm))}
+
+
+def _place(chain: Chain, name: str) -> str | None:
+    """Where a setting lands: on the outermost algorithm that has it, if any does."""
+    first, _, rest = name.partition(".")
+    if not chain:
+        return None
+    if first in _names(chain[0]) and not (first == "base" and rest):
+        return name
+    inner = _place(chain[1:], rest if first == "base" else name)
+    return inner and f"base.{inner}"
+
+
+def _parse_grid(axes: Sequence[str], overrides: Settings) -> dict[str, list[Text]]:
+    grid: dict[str, list[Text]] = {}
+    for axis in axes:
+        name, _, text = axis.removeprefix("config.").partition("=")
+        values = re.split(r",(?![^(\[]*[)\]])", text)  # a comma in brackets belongs to its value
+        if not name.startswith(PREFIX) or not all(values):
+            raise ConfigError(
+                f"--grid takes algorithm.NAME=A,B,…, such as algorithm.lr=1e-4,3e-4, not {axis!r}."
+            )
+        if name in grid or name in overrides:
+            raise ConfigError(f"{name} is given twice. Put all its values in one --grid.")
+        grid[name] = [Text(value.strip()) for value in values]
+    return grid
+
+
+def draw(chain: Chain, trial: int, seed: int) -> Settings:
+    """DomainBed's random search: fresh draws for each seed, and a stream of its own for each setting.
+
+    Methods thus meet the same rates and batch sizes. A wrapper trains its base, so it draws for that too.
+    """
+    if trial == 0:
+        return {}
+    cls, stream = algorithms.get(chain[0]), seed_hash(trial, seed)
+    scope = f"{cls.name}." * (len(chain) > 1)  # or a method's lr would rise and fall with its base's
+    drawn = {
+        name: sample(RandomState(seed_hash(stream, scope + name))) for name, sample in cls.search.items()
+    }
+    if "batch_size" in drawn:
+        drawn["batch_size"] += -drawn["batch_size"] % devices.mesh().size
+    inner = draw(chain[1:], trial, seed) if issubclass(cls, Wrapper) else {}
+    return drawn | {f"base.{name}": value for name, value in inner.items()}

@@ -1,0 +1,63 @@
+"""Accuracies as their papers print them, in percent. None of these was measured with dgjax."""
+
+from typing import NamedTuple
+
+from dgjax.data import benchmarks
+from dgjax.experiments.results import Setup
+
+DISPEL, LRDG, DOMAINBED = "Chang et al., DISPEL", "Ding et al., LRDG", "Gulrajani and Lopez-Paz, DomainBed"
+
+
+class Figure(NamedTuple):
+    method: str
+    backbone: str
+    paper: str
+    average: float
+    domains: tuple[float, ...] = ()  # in the sorted order of their names, where they are given
+
+
+FIGURES = {
+    "pacs": (
+        Figure("erm", "resnet50", DOMAINBED, 85.5),
+        Figure("coral", "resnet50", DOMAINBED, 86.2),
+        Figure("erm", "resnet50", DISPEL, 86.4, (83.7, 81.8, 96.7, 83.4)),
+        Figure("dispel", "resnet50", DISPEL, 88.2, (87.1, 82.5, 98.0, 85.2)),
+        Figure("erm", "resnet18", LRDG, 79.54, (77.95, 74.24, 95.89, 70.11)),
+        Figure("lrdg", "resnet18", LRDG, 85.48, (81.88, 80.20, 95.21, 84.65)),
+        Figure("erm", "resnet50", LRDG, 82.67, (82.89, 80.49, 95.01, 72.29)),
+        Figure("lrdg", "resnet50", LRDG, 88.63, (86.57, 85.78, 95.57, 86.59)),
+        Figure("erm", "alexnet", LRDG, 69.12, (61.13, 68.77, 87.96, 58.63)),
+        Figure("lrdg", "alexnet", LRDG, 77.33, (72.01, 72.97, 89.50, 74.86)),
+    ),
+    "vlcs": (
+        Figure("erm", "resnet50", DOMAINBED, 77.5),
+        Figure("coral", "resnet50", DOMAINBED, 78.8),
+        Figure("dispel", "resnet50", DISPEL, 79.3),
+        Figure("erm", "alexnet", LRDG, 72.01, (96.17, 61.81, 63.78, 66.27)),
+        Figure("lrdg", "alexnet", LRDG, 75.15, (96.85, 65.53, 69.27, 68.95)),
+    ),
+    "office_home": (
+        Figure("erm", "resnet50", DOMAINBED, 66.5),
+        Figure("coral", "resnet50", DOMAINBED, 68.7),
+        Figure("erm", "resnet50", DISPEL, 69.9),
+        Figure("dispel", "resnet50", DISPEL, 73.3),
+        Figure("erm", "resnet18", LRDG, 60.41, (52.23, 46.20, 70.14, 73.07)),
+        Figure("lrdg", "resnet18", LRDG, 65.75, (61.73, 52.43, 72.96, 75.89)),
+    ),
+    "terra_incognita": (
+        Figure("erm", "resnet50", DOMAINBED, 46.1),
+        Figure("coral", "resnet50", DOMAINBED, 47.6),
+        Figure("dispel", "resnet50", DISPEL, 50.4, (54.7, 48.1, 56.3, 42.3)),
+    ),
+    "domainnet": (
+        Figure("erm", "resnet50", DOMAINBED, 40.9),
+        Figure("coral", "resnet50", DOMAINBED, 41.5),
+        Figure("dispel", "resnet50", DISPEL, 44.1, (63.4, 20.1, 48.2, 14.2, 63.4, 54.9)),
+    ),
+}
+
+
+def figures_for(setup: Setup) -> tuple[list[str], tuple[Figure, ...]]:
+    """The domains and figures of the benchmark that has this setup's domains, if there is one."""
+    benchmark = benchmarks.recognise(setup.domains)
+    return (sorted(benchmark.counts), FIGURES[benchmark.name]) if benchmark else ([], ())

@@ -1,0 +1,87 @@
+"""Model selection: from all the runs of a table to one chosen run for each method, target and seed."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from dgjax.experiments.results import Run
+
+RULES = {
+    "source": "source validation",
+    "leave-one-out": "leave-one-domain-out cross-validation",
+    "oracle": "an oracle that uses the target's labels",
+}
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One method on one target."""
+
+    runs: Sequence[Run]  # every candidate on every seed, finished or not
+    chosen: dict[int, Run]  # by seed
+
+    def having(self, status: str) -> list[Run]:
+        return [run for run in self.runs if run.status == status]
+
+    def candidates(self, seed: int) -> int:
+        return sum(run.seed == seed for run in self.runs)
+
+
+def group(runs: Iterable[Run], key: Callable[[Run], Key]) -> dict[Key, list[Run]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[key(run)].append(run)
+    return dict(groups)
+
+
+def select(runs: Sequence[Run], rule: str) -> dict[str, dict[str, Cell]]:
+    """Cells by row and then target, for runs of one setup. ERM's row comes first."""
+    rows: dict[str, dict[str, Cell]] = defaultdict(dict)
+    for (method, target), alike in group(runs, lambda run: (run.method, run.target)).items():
+        for suffix, pool in _pools(alike).items():
+            best = {seed: choose(each, rule) for seed, each in sorted(group(pool, lambda r: r.seed).items())}
+            rows[method + suffix][target] = Cell(pool, {seed: run for seed, run in best.items() if run})
+    return {name: rows[name] for name in sorted(rows, key=lambda name: (name.split(" ")[0] != "erm", name))}
+
+
+def choose(candidates: Sequence[Run], rule: str) -> Run | None:
+    """The first of the best. A lone trained model needs no score, since every rule would choose it."""
+    if len(candidates) == 1 and candidates[0].stage and candidates[0].status == "finished":
+        return candidates[0]
+    scored = [(score, run) for run in candidates if (score := run.scores.get(rule)) is not None]
+    return max(scored, key=lambda pair: pair[0])[1] if scored else None
+
+
+def _pools(runs: Sequence[Run]) -> dict[str, list[Run]]:
+    """Seeds may be averaged only if each chose among the same candidates.
+
+    So settings that were tried on other seeds than the rest get a row of their own, named by how they differ.
+    """
+    recipes = group(runs, lambda run: run.recipe)
+    seeds = {recipe: tuple(sorted({run.seed for run in each})) for recipe, each in recipes.items()}
+    by_seeds = group(runs, lambda run: seeds[run.recipe])
+    main, *others = sorted(
+        by_seeds.values(), key=lambda pool: (-_finished_seeds(pool), seeds[pool[0].recipe])
+    )
+    pools = {"": main}
+    for pool in others:
+        name = _changes(pool, main[0])
+        tried_on = f"seeds {', '.join(map(str, seeds[pool[0].recipe]))}"
+        pools[f" [{name}; {tried_on}]" if f" [{name}]" in pools else f" [{name or tried_on}]"] = pool
+    return pools
+
+
+def _finished_seeds(runs: Sequence[Run]) -> int:
+    return len({run.seed for run in runs if run.status == "finished"})
+
+
+def _changes(pool: Sequence[Run], usual: Run) -> str:
+    values = {name: {str(run.settings.get(name)) for run in pool} for name in pool[0].settings}
+    changed = [
+        f"{name}={min(seen)}" if len(seen) == 1 else f"several {name}"
+        for name, seen in values.items()
+        if seen != {str(usual.settings.get(name))}
+    ]
+    return ", ".join(changed[:3] + ["..."] * (len(changed) > 3))

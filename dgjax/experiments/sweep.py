@@ -1,0 +1,255 @@
+"""A sweep: its runs are planned, dealt out to workers, and then trained one after another."""
+
+import dataclasses
+import itertools
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from etils import epath
+
+from dgjax import devices, storage
+from dgjax.algorithms.interface import Task
+from dgjax.config import Config
+from dgjax.console import log
+from dgjax.data import Data
+from dgjax.errors import ConfigError, DgjaxError, TrainingError
+from dgjax.experiments import results
+from dgjax.experiments.candidates import Candidate, Chain, Space
+from dgjax.experiments.results import FOLDS, RESULTS
+from dgjax.experiments.run import result_name, score_stage
+from dgjax.training import forecast
+from dgjax.training.graph import Stage, describe, stage_of, task_of
+from dgjax.training.loop import Options
+
+Loader = Callable[..., Data]
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """One stage, to be trained and scored on one target."""
+
+    stage: Stage
+    data: Data
+    kind: str  # the folder of its result
+    candidate: Candidate
+    search: str | None = None  # names the random search that drew it
+
+    @property
+    def result(self) -> str:
+        return f"{self.kind}/{result_name(self.stage, self.data)}"
+
+    @property
+    def method(self) -> str:
+        return results.method_name(describe(self.stage.algorithm))
+
+    def finished(self, workdir: epath.Path) -> bool:
+        return self.stage.finished and storage.exists(workdir / self.result)
+
+    def __str__(self) -> str:
+        where = " and ".join(images.name for images in self.data.targets)
+        fold = f" (a fold trained on {', '.join(self.data.sources.names)})" * (self.kind == FOLDS)
+        return f"{self.method} on {where}{fold}, seed {self.data.seed}"
+
+
+def plan(
+    space: Space, targets: Sequence[str], seeds: Sequence[int], rule: str, workdir: epath.Path
+) -> list[Job]:
+    """Every run, checked against its data. Seeds come one by one, so half a sweep fills a whole table.
+
+    With no `targets`, each domain is one in turn.
+    """
+    load = _loader()
+    jobs: dict[str, Job] = {}
+    targets = targets or _domains(space, seeds[0], load)
+    for seed in seeds:
+        tried = [list(_tried(space, chain, seed)) for chain in space.methods]
+        for target, candidates in itertools.product(targets, tried):
+            for candidate, config, search in candidates:
+                data = load(config, target=target)
+                job = Job(stage_of(config.algorithm(), data, workdir), data, RESULTS, candidate, search)
+                choosing = rule == "leave-one-out" and len(candidates) > 1
+                for each in [job, *(_folds(job, config, load, workdir) if choosing else ())]:
+                    jobs.setdefault(each.result, each)
+    return list(jobs.values())
+
+
+def _loader() -> Loader:
+    loaded: dict[str, Data] = {}
+
+    def load(config: Config, **changes: Any) -> Data:
+        options = {**config.data_options, **changes}
+        if (key := repr((config.seed, sorted(options.items())))) not in loaded:
+            loaded[key] = dataclasses.replace(config, data_options=options).data()
+        return loaded[key]
+
+    return load
+
+
+def _domains(space: Space, seed: int, load: Loader) -> list[str]:
+    config = space.candidate(next(iter(space.methods)), space.points()[0], 0, seed).config()
+    data = load(config, target=None)
+    fixed = data.sources.names if config.data_options.get("sources") else ()
+    if len(data.domains) < 2 or set(fixed) == set(data.domains):
+        raise ConfigError(
+            f"A sweep holds out each domain in turn, and {data.name} has none to spare beside "
+            f"{', '.join(data.sources.names)}. Arrange the images as <domain>/<class>/<image> with a domain "
+            "that is no source, or give --targets=test for data that has a test part."
+        )
+    return [name for name in data.domains if name not in fixed]
+
+
+def _tried(space: Space, chain: Chain, seed: int) -> Iterator[tuple[Candidate, Config, str | None]]:
+    """A method's distinct candidates: a grid over a setting that it lacks leaves it with one."""
+    seen: list[Candidate] = []
+    for point, trial in itertools.product(space.points(), range(space.trials)):
+        if (candidate := space.candidate(chain, point, trial, seed)) not in seen:
+            seen.append(candidate)
+            config = candidate.config()
+            if trial == 0:
+                start = storage.digest(["search", describe(config.algorithm())])
+            yield candidate, config, start if trial else None
+
+
+def _folds(job: Job, config: Config, load: Loader, workdir: epath.Path) -> Iterator[Job]:
+    """The same settings with each source held out in turn. The true target is not among their data."""
+    sources = job.data.sources.names
+    try:
+        if len(sources) < 2:
+            raise ConfigError("Nothing would be left to train on.")
+        for held_out in sources:
+            data = load(config, target=[held_out], sources=[name for name in sources if name != held_out])
+            yield Job(stage_of(job.stage.algorithm, data, workdir), data, FOLDS, job.candidate)
+    except ConfigError as error:
+        raise ConfigError(
+            f"Cannot leave one of {', '.join(sources)} out for {job}. {error} Or use --selection=source."
+        ) from error
+
+
+def share(jobs: Sequence[Job], worker: int, workers: int) -> list[Job]:
+    """One worker's jobs. The deal reads no clock and no folder, so all workers make the same one.
+
+    Jobs with a stage in common stay together, unless a worker would be left idle. If they are parted,
+    one worker trains that stage under its lock while the others wait.
+    """
+    families = _families(jobs)
+    while len(families) < workers and len(largest := max(families, key=len)) > 1:
+        families.remove(largest)
+        families += [largest[: len(largest) // 2], largest[len(largest) // 2 :]]
+    loads, own = [0] * workers, set()
+    for family in sorted(families, key=_work, reverse=True):
+        lightest = loads.index(min(loads))
+        loads[lightest] += _work(family)
+        own |= set(family) if lightest == worker else set()
+    return [job for job in jobs if job in own]
+
+
+def _families(jobs: Sequence[Job]) -> list[list[Job]]:
+    families: list[tuple[set[str], list[Job]]] = []
+    for job in jobs:
+        keys = {stage.key for stage in job.stage.walk()}
+        related = [family for family in families if family[0] & keys]
+        families = [family for family in families if not family[0] & keys]
+        members = [each for _, family in related for each in family]
+        families.append((keys.union(*(others for others, _ in related)), [*members, job]))
+    return [members for _, members in families]
+
+
+def _stages(jobs: Sequence[Job]) -> list[tuple[Stage, Task]]:
+    every = {stage.key: (stage, task_of(job.data.sources)) for job in jobs for stage in job.stage.walk()}
+    return list(every.values())
+
+
+def _work(jobs: Sequence[Job]) -> int:
+    return sum(1 + forecast.pixels_seen(stage.algorithm.plan(task), task) for stage, task in _stages(jobs))
+
+
+def costs(jobs: Sequence[Job]) -> dict[str, Counter[str]]:
+    """For each kind of stage: how many are needed, shared and finished, and the seconds for the rest."""
+    users = Counter(stage.key for job in jobs for stage in job.stage.walk())
+    tally: dict[str, Counter[str]] = {}
+    for stage, task in _stages(jobs):
+        algorithm, finished = stage.algorithm, stage.finished
+        seconds = 0 if finished else forecast.seconds(algorithm.plan(task), algorithm.spec(task), task)
+        tally.setdefault(results.method_name(describe(algorithm)), Counter()).update(
+            stages=1, shared=int(users[stage.key] > 1), finished=int(finished), seconds=round(seconds)
+        )
+    return tally
+
+
+def record(jobs: Sequence[Job], workdir: epath.Path, typed_workdir: str) -> None:
+    """Keeps the plan, so that a report can say which runs are missing."""
+    if devices.is_leader():
+        runs = [_entry(job, typed_workdir) for job in jobs if job.kind == RESULTS]
+        path = workdir / results.SWEEPS / f"{storage.digest([run['result'] for run in runs])}.json"
+        storage.write_record(path, "sweep", results.SWEEP_VERSION, {"runs": runs})
+
+
+def _entry(job: Job, workdir: str) -> dict[str, Any]:
+    """The fields of a result that are known beforehand."""
+    data, sources, targets = job.data, job.data.sources, [images.name for images in job.data.targets]
+    return {
+        "result": job.result,
+        "stage": job.stage.folder.name,
+        "settings": describe(job.stage.algorithm),
+        "search": job.search,
+        "seed": data.seed,
+        "dataset": data.name,
+        "data": data.record,
+        "sources": sources.names,
+        "targets": targets,
+        **{name: getattr(sources, name) for name in ("protocol", "image_size", "resize")},
+        "backbone": job.stage.algorithm.spec(task_of(sources)).backbone,
+        "command": job.candidate.command(",".join(targets), workdir),
+    }
+
+
+def result_names(jobs: Sequence[Job]) -> list[str]:
+    """The results that the jobs leave, those of post-hoc methods' bases included."""
+    bases = (f"{RESULTS}/{result_name(stage, job.data)}" for job in jobs for stage in _bases(job.stage))
+    return list(dict.fromkeys([*(job.result for job in jobs), *bases]))
+
+
+def _bases(stage: Stage) -> Iterator[Stage]:
+    while isinstance(base := stage.parents.get("base"), Stage):
+        yield (stage := base)
+
+
+def execute(jobs: Sequence[Job], workdir: epath.Path, options: Options) -> dict[Job, str]:
+    """Runs the jobs that are not finished. Returns why each failed one did."""
+    failed: dict[Job, str] = {}
+    diverged: dict[str, str] = {}
+    for number, job in enumerate(jobs, 1):
+        if devices.on_any_host(job.finished(workdir)):
+            continue
+        log.info("Run %d of %d: %s", number, len(jobs), job)
+        try:
+            _attempt(job, workdir, options, diverged)
+        except Exception as error:  # running out of memory, say, must not stop the other runs either
+            if not isinstance(error, DgjaxError):
+                log.info("%s", traceback.format_exc())
+            failed[job] = str(error) if isinstance(error, DgjaxError) else f"{type(error).__name__}: {error}"
+            log.warning("%s failed: %s", job, failed[job])
+        _note_failure(results.failure_path(workdir, job.result), failed.get(job))
+    return failed
+
+
+def _attempt(job: Job, workdir: epath.Path, options: Options, diverged: dict[str, str]) -> None:
+    """A parent that diverged for one job would do so again for the next, so it is not trained twice."""
+    for stage in job.stage.walk():
+        if stage.key in diverged:
+            raise TrainingError(diverged[stage.key])
+    try:
+        score_stage(job.stage, job.data, workdir / job.kind, options)
+    except TrainingError as error:
+        diverged[next((s for s in job.stage.walk() if not s.finished), job.stage).key] = str(error)
+        raise
+
+
+def _note_failure(path: epath.Path, error: str | None) -> None:
+    if devices.is_leader() and error:
+        storage.write_record(path, "failure", results.FAILURE_VERSION, {"error": error.splitlines()[0]})
+    elif devices.is_leader():
+        path.unlink(missing_ok=True)

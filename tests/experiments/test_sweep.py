@@ -1,0 +1,198 @@
+import json
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+
+from dgjax import load_data, storage
+from dgjax.config import Text
+from dgjax.experiments import candidates, results, sweep
+from dgjax.training import stages
+from tests.experiments.records import cells, command
+from tests.support import ROOT, write_folder
+
+CONFIG = str(ROOT / "tests" / "experiments" / "tiny_config.py")
+
+
+def plan(
+    folder, names, overrides=None, *, text="", grid=(), trials=1, rule="source", targets="d", seeds=(0,)
+):
+    overrides = {name: Text(value) for name, value in ({"data.root": folder} | (overrides or {})).items()}
+    space = candidates.space_of(f"{CONFIG}:{text}", names.split(","), overrides, grid, trials)
+    return sweep.plan(space, list(targets), seeds, rule, storage.resolve(folder.parent / "unused"))
+
+
+def arguments(folder, workdir, *more):
+    return ["sweep", f"--config={CONFIG}", f"--config.data.root={folder}", f"--workdir={workdir}", *more]
+
+
+def test_draws_have_domainbeds_check_values():
+    drawn = candidates.draw(("erm",), 1, 0)
+    assert (drawn["lr"], drawn["batch_size"]) == (pytest.approx(2.70289e-5, rel=1e-5), 39)
+    assert candidates.draw(("swad", "erm"), 1, 0)["base.lr"] == drawn["lr"]
+    assert candidates.draw(("erm",), 1, 1)["lr"] != drawn["lr"]
+    assert candidates.draw(("erm",), 0, 0) == {}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "erm_steps", "dispel_steps"),
+    [
+        ({"algorithm.steps": 50}, 50, 50),
+        ({"algorithm.base.steps": 50}, 50, 4),
+        ({"algorithm.base.steps": 50, "algorithm.steps": 7}, 50, 7),
+        ({"algorithm.tau": 0.5, "algorithm.dropout": 0.1}, 20, 4),
+    ],
+)
+def test_a_swept_base_is_the_very_same_stage(folder, overrides, erm_steps, dispel_steps):
+    erm, dispel, sma = (job.stage for job in plan(folder, "erm,dispel,sma", overrides))
+    assert dispel.parents["base"].key == erm.key and sma.algorithm.base == erm.algorithm
+    assert (erm.algorithm.steps, dispel.algorithm.steps) == (erm_steps, dispel_steps)
+
+
+def test_a_search_pairs_draws_with_their_base_and_keeps_what_is_pinned(folder):
+    jobs = plan(folder, "erm,dispel", {"algorithm.batch_size": 6}, trials=3)
+    erms, dispels = jobs[:3], jobs[3:]
+    assert [job.stage.parents["base"].key for job in dispels] == [job.stage.key for job in erms]
+    assert len({job.stage.algorithm.lr for job in jobs}) == 6
+    assert {job.stage.algorithm.batch_size for job in jobs} == {6}
+    assert len({job.stage.parents["base"].key for job in plan(folder, "dispel", trials=3)}) == 1
+
+
+def test_grids_and_bases_reach_only_the_methods_that_have_them(folder):
+    grid = ["algorithm.tau=0.1,0.5", "algorithm.shares=(0.1,0.2),(0.3,)"]
+    jobs = plan(folder, "erm,dispel,global_mask:erm", text="algorithm=sma,base=coral", grid=grid)
+    assert [job.method for job in jobs] == ["erm", *["dispel:coral"] * 2, *["global_mask"] * 2]
+    assert [job.stage.algorithm.shares for job in jobs[3:]] == [(0.1, 0.2), (0.3,)]
+
+
+def test_folds_do_not_depend_on_the_target(folder, tmp_path):
+    other = shutil.copytree(folder, tmp_path / "toy")
+    write_folder(other, domains="d", seed=1)
+    ours, theirs = (
+        [
+            job
+            for job in plan(root, "erm", grid=["algorithm.lr=0.1,0.2"], rule="leave-one-out")
+            if job.kind == "folds"
+        ]
+        for root in (folder, other)
+    )
+    assert [(*job.data.sources.names, job.data.target.name) for job in ours[:3]] == [
+        *map(tuple, ("bca", "acb", "abc"))
+    ]
+    assert len(ours) == 6
+    for first, second in zip(ours, theirs, strict=True):
+        assert (first.stage.key, first.data.target.fingerprint) == (
+            second.stage.key,
+            second.data.target.fingerprint,
+        )
+
+
+@pytest.mark.parametrize("workers", [1, 3, 8, 20, 50])
+def test_workers_share_out_every_run_once(folder, workers):
+    jobs = plan(folder, "erm,dispel,lrdg", grid=["algorithm.lambda2=1,2"], targets="", seeds=(0, 1))
+    shares = [sweep.share(jobs, worker, workers) for worker in range(workers)]
+    assert sorted(job.result for share in shares for job in share) == sorted(job.result for job in jobs)
+    assert sum(map(bool, shares)) == min(workers, 32)
+    if workers <= 16:  # the number of groups with no stage in common
+        keys = [{stage.key for job in share for stage in job.stage.walk()} for share in shares]
+        assert sum(map(len, keys)) == len(set().union(*keys))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--algorithms=erm,dispell"], "Did you mean 'dispel'?"),
+        (["--algorithms=coral:erm"], "takes no base"),
+        (["--algorithms=erm,coral", "--config.algorithm.tau=1"], "algorithm.tau"),
+        (["--grid=lr=1,2"], "--grid takes"),
+        (["--grid=algorithm.lr=0.1,-1"], "must be above 0"),
+        (["--grid=algorithm.lr=1,2", "--config.algorithm.lr=3"], "given twice"),
+        (["--seeds=0,x"], "whole numbers"),
+        (["--targets=a", "--config.data.target=b"], "not both"),
+        (["--targets=z"], "Unknown domain"),
+        (["--worker=2/2"], "--worker takes"),
+        (["--search=0"], "at least 1"),
+        (["--search=2", "--selection=leave-one-out", "--config.data.sources=a"], "Cannot leave one of a out"),
+    ],
+)
+def test_mistakes_stop_the_sweep_before_it_starts(folder, tmp_path, capsys, options, message):
+    assert message in command(capsys, *arguments(folder, tmp_path / "runs", *options), status=2)
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_sweep_from_its_plan_to_its_chosen_model(folder, tmp_path, capsys, monkeypatch):
+    trained, train = [], stages._train
+    monkeypatch.setattr(
+        stages, "_train", lambda stage, *rest: (trained.append(stage.key), train(stage, *rest))
+    )
+    workdir = tmp_path / "my runs"
+    options = (
+        "--algorithms=erm,dispel",
+        "--grid=algorithm.tau=0.1,0.5",
+        "--targets=d",
+        "--seeds=0,1",
+        "--json",
+    )
+    sweeping = arguments(folder, workdir, *options)
+
+    planned = json.loads(command(capsys, *sweeping, "--dry-run"))["plan"]
+    assert (planned["runs"], planned["stages"]["erm"]["shared"], workdir.exists()) == (6, 2, False)
+
+    command(capsys, *sweeping, "--worker=1/2")
+    half = cells(capsys, workdir)["dispel", "d"]
+    assert (half["seeds"], half["missing"], len(trained)) == (1, 2, 3)
+    assert "Missing: dispel on d, seed" in command(capsys, "report", workdir)
+
+    outcome = json.loads(command(capsys, *sweeping))
+    assert (outcome["plan"]["finished"], len(trained), len(set(trained))) == (3, 6, 6)
+    erm, dispel = outcome["report"]
+    assert dispel["difference"]["mean"] == pytest.approx(dispel["mean"] - erm["mean"])
+    assert (dispel["seeds"], dispel["difference"]["covers"]) == (2, "seeds and test images")
+
+    chosen = dispel["chosen"][1]
+    again = json.loads(command(capsys, *shlex.split(chosen["command"])[1:], "--json"))
+    assert (again["model"], again["accuracy"], len(trained)) == (chosen["model"], chosen["accuracy"], 6)
+    assert chosen["command"] in command(capsys, *sweeping[:-1])
+
+    # Seeds score different images, which the interval must recognise from one seed to the next.
+    whole = load_data(folder, target="d", protocol="deepdg", image_size=12).target
+    for run in results.read_runs(workdir):
+        places, correct = results.outcomes(run)
+        scored = load_data(folder, target="d", seed=run.seed, image_size=12).target
+        np.testing.assert_array_equal(whole.digests[places], scored.digests)
+        assert correct.mean() == run.accuracy
+
+
+def test_a_failed_run_is_reported_and_the_rest_go_on(folder, tmp_path, capsys, monkeypatch):
+    trained, train = [], stages._train
+    monkeypatch.setattr(
+        stages, "_train", lambda stage, *rest: (trained.append(stage.key), train(stage, *rest))
+    )
+    options = ("--algorithms=erm,global_mask", "--grid=algorithm.lr=1e30,0.03", "--config.data.target=d")
+    outcome = json.loads(
+        command(capsys, *arguments(folder, tmp_path, *options, "--seeds=0", "--json"), status=1)
+    )
+    assert [failure["run"] for failure in outcome["failed"]] == [
+        "erm on d, seed 0",
+        "global_mask on d, seed 0",
+    ]
+    assert [(entry["seeds"], entry["failed"]) for entry in outcome["report"]] == [(1, 1), (1, 1)]
+    assert len(trained) == len(set(trained)) == 3
+    assert "Failed: erm on d, seed 0. erm diverged" in command(capsys, "report", tmp_path)
+
+
+def test_leave_one_out_chooses_by_its_folds(folder, tmp_path, capsys):
+    options = ("--grid=algorithm.lr=1e-9,0.03", "--config.data.sources=a,b", "--targets=d", "--seeds=0")
+    outcome = command(capsys, *arguments(folder, tmp_path, *options, "--selection=leave-one-out", "--json"))
+    folds = [json.loads(path.read_text()) for path in (tmp_path / "folds").iterdir()]
+    assert sorted((*fold["sources"], fold["target"]) for fold in folds) == [("a", "b")] * 2 + [("b", "a")] * 2
+    total = {lr: sum(f["accuracy"] for f in folds if f["settings"]["lr"] == lr) for lr in (1e-9, 0.03)}
+    assert total[0.03] > total[1e-9]
+    (entry,) = json.loads(outcome)["report"]
+    assert "--config.algorithm.lr=0.03" in entry["chosen"][0]["command"]
+
+
+def test_draws_on_different_seeds_share_a_row(folder, tmp_path, capsys):
+    sweep.record(plan(folder, "erm", trials=3, seeds=(0, 1)), storage.resolve(tmp_path), "runs")
+    assert {key: entry["missing"] for key, entry in cells(capsys, tmp_path).items()} == {("erm", "d"): 6}
