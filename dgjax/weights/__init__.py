@@ -47,5 +47,6 @@ def load_weights(backbone: str, source: str) -> tuple[dict[str, Any], dict[str, 
         with fetch.fetched(_kind(source), source) as path:
             weights = port.port(backbone, fetch.read_tensors(path, source), source)
         cache.save(folder, weights, source)
-    weights = cache.load(folder, shapes)
+    else:
+        weights = cache.load(folder, shapes)
     return weights["params"], weights["stats"]

@@ -30,6 +30,9 @@ def _leaves(weights: dict[str, Any]) -> dict[str, Any]:
 
 
 def save(folder: pathlib.Path, weights: dict[str, Any], source: str) -> None:
+    """Only the first process of a job saves: elsewhere Orbax silently leaves NumPy arrays out."""
+    if jax.process_index() != 0:
+        return
     try:
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
             partial = pathlib.Path(scratch, "weights")
@@ -42,8 +45,8 @@ def save(folder: pathlib.Path, weights: dict[str, Any], source: str) -> None:
 
 
 def load(folder: pathlib.Path, shapes: dict[str, Any]) -> dict[str, Any]:
+    storage.read_record(folder / "weights.json", "weights", VERSION)
     try:
-        storage.read_record(folder / "weights.json", "weights", VERSION)
         stored = _checkpointer().restore(folder / "arrays")
         return jax.tree.unflatten(jax.tree.structure(shapes), [stored[name] for name in _leaves(shapes)])
     except Exception as error:  # Orbax reports a failed read as a bare Exception.

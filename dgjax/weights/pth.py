@@ -44,8 +44,8 @@ def read(path: pathlib.Path) -> dict[str, np.ndarray]:
             zipped = file.read(2) == b"PK"
         tensors, storages = _read_zip(path) if zipped else _read_legacy(path)
         return {name: _view(tensor, storages[tensor.storage]) for name, tensor in tensors.items()}
-    except (LookupError, TypeError, AttributeError, OverflowError, zipfile.BadZipFile) as error:
-        raise ValueError(f"{type(error).__name__}: {error}") from error
+    except Exception as error:  # Damage shows as anything from a KeyError to an error of zlib's.
+        raise ValueError(str(error) or type(error).__name__) from error
 
 
 def _read_zip(path: pathlib.Path) -> tuple[dict[str, _Tensor], dict[str, bytes]]:

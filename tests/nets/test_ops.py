@@ -1,6 +1,7 @@
 """The CPU's special cases against XLA's own operations."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -70,3 +71,29 @@ X, KERNEL = normal(4, 9, 9, 16), normal(3, 3, 16, 32)
 def test_special_cases_work_under_vmap():
     both = np.stack([X, -X])
     assert_same_derivatives(*[jax.vmap(network, (0, None))] * 2, both, KERNEL)
+
+
+def test_a_frozen_kernel_costs_no_gradient():
+    def products(*wanted):
+        gradient = jax.jit(jax.grad(lambda *args: (network(*args) ** 2).sum(), wanted))
+        return gradient.lower(X, KERNEL).as_text().count("dot_general")
+
+    # Three transforms and a product forward. Backward: the output's transform, then two for each argument.
+    assert products(0) == 4 + 1 + 2
+    assert products(0, 1) == 4 + 1 + 2 + 2
+
+
+def test_stock_operations_replace_a_cached_trace_and_lower_everywhere():
+    step = jax.jit(network)
+    assert "convolution" not in step.lower(X, KERNEL).as_text()
+    any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 9, 9, 16"), jnp.float32)
+    with ops.stock():
+        assert "convolution" in step.lower(X, KERNEL).as_text()
+        exported = jax.export.export(step, platforms=("cpu", "cuda", "tpu"))(any_batch, KERNEL)
+    np.testing.assert_allclose(exported.call(X, KERNEL), step(X, KERNEL), atol=1e-3)
+
+
+def test_half_precision_and_several_devices_get_stock_operations(monkeypatch):
+    assert "convolution" in jax.jit(network).lower(X.astype(jnp.bfloat16), KERNEL).as_text()
+    monkeypatch.setattr(jax, "device_count", lambda: 2)
+    assert "convolution" in jax.jit(lambda *args: network(*args)).lower(X, KERNEL).as_text()

@@ -1,0 +1,99 @@
+"""What PyTorch computes, recorded so that the tests need no PyTorch.
+
+To record it again, with the `torch` extra installed: python -m tests.nets.references
+"""
+
+import json
+import pathlib
+import zlib
+
+import numpy as np
+
+FOLDER = pathlib.Path(__file__).with_name("recorded")
+
+
+def noise(name, shape):
+    """The same normal numbers on every NumPy, as its legacy generator is frozen. Long arrays repeat."""
+    return np.resize(np.random.RandomState(zlib.crc32(name.encode())).randn(100_003).astype("f"), shape)
+
+
+IMAGES = {
+    "resnet18": noise("images", (3, 75, 75, 3)),
+    "resnet50": noise("images", (3, 75, 75, 3)),
+    # Maps of 2 × 7 reach the adaptive pooling, which has to stretch one side and shrink the other.
+    "alexnet": noise("images", (2, 100, 260, 3)),
+    "unet": noise("images", (3, 22, 20, 3)),
+}
+
+
+def recorded(name):
+    with np.load(FOLDER / "activations.npz") as arrays:
+        return arrays[name]
+
+
+def formula_weights(network):
+    """A state dict with PyTorch's own names and shapes, and values that depend on the name alone."""
+
+    def values(name, shape):
+        if len(shape) > 1:
+            return noise(name, shape) * np.float32(np.sqrt(2 / np.prod(shape[1:])))
+        positive = name.endswith(("weight", "running_var"))
+        return np.asarray(0.1 * noise(name, shape) + positive)
+
+    shapes = json.loads((FOLDER / f"{network}.json").read_text())
+    return {name: values(name, shape) for name, shape in shapes.items()}
+
+
+def assert_close(found, expected, tolerance=1e-4):
+    """Relative to the largest value."""
+    np.testing.assert_allclose(found, expected, atol=tolerance * abs(expected).max(), rtol=0, strict=True)
+
+
+def record():
+    import timm
+    import torch
+    import torchvision
+
+    from benchmarks.torch_unet import UNet
+
+    def with_formula_weights(name, model):
+        shapes = {key: list(value.shape) for key, value in model.state_dict().items()}
+        (FOLDER / f"{name}.json").write_text(json.dumps(shapes) + "\n")
+        model.load_state_dict({key: torch.tensor(value) for key, value in formula_weights(name).items()})
+        return model
+
+    x = {name: torch.tensor(images).permute(0, 3, 1, 2) for name, images in IMAGES.items()}
+    found = {}
+    for name in ("resnet18", "resnet50"):
+        model = timm.create_model(f"{name}.a1_in1k", pretrained=True, num_classes=0)
+        found[f"{name}.a1_in1k"] = model.eval()(x[name])
+
+    resnet = with_formula_weights("resnet18", torchvision.models.resnet18()).eval()
+    resnet.fc = torch.nn.Identity()
+    found["resnet18"] = resnet(x["resnet18"])
+    found["resnet18"].square().sum().backward()
+    found["resnet18.stem_gradient"] = resnet.conv1.weight.grad.permute(2, 3, 1, 0)[..., :4]
+    found["resnet18.scale_gradient"] = resnet.layer1[0].bn1.weight.grad
+
+    alexnet = with_formula_weights("alexnet", torchvision.models.alexnet()).eval()
+    alexnet.classifier[6] = torch.nn.Identity()
+    found["alexnet"] = alexnet(x["alexnet"])
+
+    unet = with_formula_weights("unet", UNet(4, 2))
+    found["unet.frozen"] = unet.eval()(x["unet"]).permute(0, 2, 3, 1).detach()
+    found["unet"] = unet.train()(x["unet"].requires_grad_()).permute(0, 2, 3, 1)
+    found["unet"].square().sum().backward()
+    found["unet.gradient"] = x["unet"].grad.permute(0, 2, 3, 1)
+    found["unet.mean"], found["unet.var"] = unet["down2"].bn2.running_mean, unet["down2"].bn2.running_var
+    np.savez_compressed(FOLDER / "activations.npz", **{k: v.detach().numpy() for k, v in found.items()})
+
+    tensors = torch.nn.Module().state_dict()
+    grid = torch.arange(12.0).reshape(3, 4)
+    tensors.update(grid=grid, view=grid.T[1:], half=grid.half(), brain=grid.bfloat16(), count=torch.tensor(7))
+    tensors.update(parameter=torch.nn.Parameter(grid + 1))
+    torch.save(tensors, FOLDER / "zip.pth")
+    torch.save(tensors, FOLDER / "legacy.pth", _use_new_zipfile_serialization=False)
+
+
+if __name__ == "__main__":
+    record()

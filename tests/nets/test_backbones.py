@@ -1,0 +1,149 @@
+from functools import partial
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from dgjax.errors import ConfigError
+from dgjax.nets import backbones, layers
+from dgjax.nets.backbones import get_backbone, register_backbone
+from dgjax.weights.port import port
+from tests.nets.references import IMAGES, assert_close, formula_weights, noise, recorded
+
+KEY = jax.random.key(0)
+X = noise("x", (4, 12, 12, 3))
+
+
+@pytest.mark.parametrize(
+    "name, width, parameters",
+    # torchvision's published counts, less the ImageNet classifier.
+    [
+        ("resnet18", 512, 11_689_512 - 513_000),
+        ("resnet50", 2048, 25_557_032 - 2_049_000),
+        ("alexnet", 4096, 61_100_840 - 4_097_000),
+    ],
+)
+def test_sizes_and_mixed_precision(name, width, parameters):
+    backbone = get_backbone(name)
+    params, stats = jax.eval_shape(partial(backbone.init, image_size=224), KEY)
+    assert sum(leaf.size for leaf in jax.tree.leaves(params)) == parameters
+    assert backbone.width(224) == width
+    assert set(params) | set(stats) == set(backbone.blocks) - {"pool"}
+    assert backbone.has_batch_norm == bool(stats)
+
+    x = jax.ShapeDtypeStruct((2, backbone.min_size, backbone.min_size, 3), jnp.bfloat16)
+    features, new_stats = jax.eval_shape(partial(backbone.apply, train_bn=True), params, stats, x)
+    assert (features.shape, features.dtype) == ((2, width), jnp.float32)
+    assert all(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves((params, new_stats)))
+    assert jax.eval_shape(partial(backbone.apply, stop=-1), params, stats, x)[0].dtype == jnp.bfloat16
+
+
+def test_resnet18_and_its_gradients_agree_with_torchvision():
+    weights = port("resnet18", formula_weights("resnet18"), "formula")
+
+    def loss(params, stats):
+        features, _ = get_backbone("resnet18").apply(params, stats, IMAGES["resnet18"])
+        return (features**2).sum(), features
+
+    gradient, features = jax.jit(jax.grad(loss, has_aux=True))(weights["params"], weights["stats"])
+    assert_close(features, recorded("resnet18"))
+    # Looser, as rounding can move a ReLU across zero, and the gradient jumps there.
+    assert_close(gradient["stem"]["conv1"]["kernel"][..., :4], recorded("resnet18.stem_gradient"), 3e-3)
+    assert_close(gradient["layer1"]["unit0"]["bn1"]["scale"], recorded("resnet18.scale_gradient"), 3e-3)
+
+
+def test_alexnet_agrees_with_torchvision_and_drops_out_only_with_a_key():
+    params = port("alexnet", formula_weights("alexnet"), "formula")["params"]
+    apply = jax.jit(partial(get_backbone("alexnet").apply, train_bn=True))
+    features, _ = apply(params, {}, IMAGES["alexnet"])
+    assert_close(features, recorded("alexnet"))
+    dropped, _ = apply(params, {}, IMAGES["alexnet"], dropout_key=KEY)
+    assert abs(dropped - features).mean() > 0.1 * features.mean()
+
+
+@pytest.fixture(scope="module")
+def small():
+    return jax.jit(get_backbone("small").init, static_argnums=1)(KEY, 12)
+
+
+def test_slices_of_blocks_compose_and_update_only_their_own_statistics(small):
+    params, stats = small
+    apply = partial(get_backbone("small").apply, params, train_bn=True)
+    whole = jax.jit(apply)(stats, X)
+    maps, halfway = jax.jit(partial(apply, stop=2))(stats, X)
+    same = jax.tree.map(np.array_equal, halfway, stats)
+    assert {block for block in same if jax.tree.all(same[block])} == {"layer2", "layer3"}
+    jax.tree.map(assert_close, jax.jit(partial(apply, start=2, remat=True))(halfway, maps), whole)
+
+
+def test_frozen_statistics_do_not_change(small):
+    _, stats = jax.jit(get_backbone("small").apply)(*small, X)
+    jax.tree.map(np.testing.assert_array_equal, stats, small[1])
+
+
+def test_batch_norm_has_the_textbook_second_derivative():
+    def textbook(y):
+        return (y - y.mean((0, 1, 2))) / jnp.sqrt(y.var((0, 1, 2)) + 1e-5)
+
+    def curvature(norm):
+        slope = jax.grad(lambda y: (noise("w", X.shape) * norm(y) ** 3).sum())
+        return jax.jit(jax.grad(lambda y: ((slope(y) + 1) ** 2).sum()))(X + 2)
+
+    assert_close(curvature(lambda y: layers._normalise(y, 1.0, 0.0)[0]), curvature(textbook))
+
+
+class Mine(nn.Module):
+    norm: bool = False
+
+    @nn.compact
+    def __call__(self, x, train):
+        x = nn.Dense(5)(x.mean((1, 2)))
+        x = nn.BatchNorm(use_running_average=not train)(x) if self.norm else x
+        return nn.Dropout(0.5, deterministic=not train)(x)
+
+
+@pytest.fixture(autouse=True)
+def empty_registry(monkeypatch):
+    monkeypatch.setattr(backbones, "_registered", {})
+
+
+def test_a_users_module_drops_out_only_with_a_key():
+    register_backbone("mine", Mine)
+    mine = get_backbone("mine")
+    params, stats = mine.init(KEY, 12)
+    assert (mine.width(12), mine.has_batch_norm, mine.weights, tuple(params)) == (5, False, None, mine.blocks)
+    assert (mine.apply(params, stats, X)[0] != 0).all()
+    assert (mine.apply(params, stats, X, dropout_key=KEY, remat=True)[0] == 0).any()
+
+
+def test_a_users_batch_norm_trains_only_when_asked():
+    register_backbone("mine", Mine)
+    register_backbone("mine", lambda: Mine(norm=True))
+    mine = get_backbone("mine")
+    params, stats = mine.init(KEY, 12)
+    assert mine.has_batch_norm
+    for train_bn in (False, True):
+        _, new = mine.apply(params, stats, X, train_bn=train_bn, dropout_key=KEY)
+        assert jax.tree.all(jax.tree.map(np.array_equal, new, stats)) != train_bn
+
+
+class Unpooled(nn.Module):
+    def __call__(self, x, train):
+        return x
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda: get_backbone("resnet_18"), "Did you mean 'resnet18'.*register_backbone"),
+        (lambda: register_backbone("resnet18", Mine), "built-in"),
+        (lambda: register_backbone("mine", Mine()), "function that returns a module"),
+        (lambda: register_backbone("mine", Mine, std=(1, 0, 1)), "positive"),
+        (lambda: register_backbone("mine", Unpooled), r"\[N, d\].*224, 224, 3"),
+    ],
+)
+def test_mistakes_are_explained(call, message):
+    with pytest.raises(ConfigError, match=message):
+        call()

@@ -1,0 +1,185 @@
+import functools
+import hashlib
+import http.server
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from dgjax.errors import StorageError, WeightsError
+from dgjax.nets.backbones import get_backbone
+from dgjax.weights import load_weights, weights_identity
+from dgjax.weights.port import port
+from tests.nets.references import IMAGES, assert_close, formula_weights, recorded
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("DGJAX_CACHE", str(tmp_path))
+    monkeypatch.setenv("no_proxy", f"127.0.0.1,{os.environ.get('no_proxy', '')}")
+    yield tmp_path / "weights"
+    shutil.rmtree(tmp_path)  # Each copy of the weights is 45 MB.
+
+
+@pytest.fixture(scope="module")
+def tensors():
+    return formula_weights("resnet18")
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory, tensors):
+    path = tmp_path_factory.mktemp("served") / "resnet18.safetensors"
+    save_file(tensors, path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def server(file):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=file.parent)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+def test_pretrained_features_agree_with_timm(name):
+    try:
+        params, stats = load_weights(name, f"timm/{name}.a1_in1k")
+    except WeightsError as error:
+        if "Cannot get" not in str(error):
+            raise
+        pytest.skip(f"the model hub is unreachable: {error}")
+    features, _ = jax.jit(get_backbone(name).apply)(params, stats, IMAGES[name])
+    assert_close(features, recorded(f"{name}.a1_in1k"))
+
+
+def test_a_file_is_known_by_its_content(file, tensors, cache, tmp_path):
+    params, stats = load_weights("resnet18", str(file))
+    kernel = params["layer2"]["unit0"]["conv_shortcut"]["kernel"]
+    assert isinstance(kernel, np.ndarray)
+    np.testing.assert_array_equal(kernel[0, 0], tensors["layer2.0.downsample.0.weight"][..., 0, 0].T)
+    np.testing.assert_array_equal(stats["stem"]["bn1"]["var"], tensors["bn1.running_var"])
+
+    copy = str(shutil.copy(file, tmp_path / "copy"))
+    jax.tree.map(np.testing.assert_array_equal, load_weights("resnet18", copy), (params, stats))
+    assert len(list(cache.iterdir())) == 1
+    save_file(tensors | {"bn1.bias": np.ones(64, "f")}, copy)
+    assert weights_identity(copy) != weights_identity(str(file))
+    assert (load_weights("resnet18", copy)[0]["stem"]["bn1"]["bias"] == 1).all()
+
+
+def test_an_address_is_checked_and_then_never_needed_again(file, server):
+    checksum = hashlib.sha256(file.read_bytes()).hexdigest()[:8]
+    served = file.with_name(f"resnet18-{checksum}.pth")
+    served.hardlink_to(file)
+    first = load_weights("resnet18", f"{server}/{served.name}")
+    served.rename(served.with_name("resnet18-00000000.pth"))
+    jax.tree.map(np.testing.assert_array_equal, load_weights("resnet18", f"{server}/{served.name}"), first)
+    with pytest.raises(WeightsError, match="does not match the checksum"):
+        load_weights("resnet18", f"{server}/resnet18-00000000.pth")
+
+
+@pytest.mark.parametrize(
+    "backbone, source, message",
+    [
+        ("resnet18", "{server}/absent.pth", "Cannot download.*404"),
+        ("resnet18", "{server}/", "neither safetensors nor"),
+        ("resnet18", "file://{file}", "must start with https"),
+        ("resnet18", "weights/absent.pth", "no weights file"),
+        ("resnet50", "{file}", "do not fit resnet50"),
+        ("alexnet", "{file}", "do not fit alexnet.*is missing"),
+        ("small", "{file}", "trains from scratch"),
+    ],
+)
+def test_bad_sources_are_explained_and_leave_nothing(backbone, source, message, file, server, cache):
+    with pytest.raises(WeightsError, match=message):
+        load_weights(backbone, source.format(file=file, server=server))
+    assert not list(cache.glob("*"))
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"layer1.2.conv1.weight": np.zeros(1)}, "no place for layer1.2.conv1.weight"),
+        ({"bn1.bias": np.full(64, np.nan)}, "bn1.bias is not finite"),
+        ({"bn1.bias": np.zeros(1)}, r"bn1.bias has the shape \(1,\)"),
+    ],
+)
+def test_tensors_that_do_not_fit_are_refused(tensors, change, message):
+    with pytest.raises(WeightsError, match=message):
+        port("resnet18", tensors | change, "changed")
+
+
+# Orbax abandons its other reads when one fails.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_damaged_or_newer_cache_is_explained(file, cache):
+    load_weights("resnet18", str(file))
+    (folder,) = cache.iterdir()
+    largest = max((path for path in folder.rglob("*") if path.is_file()), key=os.path.getsize)
+    largest.write_bytes(largest.read_bytes()[:100])
+    with pytest.raises(WeightsError, match=f"{folder.name} are damaged. Delete"):
+        load_weights("resnet18", str(file))
+    (folder / "weights.json").write_text('{"format": "dgjax.weights", "version": 99}')
+    with pytest.raises(StorageError, match="Upgrade dgjax"):
+        load_weights("resnet18", str(file))
+
+
+def python(program, *args, **environment):
+    command = [sys.executable, "-c", program, *map(str, args)]
+    return subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.PIPE, text=True)
+
+
+MISSING_FROM_HUB = """
+import sys
+from dgjax import errors, weights
+name = weights.weights_identity("timm/resnet18.tv_in1k")
+print({"jax", "orbax", "huggingface_hub"} & set(sys.modules))
+try:
+    weights.load_weights("resnet18", name)
+except errors.WeightsError as error:
+    print(error)
+"""
+
+
+def test_weights_missing_from_the_hub_suggest_others(server, tmp_path):
+    hub = dict(HF_ENDPOINT=server, HF_HUB_CACHE=str(tmp_path), HF_HUB_DISABLE_IMPLICIT_TOKEN="1")
+    printed, _ = python(MISSING_FROM_HUB, HF_HUB_OFFLINE="0", **hub).communicate(timeout=120)
+    imported_early, message = printed.splitlines()
+    assert imported_early == "set()"
+    assert "HTTP 404" in message and "timm/resnet18.a1_in1k" in message
+
+
+ONE_OF_TWO = """
+import os, sys, jax
+address, me, source, *caches = sys.argv[1:]
+jax.distributed.initialize(
+    address, 2, int(me), cluster_detection_method="deactivate", coordinator_bind_address=address
+)
+from dgjax.weights import load_weights
+for cache in caches:
+    os.environ["DGJAX_CACHE"] = cache
+    params, _ = load_weights("resnet18", source)
+print(float(params["stem"]["bn1"]["bias"][0]))
+"""
+
+
+def test_processes_of_one_job_load_without_waiting_for_each_other(file, tensors, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    load_weights("resnet18", str(file))
+    caches = [[tmp_path / "first"] * 2, [tmp_path / "second", tmp_path / "second", tmp_path]]
+    hosts = [python(ONE_OF_TWO, address, me, file, *caches[me]) for me in (0, 1)]
+    try:
+        printed = [host.communicate(timeout=120)[0].splitlines()[-1] for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    assert printed == [str(float(tensors["bn1.bias"][0]))] * 2
