@@ -96,7 +96,8 @@ class DANN(Supervised):
 
     def _sides(self) -> dict[str, Any]:
         def side(decay: float, frozen: optimizers.Frozen) -> Any:
-            return optimizers.freeze(optimizers.direction(self.optimizer, decay, self.beta1, 0.9), frozen)
+            plain = optimizers.direction(self.optimizer, decay, self.beta1, 0.9)
+            return optimizers.scale_each(optimizers.freeze(plain, frozen), self.rate)
 
         return {
             "classifier": side(self.weight_decay, lambda path: path[0] == "adversary" or self.frozen(path)),

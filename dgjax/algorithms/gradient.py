@@ -84,6 +84,10 @@ class Gradient(Algorithm):
         """Whether the weight at this path stays as it starts."""
         return False
 
+    def rate(self, path: tuple[str, ...]) -> float:
+        """The multiple of `lr` that the weight at this path trains at."""
+        return 1.0
+
     def length(self, task: Task) -> int:
         return self.steps
 
@@ -140,7 +144,8 @@ class Gradient(Algorithm):
         return jax.grad(value, has_aux=True)(state.params)
 
     def direction(self) -> Any:
-        return optimizers.freeze(optimizers.direction(self.optimizer, self.weight_decay), self.frozen)
+        plain = optimizers.direction(self.optimizer, self.weight_decay)
+        return optimizers.scale_each(optimizers.freeze(plain, self.frozen), self.rate)
 
     def initial_optimizer(self, params: Tree) -> Any:
         return self.direction().init(params)

@@ -14,7 +14,6 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
 from dgjax.algorithms.gradient import Loss, Moment
@@ -65,11 +64,8 @@ class MIRO(Supervised):
         """Without pretrained weights there is no parent to stay near, so the start is kept here."""
         return None if self.parents(task) else Weights(start.params["encoder"], start.stats["encoder"])
 
-    def direction(self) -> Any:
-        faster = optax.masked(
-            optax.scale(10.0), lambda params: {part: part == "variances" for part in params}
-        )
-        return optax.chain(super().direction(), faster)
+    def rate(self, path: tuple[str, ...]) -> float:
+        return 10.0 if path[0] == "variances" else super().rate(path)
 
     def check(self, task: Task) -> None:
         super().check(task)

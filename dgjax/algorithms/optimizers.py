@@ -50,20 +50,26 @@ def factor(schedule: Schedule, step: Array, steps: int, warmup: int = 0) -> Arra
     return share * jnp.minimum(1, (step + 1) / (warmup + 1))
 
 
-def _mask(params: Tree, chosen: Frozen) -> Tree:
+def _by_path(params: Tree, chosen: Callable[[tuple[str, ...]], Any]) -> Tree:
     return jax.tree.map_with_path(lambda path, _: chosen(tuple(entry.key for entry in path)), params)
+
+
+def scale_each(optimizer: Any, rate: Callable[[tuple[str, ...]], float]) -> Any:
+    """Gives each weight its own multiple of the learning rate."""
+    scale = optax.stateless(lambda updates, _: jax.tree.map(jnp.multiply, updates, _by_path(updates, rate)))
+    return optax.chain(optimizer, scale)
 
 
 def freeze(optimizer: Any, frozen: Frozen) -> Any:
     """Keeps frozen weights exactly as they are. `masked` alone would add their raw gradient to them."""
     return optax.chain(
-        optax.masked(optimizer, lambda params: _mask(params, lambda path: not frozen(path))),
-        optax.masked(optax.set_to_zero(), lambda params: _mask(params, frozen)),
+        optax.masked(optimizer, lambda params: _by_path(params, lambda path: not frozen(path))),
+        optax.masked(optax.set_to_zero(), lambda params: _by_path(params, frozen)),
     )
 
 
 def stop_gradient(params: Tree, frozen: Frozen) -> Tree:
     """Stops gradients at frozen *weights*. They still flow through those layers into their inputs."""
     return jax.tree.map(
-        lambda p, stop: jax.lax.stop_gradient(p) if stop else p, params, _mask(params, frozen)
+        lambda p, stop: jax.lax.stop_gradient(p) if stop else p, params, _by_path(params, frozen)
     )

@@ -15,7 +15,7 @@ from dgjax.algorithms.search import LogUniform, OneOf
 from dgjax.model import Model, Spec, Tree
 from dgjax.nets import heads
 from dgjax.nets.backbones import get_backbone
-from dgjax.settings import Fraction, NonNegative, WeightsSource, Whole
+from dgjax.settings import Fraction, NonNegative, Positive, WeightsSource, Whole
 
 
 class Supervised(Gradient):
@@ -31,6 +31,7 @@ class Supervised(Gradient):
     frozen_blocks: Whole = 0  # leading blocks of the backbone that keep their weights and statistics
     dropout: Fraction = 0.0
     head_bias: bool = True
+    head_rate: Positive = 1.0  # the head starts at random, so a short run gains from a multiple of lr
 
     def extra_params(self, key: Array, task: Task) -> Tree:
         """Weights that train beside the encoder and the head."""
@@ -60,6 +61,9 @@ class Supervised(Gradient):
 
     def frozen(self, path: tuple[str, ...]) -> bool:
         return path[0] == "encoder" and path[1] in get_backbone(self.backbone).blocks[: self.frozen_blocks]
+
+    def rate(self, path: tuple[str, ...]) -> float:
+        return self.head_rate if path[0] == "head" else 1.0
 
     def network(self, model: Model, key: Array) -> Network:
         net = super().network(model, key)
