@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from matplotlib.figure import Figure
 
@@ -40,14 +41,18 @@ def _head(model: Model) -> Model:
     return Model(model.spec, {k: v for k, v in model.params.items() if k in ("head", "context_head")}, {})
 
 
+def _keep(study: Study, share: float) -> np.ndarray:
+    return np.asarray(keep_important(jnp.asarray(study.once(importance)), share))
+
+
 def matching(study: Study) -> np.ndarray:
     """The global mask that removes as much as the model's own masks do on the sources."""
-    scores = study.once(importance)
-    return np.asarray(keep_important(scores, 1 - float(study.rows(study.sources).mask.mean())))
+    study.require_sources(1)
+    return _keep(study, 1 - float(study.rows(study.sources).mask.mean()))
 
 
 def masked_share(study: Study) -> Finding:
-    keeps = [np.asarray(keep_important(study.once(importance), share)) for share in SHARES]
+    keeps = [_keep(study, share) for share in SHARES]
     domains = {name: _curve(study.model, study.rows([name]), keeps) for name in study.samples}
     curve = np.mean([domains[name]["accuracy"] for name in study.shown], 0)
     points = ", ".join(f"{curve[i]:.1%} with {SHARES[i]:.0%}" for i in (0, 5, 9))

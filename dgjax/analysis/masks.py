@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from dgjax.analysis import drawing, global_mask
-from dgjax.analysis.study import Finding, NotApplicableError, Rows, Study, explained_share
+from dgjax.analysis.study import Finding, NotApplicableError, Rows, Study, within_class_share
 
 MOST_CLASSES, PER_CLASS = 12, 8
 
@@ -27,7 +27,7 @@ def masks(study: Study) -> Finding:
         "images_of": study.shown,
         "mean": float(rows.mask.mean()),
         "spread": float(rows.mask.std(0).mean()),
-        "explained_by_class": explained_share(rows.mask, rows.truth),
+        "within_class_share": within_class_share(rows.mask, rows.truth),
         "mean_by_class": {str(c): float(rows.mask[rows.truth == c].mean()) for c in np.unique(rows.truth)},
         "global_mask": None if keep is None else {"ranked_on": study.sources, "dropped": _dropped(keep)},
     }

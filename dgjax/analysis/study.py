@@ -57,7 +57,9 @@ def embed(model: Model, images: Images) -> Rows:
         np.full(len(images), images.name),
         np.array(images.classes)[images.labels],
         inference.labels_for(model, images),
-        *map(np.asarray, outputs),
+        np.asarray(outputs.logits),
+        np.asarray(outputs.features),
+        np.asarray(outputs.mask),
         np.tile(context, (len(images), 1)),
     )
 
@@ -131,12 +133,14 @@ class Study:
             raise NotApplicableError("every domain given is one of the model's sources")
 
 
-def explained_share(values: np.ndarray, groups: np.ndarray) -> float | None:
-    """The share of the rows' variance that lies between groups. None if the rows are all the same."""
-    if not np.ptp(values, axis=0).any():
+def within_class_share(values: np.ndarray, classes: np.ndarray) -> float | None:
+    """The variance of rows within classes over their whole variance, if there is any to measure.
+
+    Both estimates are unbiased. Otherwise a sample with few images a class would look tightly clustered.
+    """
+    values, names = values.astype(np.float64), np.unique(classes)
+    if len(names) == len(values) or not np.ptp(values, axis=0).any():
         return None
-    centred = values - values.mean(0, dtype=np.float64)
-    members = (centred[groups == group] for group in np.unique(groups))
-    return float(
-        sum(len(rows) * np.square(rows.mean(0)).sum() for rows in members) / np.square(centred).sum()
-    )
+    members = (values[classes == name] for name in names)
+    within = sum(len(rows) * rows.var(0).sum() for rows in members) / (len(values) - len(names))
+    return float(within / values.var(0, ddof=1).sum())

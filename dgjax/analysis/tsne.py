@@ -10,7 +10,7 @@ from sklearn.manifold import TSNE
 
 from dgjax.analysis import drawing, global_mask
 from dgjax.analysis.masks import has_instance_masks
-from dgjax.analysis.study import Finding, NotApplicableError, Study, explained_share
+from dgjax.analysis.study import Finding, NotApplicableError, Study, within_class_share
 from dgjax.console import progress
 
 FEWEST_POINTS, MOST_POINTS = 8, 2000
@@ -67,18 +67,22 @@ def _finding(
     }
     spreads = {view: _spread(views[view][at], points[view], rows.truth[at]) for view in views}
     groupings = {"class": rows.truth[at]} | ({"domain": rows.domain[at]} if len(domains) > 1 else {})
-    shares = {view: f"{spreads[view]['within_class_share']:.1%}" for view in views}
+    shares = {view: _percent(spreads[view]["within_class_share"]) for view in views}
     panels = [(f"{captions[v]}\n{shares[v]} of feature variance within classes", points[v]) for v in views]
     summary = "variance within classes " + ", ".join(f"{shares[view]} {captions[view]}" for view in views)
     numbers = {"images_of": domains, "points": len(at)} | spreads
     return Finding(title, _draw(study, panels, groupings), numbers, used, summary)
 
 
+def _percent(share: float | None) -> str:
+    return "an unknown share" if share is None else f"{share:.1%}"
+
+
 def _spread(features: np.ndarray, points: np.ndarray, classes: np.ndarray) -> dict[str, Any]:
     """The paper's measure is in t-SNE's arbitrary units. The share has none, so shrinking cannot lower it."""
     return {
         "tsne_within_class_variance": within_class_variance(points, classes),
-        "within_class_share": 1 - (explained_share(features, classes) or 0.0),
+        "within_class_share": within_class_share(features, classes),
     }
 
 
@@ -105,7 +109,8 @@ def _draw(study: Study, panels: list[tuple[str, np.ndarray]], groupings: dict[st
 
 def _scatter(axes: Axes, points: np.ndarray, names: np.ndarray, colours: dict[str, Any]) -> None:
     named, size = np.isin(names, list(colours)), float(np.clip(5000 / len(points), 5, 30))
-    axes.scatter(*points[~named].T, size, color="#dddddd", linewidths=0)
-    axes.scatter(*points[named].T, size, color=[colours[name] for name in names[named]], linewidths=0)
+    x, y = points.T
+    axes.scatter(x[~named], y[~named], s=size, color="#dddddd", linewidths=0)
+    axes.scatter(x[named], y[named], s=size, color=[colours[name] for name in names[named]], linewidths=0)
     axes.set(xticks=[], yticks=[])
     axes.spines[:].set(visible=True, color=drawing.GREY)

@@ -17,7 +17,7 @@ from PIL import Image
 import dgjax
 from dgjax.analysis import drawing, tsne
 from dgjax.analysis.run import ANALYSES
-from dgjax.analysis.study import explained_share
+from dgjax.analysis.study import within_class_share
 from dgjax.data import Images
 from dgjax.errors import ConfigError, DataError, StorageError
 from dgjax.main import main
@@ -226,7 +226,9 @@ def test_da_erm_takes_a_targets_context_from_its_images(domains, numbers, tmp_pa
 def test_within_class_variance_by_hand():
     points, classes = np.array([[0.0, 0], [2, 0], [10, 0], [10, 4], [7, 7]]), np.array(list("aabbc"))
     assert tsne.within_class_variance(points, classes) == (2 / 2 + 8 / 2) / 2
-    assert explained_share(np.array([[0.0], [2], [4], [6]]), classes[:4]) == 16 / 20
+    assert within_class_share(np.array([[0.0], [2], [4], [6]]), classes[:4]) == pytest.approx(2 / (20 / 3))
+    noise = np.random.default_rng(0).normal(size=(400, 20))
+    assert within_class_share(noise, np.arange(400) // 2) == pytest.approx(1, abs=0.05)
 
 
 def test_names_stay_text_and_many_classes_stay_few(tmp_path):
