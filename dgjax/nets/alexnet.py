@@ -1,5 +1,6 @@
 """AlexNet in torchvision's single-tower form (Krizhevsky, 2014), up to its last hidden layer."""
 
+from collections.abc import Callable
 from functools import partial
 
 import flax.linen as nn
@@ -44,7 +45,7 @@ class DenseBlock(nn.Module):
 
 
 def alexnet() -> Chain:
-    blocks = {
+    blocks: dict[str, Callable[..., nn.Module]] = {
         "stem": partial(ConvBlock, 64, size=11, stride=4, padding=2, pool=True),
         "layer1": partial(ConvBlock, 192, size=5, padding=2, pool=True),
         "layer2": partial(ConvBlock, 384),

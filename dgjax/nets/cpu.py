@@ -57,8 +57,8 @@ def _take(x: jax.Array, rows: np.ndarray, step: int, images: int) -> jax.Array:
     """Rows of `x`, seen as `[-1, channels]`, for each image in turn, `step` rows apart. Row -1 is zeros."""
     rows = rows[..., None, :]
     index = np.maximum(rows, 0) + step * jnp.arange(images)[:, None]
-    taken = x.reshape(-1, x.shape[-1]).at[index.ravel()]
-    taken = taken.get(mode="promise_in_bounds", wrap_negative_indices=False)
+    flat = x.reshape(-1, x.shape[-1])
+    taken = flat.at[index.ravel()].get(mode="promise_in_bounds", wrap_negative_indices=False)
     if rows.min() >= 0:
         return taken
     return jnp.where(jnp.broadcast_to(rows >= 0, index.shape).reshape(-1, 1), taken, 0)
@@ -120,7 +120,7 @@ def windowed_conv(x: jax.Array, kernel: jax.Array, stride: int, padding: int) ->
 def _transform(name: str) -> np.ndarray:
     """Winograd's matrices for flattened tiles, by Toom-Cook: evaluate at five points and ∞, and interpolate.
 
-    These points round about three times less in float32 than the usual 0, ±1, ±2.
+    These points give about half the float32 rounding error of the usual 0, ±1, ±2.
     """
     points = np.array([0, 2 / 3, -2 / 3, 3 / 2, -3 / 2])
 

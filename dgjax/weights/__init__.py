@@ -25,7 +25,7 @@ def _kind(source: str) -> str:
 
 
 def weights_identity(source: str) -> str:
-    """What names these weights in a cache key: the hub id or address itself, or a hash of a file's content."""
+    """What names these weights in a cache key: the hub id or address itself, or the hash of a file."""
     if _kind(source) != "file":
         return source
     try:
