@@ -29,9 +29,9 @@ def export(model: Model, path: storage.PathLike, *, overwrite: bool = False) -> 
     model's function also takes a context, which `PATH.context` computes from images of the new domain.
     Files other than an export of this model stay, unless `overwrite`. Returns each file by its role.
     """
-    path = os.fspath(storage.resolve(path))
-    files = {"function": path, "weights": f"{path}.safetensors", "description": f"{path}.json"}
-    files |= {"context": f"{path}.context"} if model.spec.context else {}
+    file = os.fspath(storage.resolve(path))
+    files = {"function": file, "weights": f"{file}.safetensors", "description": f"{file}.json"}
+    files |= {"context": f"{file}.context"} if model.spec.context else {}
     about = _describe(model)
     _check_free(files, about["fingerprint"], overwrite)
     functions = {role: _serialize(*each) for role, each in _functions(model).items()}

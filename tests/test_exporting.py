@@ -1,5 +1,7 @@
 import dataclasses
 import json
+import re
+import shutil
 
 import jax
 import numpy as np
@@ -15,7 +17,7 @@ from dgjax.model import Mask, Model, Spec
 from dgjax.nets import heads
 from dgjax.nets.backbones import get_backbone
 from dgjax.nets.unet import UNet
-from tests.support import CLASSES, python
+from tests.support import CLASSES, ROOT, python
 
 WITHOUT_DGJAX = """
 import json, os, sys
@@ -84,6 +86,15 @@ def test_every_kind_of_model_gives_the_same_probabilities_without_dgjax(folder, 
         assert np.ptp(expected, axis=0).max() > 1e-4, "the images must matter"
         np.testing.assert_allclose(every, expected, atol=2e-6)
         np.testing.assert_allclose(first, expected[:1], atol=2e-6)
+
+
+def test_the_manuals_example_agrees_with_predict(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(folder / "d" / "bars" / "0.png", "dog.jpg")
+    dgjax.export(model := random_model(), "model.jax")
+    page, names = (ROOT / "docs" / "shipping.md").read_text("utf-8"), {}
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1], names)
+    assert names["probabilities"].max() == pytest.approx(dgjax.predict(model, "dog.jpg")[0]["probability"])
 
 
 def test_the_verb_writes_weights_with_the_spec_and_the_card(tmp_path, capsys):

@@ -153,7 +153,8 @@ def _outcome(
 
     tables = summary.summarise(results.read_runs(workdir, sweep.result_names(jobs)), args.selection)
     entries, commands = summary.as_json(tables), []
-    for entry in entries:
+    swept = {job.method for job in jobs}  # a base that was not asked for has no command of its own
+    for entry in (entry for entry in entries if entry["algorithm"] in swept):
         for choice in (choice for choice in entry["chosen"] if choice["candidates"] > 1):
             what = formats.one_line(f"{entry['algorithm']} on {entry['target']}, seed {choice['seed']}")
             commands += [f"# {what}", choice["command"]]

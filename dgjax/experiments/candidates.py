@@ -30,6 +30,7 @@ class Candidate:
 
     choice: str
     overrides: Settings
+    label: str = dataclasses.field(default="", compare=False)  # tells it from its method's other candidates
 
     def config(self) -> Config:
         return load_config(self.choice, self.overrides)
@@ -57,7 +58,10 @@ class Space:
         own = {name.removeprefix(PREFIX): value for name, value in given.items() if name.startswith(PREFIX)}
         rest = {name: value for name, value in given.items() if not name.startswith(PREFIX)}
         placed = {PREFIX + name: value for name, value in self._settings(chain, own, trial, seed).items()}
-        return Candidate(self.methods[chain], rest | placed | {"seed": seed})
+        reached = [name for name, value in point.items() if any(value is each for each in placed.values())]
+        varied = [f"{name.removeprefix(PREFIX)}={point[name]}" for name in reached]
+        label = ", ".join(varied + [f"draw {trial}"] * bool(trial))
+        return Candidate(self.methods[chain], rest | placed | {"seed": seed}, label)
 
     def _settings(self, chain: Chain, given: Settings, trial: int, seed: int) -> Settings:
         """A method that is both swept and another's base has one set of settings, and so is one stage."""

@@ -107,14 +107,19 @@ def _remarks(table: Table) -> Iterator[str]:
         yield "DomainBed prints the same means with smaller errors: its variance divides by n, not n - 1."
     if table.setup.differs_from_published:
         yield "This copy of the data is not the published one, so these figures do not compare with papers'."
+    most = {row.name: _most_candidates(row) for row in table.rows}
+    if not theirs and max(most.values()) > 1:
+        counts = ", ".join(f"{name} {number}" for name, number in most.items() if number)
+        yield f"Candidates for each target and seed, at most: {counts}."
     for row in table.rows:
-        most = max((cell.candidates(seed) for cell in row.cells.values() for seed in cell.chosen), default=0)
-        if most > 1 and not theirs:
-            yield f"{row.name} was chosen among up to {most} candidates for each target and seed."
         caveats = {run.caveat for cell in row.cells.values() for run in cell.runs if run.caveat}
         yield from (f"{row.name} {caveat}." for caveat in sorted(caveats))
     if any(row.name.endswith("]") and row.chosen and row.chosen[0].method != row.name for row in table.rows):
         yield "A row with brackets has other settings on other seeds, so it is kept apart from its method's."
+
+
+def _most_candidates(row: Row) -> int:
+    return max((cell.candidates(seed) for cell in row.cells.values() for seed in cell.chosen), default=0)
 
 
 def _unfinished(table: Table) -> list[str]:
@@ -179,7 +184,8 @@ def _published(setup: Setup) -> Grid:
     domains, figures = published.figures_for(setup)
     rows = [["method", "backbone", *domains, "average", "paper"]]
     for each in figures:
-        values = [str(value) for value in each.domains] or ["-"] * len(domains)
-        rows.append([f"{each.method} (published)", each.backbone, *values, str(each.average), each.paper])
+        average, *values = (f"{value:.{each.decimals}f}" for value in (each.average, *each.domains))
+        values = values or ["-"] * len(domains)
+        rows.append([f"{each.method} (published)", each.backbone, *values, average, each.paper])
     note = "The papers train at full size, each under its own protocol. Compare rows of one paper only."
     return Grid(caption, rows, [note if figures else f"No published figures are known for {setup.dataset}."])

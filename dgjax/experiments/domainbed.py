@@ -29,11 +29,11 @@ def read_runs(folder: epath.Path) -> list[Run]:
     for path in sorted(folder.glob("*/results.jsonl")):
         done = (path.parent / "done").exists()
         try:
-            for record in _records(path):
-                args = record["args"]
+            if records := list(_records(path)):
+                args = records[0]["args"]
                 method = NAMES.get(args["algorithm"], args["algorithm"])
-                key = _setup(record), method, int(args["trial_seed"]), int(args["hparams_seed"])
-                trials[key].append(_checkpoint(record) | {"done": done})
+                key = _setup(records[0]), method, int(args["trial_seed"]), int(args["hparams_seed"])
+                trials[key] += [_checkpoint(record) | {"done": done} for record in records]
         except (KeyError, TypeError, IndexError, ValueError, OSError) as error:
             raise StorageError(
                 f"{path} is not a DomainBed results file ({type(error).__name__}: {error}). Move it away."

@@ -15,6 +15,10 @@ class Figure(NamedTuple):
     average: float
     domains: tuple[float, ...] = ()  # in the sorted order of their names, where they are given
 
+    @property
+    def decimals(self) -> int:
+        return 2 if self.paper == LRDG else 1
+
 
 FIGURES = {
     "pacs": (

@@ -78,13 +78,13 @@ def failure_path(workdir: epath.Path, result: str) -> epath.Path:
     return workdir / FAILURES / result.replace("/", "-")
 
 
-def read_runs(workdir: storage.PathLike, only: Collection[str] | None = None) -> list[Run]:
+def read_runs(workdir: epath.Path, only: Collection[str] | None = None) -> list[Run]:
     """Every finished or planned run, in the order that wins ties. `only` names the results to keep."""
-    workdir = storage.resolve(workdir)
     planned = _planned(workdir)
     finished = {f"{RESULTS}/{path.name}" for path in _files(workdir / RESULTS)}
     names = dict.fromkeys([*(name for name in planned if name.startswith(RESULTS)), *sorted(finished)])
-    folds, runs = _fold_accuracies(workdir), {}
+    folds = _fold_accuracies(workdir)
+    runs: dict[Any, Run] = {}
     for name in names if only is None else [name for name in only if name in names]:
         with _complete(workdir / name):
             entry = planned.get(name, {})

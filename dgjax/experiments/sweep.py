@@ -51,7 +51,8 @@ class Job:
     def __str__(self) -> str:
         where = " and ".join(images.name for images in self.data.targets)
         fold = f" (a fold trained on {', '.join(self.data.sources.names)})" * (self.kind == FOLDS)
-        return f"{self.method} on {where}{fold}, seed {self.data.seed}"
+        label = self.candidate.label and f", {self.candidate.label}"
+        return f"{self.method} on {where}{fold}, seed {self.data.seed}{label}"
 
 
 def plan(
@@ -232,7 +233,7 @@ def execute(jobs: Sequence[Job], workdir: epath.Path, options: Options) -> dict[
                 log.info("%s", traceback.format_exc())
             failed[job] = str(error) if isinstance(error, DgjaxError) else f"{type(error).__name__}: {error}"
             log.warning("%s failed: %s", job, failed[job])
-        _note_failure(results.failure_path(workdir, job.result), failed.get(job))
+        _note_failure(job, failed.get(job), workdir)
     return failed
 
 
@@ -248,8 +249,10 @@ def _attempt(job: Job, workdir: epath.Path, options: Options, diverged: dict[str
         raise
 
 
-def _note_failure(path: epath.Path, error: str | None) -> None:
+def _note_failure(job: Job, error: str | None, workdir: epath.Path) -> None:
+    path, label = results.failure_path(workdir, job.result), job.candidate.label
     if devices.is_leader() and error:
-        storage.write_record(path, "failure", results.FAILURE_VERSION, {"error": error.splitlines()[0]})
+        reason = f"With {label}: " * bool(label) + error.splitlines()[0]
+        storage.write_record(path, "failure", results.FAILURE_VERSION, {"error": reason})
     elif devices.is_leader():
         path.unlink(missing_ok=True)

@@ -30,6 +30,7 @@ def arguments(folder, workdir, *more):
 def test_draws_have_domainbeds_check_values():
     drawn = candidates.draw(("erm",), 1, 0)
     assert (drawn["lr"], drawn["batch_size"]) == (pytest.approx(2.70289e-5, rel=1e-5), 39)
+    assert drawn["weight_decay"] == pytest.approx(4.483288e-4)
     assert candidates.draw(("swad", "erm"), 1, 0)["base.lr"] == drawn["lr"]
     assert candidates.draw(("erm",), 1, 1)["lr"] != drawn["lr"]
     assert candidates.draw(("erm",), 0, 0) == {}
@@ -157,7 +158,7 @@ def test_a_sweep_from_its_plan_to_its_chosen_model(folder, tmp_path, capsys, mon
 
     # Seeds score different images, which the interval must recognise from one seed to the next.
     whole = load_data(folder, target="d", protocol="deepdg", image_size=12).target
-    for run in results.read_runs(workdir):
+    for run in results.read_runs(storage.resolve(workdir)):
         places, correct = results.outcomes(run)
         scored = load_data(folder, target="d", seed=run.seed, image_size=12).target
         np.testing.assert_array_equal(whole.digests[places], scored.digests)
@@ -174,12 +175,12 @@ def test_a_failed_run_is_reported_and_the_rest_go_on(folder, tmp_path, capsys, m
         command(capsys, *arguments(folder, tmp_path, *options, "--seeds=0", "--json"), status=1)
     )
     assert [failure["run"] for failure in outcome["failed"]] == [
-        "erm on d, seed 0",
-        "global_mask on d, seed 0",
+        "erm on d, seed 0, lr=1e30",
+        "global_mask on d, seed 0, lr=1e30",
     ]
     assert [(entry["seeds"], entry["failed"]) for entry in outcome["report"]] == [(1, 1), (1, 1)]
     assert len(trained) == len(set(trained)) == 3
-    assert "Failed: erm on d, seed 0. erm diverged" in command(capsys, "report", tmp_path)
+    assert "Failed: erm on d, seed 0. With lr=1e30: erm diverged" in command(capsys, "report", tmp_path)
 
 
 def test_leave_one_out_chooses_by_its_folds(folder, tmp_path, capsys):
