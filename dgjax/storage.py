@@ -1,5 +1,6 @@
 """Files that appear whole or not at all, on a disk or in a bucket, and the versions that they carry."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -22,6 +23,28 @@ def is_remote(path: PathLike) -> bool:
 def resolve(path: PathLike) -> epath.Path:
     """An absolute path. Orbax accepts a relative one and then fails in the background."""
     return epath.Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+
+
+def exists(path: epath.Path) -> bool:
+    """Whether a file is there now, though another machine may have written it a moment ago."""
+    try:
+        _look_afresh(path)
+        return path.exists()
+    except Exception as error:  # a bucket's client has errors of its own, beside OSError
+        raise StorageError(
+            f"Cannot reach {path}: {error}. Check its address, the connection and your permissions."
+        ) from error
+
+
+def _look_afresh(path: epath.Path) -> None:
+    if not is_remote(path):
+        with contextlib.suppress(OSError):
+            os.scandir(path.parent).close()  # NFS remembers a missing file until its folder is opened
+    elif filesystem := getattr(getattr(path, "_backend", None), "fs", None):
+        # gcsfs would trust each listing for ever, and epath has no public way to configure it.
+        listings = filesystem(path).dircache
+        listings.use_listings_cache = False
+        listings.clear()
 
 
 def cache_dir(name: str) -> pathlib.Path:
@@ -48,7 +71,7 @@ def write_bytes(path: PathLike, content: bytes) -> None:
             path.write_bytes(content)
         else:
             _write_and_rename(pathlib.Path(path), content)
-    except OSError as error:
+    except Exception as error:
         raise cannot_write(path, error) from error
 
 
@@ -62,6 +85,12 @@ def _write_and_rename(path: pathlib.Path, content: bytes) -> None:
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
+        partial.unlink(missing_ok=True)
+
+
+def remove_partial_files(folder: epath.Path) -> None:
+    """Clears what killed writers left in a folder, in which nobody may be writing now."""
+    for partial in () if is_remote(folder) else pathlib.Path(folder).rglob(".*.partial"):
         partial.unlink(missing_ok=True)
 
 

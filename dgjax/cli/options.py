@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import pathlib
 import re
 from typing import TYPE_CHECKING
@@ -76,14 +77,16 @@ def _join(cluster: str) -> None:
             f"--distributed takes HOST:PORT,COUNT,INDEX with INDEX below COUNT, not {cluster!r}."
         )
     jax.config.update("jax_enable_preemption_service", False)  # the loop answers SIGTERM itself
+    # A host that fails alone waits this long for the others, which are waiting for it. Then all stop.
+    join = functools.partial(jax.distributed.initialize, shutdown_timeout_seconds=60)
     try:
         if match:
             address, count, index = match[1], int(match[2]), int(match[3])
-            jax.distributed.initialize(
+            join(
                 address, count, index, cluster_detection_method="deactivate", coordinator_bind_address=address
             )
         else:
-            jax.distributed.initialize()
+            join()
     except (ValueError, RuntimeError) as error:
         raise ConfigError(
             f"Cannot join the other hosts: {error} Give --distributed=HOST:PORT,COUNT,INDEX."

@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import io
 import pathlib
-import uuid
 from collections.abc import Sequence
 
 import jax
@@ -68,9 +67,12 @@ def _key(model: Model, part: str, blocks: int) -> str:
 def _write(folder: pathlib.Path, digests: np.ndarray, outputs: np.ndarray) -> pathlib.Path:
     table = np.empty(len(digests), [("digest", np.uint64), ("output", np.float32, outputs.shape[1:])])
     table["digest"], table["output"] = digests, outputs
-    content, file = io.BytesIO(), folder / f"{uuid.uuid4().hex}.npy"
+    content, file = io.BytesIO(), folder / f"{storage.digest(digests.tolist())}.npy"
     np.save(content, table)
-    storage.write_bytes(file, content.getvalue())
+    for own_turn in (devices.is_leader(), True):  # hosts that share the leader's disk keep no second copy
+        if own_turn and not storage.exists(storage.resolve(file)):
+            storage.write_bytes(file, content.getvalue())
+        devices.on_any_host(False)
     return file
 
 

@@ -30,7 +30,7 @@ class Stage:
 
     @property
     def finished(self) -> bool:
-        return (self.folder / "done.json").exists()
+        return storage.exists(self.folder / "done.json")
 
     def walk(self) -> Iterator["Stage"]:
         """Every stage that this one rests on, parents first and each once, and then itself."""

@@ -30,9 +30,16 @@ class Interrupts:
             self._previous = {number: signal.signal(number, self._receive) for number in SIGNALS}
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, raised: object, *details: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if self.received and not raised:  # it came after the loop's last look, and must not be lost
+            signal.raise_signal(self.received)
+
+    @property
+    def urgent(self) -> bool:
+        """Whether a signal is waiting and no other host has to agree to stop."""
+        return self.received is not None and jax.process_count() == 1
 
     def _receive(self, number: int, frame: object) -> None:
         self.received = number

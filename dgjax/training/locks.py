@@ -1,6 +1,7 @@
 """Lets one command at a time train a stage. The others wait, and then find it finished."""
 
 import contextlib
+import errno
 import os
 import random
 import threading
@@ -34,10 +35,12 @@ def _file_lock(folder: epath.Path, held: contextlib.ExitStack) -> bool:
     """The operating system frees this lock when its process dies."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        held.enter_context(filelock.FileLock(os.fspath(folder / "lock"), timeout=0))
+        held.enter_context(filelock.FileLock(os.fspath(folder / "lock"), timeout=0, fallback_to_soft=False))
     except filelock.Timeout:
         return False
     except OSError as error:
+        if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # as on some cluster filesystems
+            return _lease(folder, held)
         raise storage.cannot_write(folder, error) from error
     return True
 
@@ -73,5 +76,7 @@ def _renew(lease: epath.Path) -> None:
 def _is_live(lease: epath.Path) -> bool:
     try:
         return time.time() - float(lease.read_text()) < LEASE_SECONDS
-    except (FileNotFoundError, ValueError):
+    except FileNotFoundError:  # released, or else renewed during this read: the next attempt will tell
+        return True
+    except ValueError:
         return False

@@ -100,7 +100,7 @@ class Loop:
             progress(desc=self.name, initial=done.step, total=plan.steps, unit="step") as bar,
         ):
             while True:
-                if done.step in validate_at and done.validated_step < done.step:
+                if done.step in validate_at and done.validated_step < done.step and not signals.urgent:
                     self._validate(signals)
                 self._save_if_due(signals)
                 if done.step == plan.steps or done.stopped:

@@ -9,11 +9,14 @@ import shlex
 import sys
 from typing import Any
 
+from etils import epath
+
 import dgjax
 from dgjax import devices, saving, storage
 from dgjax.algorithms.interface import Algorithm, Pretrained, Weights, mean_accuracy
 from dgjax.console import duration, log, show_logs
 from dgjax.data import Data
+from dgjax.errors import StorageError
 from dgjax.model import Model
 from dgjax.training import forecast, locks
 from dgjax.training.graph import Stage, describe, stage_of, task_of
@@ -61,7 +64,23 @@ def finish(last: Stage, data: Data, options: Options) -> Model:
 
 def load_stage(stage: Stage) -> Model:
     storage.read_record(stage.folder / "done.json", "stage", STAGE_VERSION)
+    _drop_checkpoints(stage)  # in case its command was killed just after finishing
     return saving.load(stage.folder / "model")
+
+
+def _drop_checkpoints(stage: Stage) -> None:
+    if devices.is_leader():
+        with contextlib.suppress(OSError):
+            (stage.folder / "checkpoints").rmtree(missing_ok=True)
+
+
+def _wait_for_leader(file: epath.Path) -> None:
+    """Returns once the leader has written `file` and every host can see it."""
+    devices.on_any_host(False)
+    if devices.on_any_host(not storage.exists(file)):
+        raise StorageError(
+            f"Some hosts cannot see {file}. Give all of them one --workdir, in a bucket or on a shared disk."
+        )
 
 
 def _is_finished(stage: Stage) -> bool:
@@ -96,6 +115,7 @@ def _train(stage: Stage, data: Data, weights: dict[Pretrained, Weights], options
     elif devices.is_leader():
         about = {"settings": describe(algorithm), "sources": task.sources, "seed": data.seed}
         storage.write_record(folder / "stage.json", "stage", STAGE_VERSION, about)
+    _wait_for_leader(folder / "stage.json")
     parents = {
         role: load_stage(parent) if isinstance(parent, Stage) else weights.get(parent, parent)
         for role, parent in stage.parents.items()
@@ -111,10 +131,10 @@ def _train(stage: Stage, data: Data, weights: dict[Pretrained, Weights], options
     if devices.is_leader():
         card = _card(stage, data, progress, parents)
         saving.save(Model(model.spec, model.params, model.stats, card), folder / "model", overwrite=True)
+        storage.remove_partial_files(folder)
         storage.write_record(folder / "done.json", "stage", STAGE_VERSION, {"steps": progress.step})
-        with contextlib.suppress(OSError):
-            (folder / "checkpoints").rmtree(missing_ok=True)
-    devices.on_any_host(False)  # the other hosts wait here for the leader's files
+    _wait_for_leader(folder / "done.json")
+    _drop_checkpoints(stage)
 
 
 def _card(stage: Stage, data: Data, progress: Progress, parents: dict[str, Any]) -> dict[str, Any]:
