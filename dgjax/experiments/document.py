@@ -134,7 +134,8 @@ def _unfinished(table: Table) -> list[str]:
 def _lack(runs: Sequence[Run]) -> str:
     first, seeds = runs[0], sorted({run.seed for run in runs})
     where = f"{first.method} on {first.target}, seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"
-    return f"{first.status.capitalize()}: {where}. {first.error or ''}".strip()
+    cause = first.error and first.error.split(". ")[0].rstrip(".") + "."  # the rest is advice
+    return f"{first.status.capitalize()}: {where}. {cause or ''}".strip()
 
 
 def _differences(table: Table) -> Grid:
