@@ -1,0 +1,221 @@
+#!/usr/bin/env python3
+"""Runs dgjax on a Cloud TPU slice, through gcloud. It needs only Python's standard library.
+
+    python launch/tpu.py run my-slice --zone=europe-west4-b --accelerator-type=v5litepod-16 --spot \\
+        --delete -- --config=configs/dispel_pacs.py --workdir=gs://BUCKET/runs
+
+`run` is create, install, start and logs, and all of them again after each pre-emption.
+What follows `--` goes to dgjax unchanged. Leaving with Ctrl-C does not stop the job.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import pathlib
+import shlex
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from collections.abc import Sequence
+
+ROOT = pathlib.Path(__file__).resolve().parent.parent
+SHIPPED = ("pyproject.toml", "README.md", "LICENSE", "dgjax", "configs")
+RUNTIMES = {"v5litepod": "v2-alpha-tpuv5-lite", "v5p": "v2-alpha-tpuv5", "v6e": "v2-alpha-tpuv6e"}
+OLDER_RUNTIME = "tpu-ubuntu2204-base"
+LOST = ("PREEMPTED", "TERMINATED")  # such a slice cannot start again, and keeps its name until deleted
+INTERRUPTED = (143, 255)  # dgjax saved for a SIGTERM, or ssh lost the worker
+SSH_FLAGS = ("--ssh-flag=-oServerAliveInterval=15", "--ssh-flag=-oConnectTimeout=20")
+
+# Scripts for the workers. gcloud sends one again when its connection drops, so each is safe to repeat.
+# A running job holds the lock on dgjax-job/lock.
+INSTALL = """set -e
+mkdir -p dgjax-job
+flock -n dgjax-job/lock true || { echo "A job is running, so its code stays as it is."; exit 0; }
+rm -rf dgjax-job/source
+mkdir dgjax-job/source
+tar -xzf dgjax-source.tar.gz -C dgjax-job/source
+cd dgjax-job
+python3 -m pip install --quiet --user uv
+test -e env/bin/python || python3 -m uv venv --python 3.12 env
+python3 -m uv pip install --quiet --compile-bytecode --python env/bin/python --editable './source[tpu]'
+"""
+START = """set -e
+cd dgjax-job
+job={job}
+exec 9>lock
+if ! flock -n 9; then
+  test "$(cat command)" = "$job" && exit 0
+  echo "Another job is running on this slice. Stop it first." >&2
+  exit 2
+fi
+printf %s "$job" >command
+rm -f status pid
+: >log
+nohup bash -c 'bash -c "cd source && exec $0" & echo $! >pid; wait $!; echo $? >status' "$job" \\
+  >log 2>&1 </dev/null &
+"""
+FOLLOW = """cd dgjax-job && test -e log || { echo "No job has been started here." >&2; exit 2; }
+flock lock true &
+tail -n 100 -s 0.2 -f --pid=$! log
+exit "$(cat status 2>/dev/null || echo 255)"
+"""
+STOP = """cd dgjax-job || exit 0
+flock -n lock true || kill -TERM "$(cat pid)"
+flock lock true
+"""
+
+
+class Slice:
+    """Each action returns gcloud's exit status."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+
+    def _command(self, verb: str, *words: str) -> list[str]:
+        project = [f"--project={self.args.project}"] if self.args.project else []
+        command = ["gcloud", "compute", "tpus", "tpu-vm", verb, *words, f"--zone={self.args.zone}", *project]
+        if self.args.dry_run:
+            print(shlex.join(command))
+        return command
+
+    def _gcloud(self, verb: str, *words: str) -> int:
+        command = self._command(verb, *words)
+        return 0 if self.args.dry_run else subprocess.call(command)
+
+    def _on_all_workers(self, script: str) -> int:
+        return self._gcloud("ssh", self.args.name, "--worker=all", *SSH_FLAGS, f"--command={script}")
+
+    def state(self) -> str:
+        """By `list`, because `describe` fails alike for a missing slice and for a dropped connection."""
+        command = self._command("list", "--format=json")
+        if self.args.dry_run:
+            return "ABSENT"
+        listed = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+        if listed.returncode:
+            return "UNREACHABLE"
+        states = {node["name"].split("/")[-1]: node.get("state") for node in json.loads(listed.stdout)}
+        return states.get(self.args.name, "ABSENT") or "UNKNOWN"
+
+    def create(self) -> int:
+        kind = self.args.accelerator_type
+        runtime = self.args.runtime or RUNTIMES.get(kind.split("-")[0], OLDER_RUNTIME)
+        flags = [f"--accelerator-type={kind}", f"--version={runtime}", *["--spot"] * self.args.spot]
+        return self._gcloud("create", self.args.name, *flags, *self.args.create_flag)
+
+    def install(self) -> int:
+        """Ships this checkout as it is on disk, so edits and new files in configs/ go too."""
+        with tempfile.TemporaryDirectory() as folder:
+            archive = pathlib.Path(folder, "dgjax-source.tar.gz")
+            with tarfile.open(archive, "w:gz", compresslevel=1) as tar:
+                for name in SHIPPED:
+                    tar.add(ROOT / name, name, filter=lambda f: None if "__pycache__" in f.name else f)
+            copied = self._gcloud("scp", str(archive), f"{self.args.name}:", "--worker=all")
+        return copied or self._on_all_workers(INSTALL)
+
+    def start(self) -> int:
+        job = shlex.join(["../env/bin/dgjax", *self.args.job, "--distributed"])
+        return self._on_all_workers(START.format(job=shlex.quote(job)))
+
+    def logs(self) -> int:
+        """Follows every worker until the job ends, and returns its status."""
+        return self._on_all_workers(FOLLOW)
+
+    def stop(self) -> int:
+        return self._on_all_workers(STOP)
+
+    def delete(self) -> int:
+        return self._gcloud("delete", self.args.name, "--quiet")
+
+    def run(self) -> int:
+        status = self._supervise()
+        if self.args.delete and (self.args.dry_run or self.state() != "ABSENT"):
+            deleted = self.delete()
+            return status or deleted
+        if not self.args.delete:
+            say(f"{self.args.name} is not deleted. It is billed until you run `delete`.")
+        return status
+
+    def _supervise(self) -> int:
+        for attempt in range(1, self.args.attempts + 1):
+            if self._bring_up():
+                status = self.install() or self.start() or self.logs()
+                if status == 0:
+                    return 0
+                time.sleep(self.args.pause)  # a pre-empted slice is listed as READY for a little longer
+                if status not in INTERRUPTED and self.state() == "READY":
+                    say(f"The job failed with status {status} on a healthy slice, so it is not repeated.")
+                    return status
+                say(f"Attempt {attempt} of {self.args.attempts} was interrupted.")
+            else:
+                say(f"Attempt {attempt} of {self.args.attempts} found no slice that is ready.")
+                time.sleep(self.args.pause)
+        say("Giving up. Run the same command to continue from the last checkpoint.")
+        return 1
+
+    def _bring_up(self) -> bool:
+        state = self.state()
+        if state in LOST and self.delete() == 0:
+            state = "ABSENT"
+        if state not in ("READY", "ABSENT"):
+            say(f"{self.args.name} is {state}.")
+        return state == "READY" or (state == "ABSENT" and self.create() == 0)
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    add = parser.add_argument
+    add("action", choices=("run", "create", "install", "start", "logs", "stop", "delete"))
+    add("name", help="the slice's name")
+    add("--zone", required=True)
+    add("--project", help="default: gcloud's own")
+    add("--accelerator-type", help="such as v4-8 or v5litepod-16")
+    add("--runtime", help="the TPU software version (default: chosen by the accelerator type)")
+    add("--spot", action="store_true", help="cheaper, and may be pre-empted")
+    add("--create-flag", action="append", default=[], metavar="FLAG", help="one more for gcloud's create")
+    add("--delete", action="store_true", help="delete the slice when `run` ends, well or badly")
+    add("--attempts", type=int, default=100, help="at getting a slice and running on it (default: 100)")
+    add("--pause", type=float, default=60, metavar="SECONDS", help="between attempts (default: 60)")
+    add("--dry-run", action="store_true", help="print the gcloud commands and run none")
+    cut = argv.index("--") if "--" in argv else len(argv)
+    args = parser.parse_args(argv[:cut], argparse.Namespace(job=list(argv[cut + 1 :])))
+    if args.action in ("run", "create") and not args.accelerator_type:
+        parser.error(f"{args.action} needs --accelerator-type.")
+    if args.attempts < 1 or not args.pause >= 0:
+        parser.error("--attempts must be at least 1, and --pause at least 0.")
+    if args.action in ("run", "start") and not _workdir(args.job).startswith("gs://"):
+        parser.error(
+            "give dgjax's arguments after `--`, with --workdir=gs://BUCKET/FOLDER. "
+            "Workers share no disk, and their disks go with the slice."
+        )
+    return args
+
+
+def _workdir(job: Sequence[str]) -> str:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--workdir", default="")
+    return parser.parse_known_args(job)[0].workdir
+
+
+def main() -> int:
+    args = parse(sys.argv[1:])
+    try:
+        return getattr(Slice(args), args.action)()
+    except FileNotFoundError as error:
+        say(f"error: {error.filename} is missing. The launcher needs gcloud and a checkout of dgjax.")
+        return 2
+    except KeyboardInterrupt:
+        say(f"Left {args.name} and its job as they are. It is billed until you run `delete`.")
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,129 @@
+"""The TPU launcher against a stand-in gcloud, whose two workers really run its shell scripts."""
+
+import json
+import shlex
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.support import ROOT
+
+AWKWARD = ["--config.data.root=gs://b/my photos", 'it\'s "quoted"', "$(mkdir x) `mkdir y`; *\n{job}  \\"]
+JOB = ["--workdir=gs://b/runs", *AWKWARD]
+RUN = ["run", "--accelerator-type=v5litepod-16", "--pause=0", "--attempts=3"]
+
+
+class Cloud:
+    def __init__(self, folder, programs):
+        self.folder, self.programs = folder, programs
+        programs(
+            "gcloud", f'exec {shlex.join([sys.executable, "-S", f"{ROOT}/tests/launch/gcloud.py"])} "$@"'
+        )
+        installs = 'test -e source/pyproject.toml && mkdir -p env/bin && cp "$PATH/job" env/bin/dgjax'
+        programs("python3", f'if [[ "$*" == *"source[tpu]" ]]; then {installs}; fi')
+        self.job_does("echo trained")
+
+    def job_does(self, script):
+        record = 'printf "%s\\0" "$@" >../arguments; echo >>"$CLOUD/starts"'
+        self.programs("job", f"{record}\ntest -e configs/demo.py || exit 9\n{script}")
+
+    def launch(self, action, *flags, job=()):
+        command = [
+            sys.executable,
+            "-S",
+            ROOT / "launch/tpu.py",
+            action,
+            "toy",
+            "--zone=z",
+            *flags,
+            "--",
+            *job,
+        ]
+        environment = {"PATH": str(self.programs.folder), "CLOUD": str(self.folder)}
+        return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+
+    def calls(self, *verbs):
+        calls = map(json.loads, (self.folder / "calls").read_text().splitlines())
+        return [call for call in calls if call[0] in verbs]
+
+    def starts(self):
+        return (self.folder / "starts").read_text().count("\n")
+
+
+@pytest.fixture
+def cloud(tmp_path, programs):
+    return Cloud(tmp_path, programs)
+
+
+def test_every_worker_gets_the_arguments_unchanged(cloud):
+    done = cloud.launch(*RUN, "--project=p", "--create-flag=--service-account=a b", job=JOB)
+    assert (done.returncode, done.stdout) == (0, "trained\n" * 2), done.stderr
+    for worker in "01":
+        arguments = (cloud.folder / "slice" / worker / "dgjax-job/arguments").read_text()
+        assert arguments.split("\0")[:-1] == [*JOB, "--distributed"]
+    flags = ["--accelerator-type=v5litepod-16", "--version=v2-alpha-tpuv5-lite", "--service-account=a b"]
+    assert cloud.calls("create", "delete") == [["create", "toy", *flags, "--zone=z", "--project=p"]]
+    assert "billed" in done.stderr
+
+
+@pytest.mark.parametrize("status", [143, 134], ids=["saved", "lost its peers"])
+def test_a_pre_empted_slice_is_made_again_once_there_is_capacity(cloud, status):
+    cloud.job_does(f"""[[ $(cat "$CLOUD/calls") == *'["delete"'* ]] && exit 0
+        until cat "$CLOUD"/slice/{{0,1}}/dgjax-job/arguments &>/dev/null; do sleep 0.05; done
+        : >"$CLOUD/no-capacity"; echo PREEMPTED >"$CLOUD/state"; exit {status}""")
+    done = cloud.launch(*RUN, "--spot", "--delete", job=JOB)
+    assert done.returncode == 0, done.stderr
+    calls = cloud.calls("create", "delete")
+    assert [call[0] for call in calls] == ["create", "delete", "create", "create", "delete"]
+    assert all("--spot" in call for call in cloud.calls("create"))
+    assert cloud.starts() == 4
+
+
+def test_a_failing_job_is_not_repeated(cloud):
+    cloud.job_does("echo error: no such domain >&2; exit 2")
+    done = cloud.launch(*RUN, "--delete", job=JOB)
+    assert (done.returncode, cloud.starts()) == (2, 2)
+    assert "no such domain" in done.stdout
+    assert not (cloud.folder / "slice").exists()
+
+
+def test_a_failed_look_up_is_not_taken_for_a_missing_slice(cloud):
+    (cloud.folder / "offline").touch()
+    done = cloud.launch(*RUN, "--attempts=1", job=JOB)
+    assert done.returncode == 1
+    assert cloud.calls("create", "delete") == []
+
+
+def test_a_running_job_is_joined_and_never_doubled(cloud):
+    cloud.job_does("trap 'echo saved; exit 143' TERM; echo ready; for _ in {1..600}; do sleep 0.1; done")
+    for action in ("create", "install", "start", "install", "start"):
+        assert cloud.launch(action, "--accelerator-type=v4-16", job=JOB).returncode == 0
+    other = cloud.launch("start", job=["--workdir", "gs://b/other"])
+    assert other.returncode == 2
+    assert "Another job is running" in other.stderr
+    for _ in range(600):
+        if all(log.read_text() for log in cloud.folder.glob("slice/*/dgjax-job/log")):
+            break
+        time.sleep(0.05)
+    assert cloud.launch("stop").returncode == 0
+    logs = cloud.launch("logs")
+    assert (logs.returncode, logs.stdout.count("saved"), cloud.starts()) == (143, 2, 2)
+
+
+def test_a_dry_run_prints_what_a_real_one_calls(cloud):
+    printed = cloud.launch(*RUN, "--dry-run", job=JOB).stdout
+    assert not (cloud.folder / "calls").exists()
+    cloud.launch(*RUN, job=JOB)
+    calls = cloud.calls("list", "create", "scp", "ssh")
+    real = [word for call in calls for word in ("gcloud", "compute", "tpus", "tpu-vm", *call)]
+    pairs = zip(shlex.split(printed), real, strict=True)
+    assert all(a == b or (a.endswith(".tar.gz") and b.endswith(".tar.gz")) for a, b in pairs)
+
+
+def test_a_work_folder_that_would_vanish_is_refused_before_anything_is_billed(cloud):
+    done = cloud.launch(*RUN, job=["--workdir=runs"])
+    assert done.returncode == 2
+    assert "--workdir=gs://" in done.stderr
+    assert not (cloud.folder / "calls").exists()
