@@ -229,10 +229,11 @@ def mirror(url: str) -> str:
 def _remote_files(remote: epath.Path) -> list[epath.Path]:
     if not remote.exists():
         raise DataError(f"{remote} does not exist.")
+    # With fsspec underneath, `walk` leaves the scheme out of its folders.
+    scheme = "".join(str(remote).partition("://")[:2]) if "://" in str(remote) else ""
+    walked = (f"{folder}/{name}" for folder, _, names in remote.walk() for name in names if name)
     files = (
-        [folder / name for folder, _, names in remote.walk() for name in names]
-        if remote.is_dir()
-        else [remote]
+        [epath.Path(scheme + each.removeprefix(scheme)) for each in walked] if remote.is_dir() else [remote]
     )
     if len(files) > MAX_BUCKET_FILES:
         raise DataError(

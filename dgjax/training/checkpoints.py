@@ -1,6 +1,10 @@
 """A stage's two latest Orbax checkpoints. Each holds arrays by name, and the loop's progress as JSON."""
 
 import functools
+import logging
+import os
+import re
+import sys
 from typing import Any
 
 import jax
@@ -27,6 +31,27 @@ def _named(tree: Any) -> dict[str, Array]:
     return {jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in leaves}
 
 
+@functools.cache
+def _hush_orbax() -> None:
+    """When a save or a restore fails, each of Orbax's threads prints a traceback too, some of them later."""
+    logging.getLogger("absl").addFilter(lambda record: "run() raised an exception" not in str(record.msg))
+    earlier = sys.unraisablehook
+
+    def hook(failure: Any) -> None:
+        if failure.object is not None or str(failure.exc_value) != "Event loop is closed":
+            earlier(failure)
+
+    sys.unraisablehook = hook
+
+
+def _cause(error: Exception) -> Exception:
+    """TensorStore reports a full disk as a ValueError, with the system's error number deep in its text."""
+    if isinstance(error, OSError):
+        return error
+    number = re.search(r"os_error_code='(\d+)'", str(error))
+    return OSError(os.strerror(int(number[1])) if number else str(error).split(" [")[0])
+
+
 class Checkpoints:
     def __init__(self, folder: epath.Path) -> None:
         self.folder = folder
@@ -36,6 +61,7 @@ class Checkpoints:
     def _manager(self) -> Any:
         import orbax.checkpoint as ocp  # slow, and a short stage never needs it
 
+        _hush_orbax()
         options = ocp.CheckpointManagerOptions(
             preservation_policy=ocp.checkpoint_managers.LatestN(2),
             enable_async_checkpointing=False,  # the next step overwrites the donated state
@@ -53,8 +79,8 @@ class Checkpoints:
             while self._damaged:  # Orbax saves nothing at or before its latest step
                 self._manager.delete(self._damaged.pop())
             self._manager.save(step, args=items)
-        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
-            raise storage.cannot_write(self.folder, OSError(str(error).split(" [")[0])) from error
+        except (OSError, ValueError) as error:
+            raise storage.cannot_write(self.folder, _cause(error)) from error
 
     def restore(self, like: Any) -> tuple[Any, dict[str, Any]] | None:
         """The latest sound checkpoint, on the devices of `like`, whichever devices saved it."""
@@ -77,7 +103,8 @@ class Checkpoints:
         record = self._manager.restore(step, args=ocp.args.Composite(record=ocp.args.JsonRestore())).record
         if record["version"] > VERSION:
             raise StorageError(
-                f"{self.folder} has checkpoint format version {record['version']}. Upgrade dgjax."
+                f"{self.folder} has checkpoint format version {record['version']}, and this dgjax reads up "
+                f"to version {VERSION}. Upgrade dgjax to continue it."
             )
         shapes = {
             k: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for k, x in _named(like).items()
@@ -87,6 +114,5 @@ class Checkpoints:
         ).arrays
         if int(_checksum(arrays)) != record["checksum"]:
             raise ValueError("wrong checksum")
-        return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in shapes]), record[
-            "progress"
-        ]
+        tree = jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in shapes])
+        return tree, record["progress"]
