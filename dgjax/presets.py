@@ -70,7 +70,9 @@ def on_cpu(choice: Choice, data: Settings) -> ConfigDict:
     shared = start | dict(
         steps=300, batch_size=16, eval_every=100, augmentation="domainbed", batch_norm="frozen"
     )
-    shared |= dict(optimizer="adam", lr=3e-4, weight_decay=0.0, schedule="cosine", warmup_steps=20)
+    shared |= dict(
+        optimizer="adam", lr=4e-4, head_rate=20.0, weight_decay=0.0, schedule="cosine", warmup_steps=20
+    )
     generator = dict(generator="resnet18", generator_weights=cpu_weights("resnet18"), freeze_generator=True)
     methods = short_run(shared["steps"]) | {
         "dispel": generator | cached_dispel(1000),
