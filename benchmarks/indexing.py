@@ -51,7 +51,8 @@ def write_data(root: pathlib.Path, files: int) -> pathlib.Path:
 def load_here(root: str, lists: str) -> None:
     data = load_data(root, lists=lists, target="domain_0")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(json.dumps({"peak": peak, "images": sum(data.record["counts"].values()), **data.record}))
+    images = sum(data.record["counts"].values())
+    print(json.dumps({"images": images, "peak": peak, "cpu": time.process_time(), **data.record}))
 
 
 def measure(title: str, root: pathlib.Path, lists: str = "") -> list[str]:
@@ -60,14 +61,8 @@ def measure(title: str, root: pathlib.Path, lists: str = "") -> list[str]:
     result = json.loads(
         subprocess.check_output(command, env=os.environ | {"DGJAX_CACHE": str(root / "cache")})
     )
-    seconds = time.perf_counter() - start
-    return [
-        title,
-        f"{result['images']:,}",
-        f"{seconds:.1f}",
-        f"{result['peak'] / 1e6:.0f}",
-        result["fingerprint"],
-    ]
+    figures = [f"{time.perf_counter() - start:.1f}", f"{result['cpu']:.1f}", f"{result['peak'] / 1e6:.0f}"]
+    return [title, f"{result['images']:,}", *figures, result["fingerprint"]]
 
 
 def main() -> None:
@@ -89,7 +84,7 @@ def main() -> None:
         rows.append(measure("unchanged, through lists", root, str(root / "lists")))
         image.write_bytes(jpeg(255))
         rows.append(measure("one file changed", root))
-    print(table([["", "images", "seconds", "peak MB", "fingerprint"], *rows]))
+    print(table([["", "images", "seconds", "CPU seconds", "peak MB", "fingerprint"], *rows]))
 
 
 if __name__ == "__main__":

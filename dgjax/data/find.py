@@ -42,6 +42,8 @@ def find(path: str, request: Request) -> Listing:
     if request.root and not request.lists:
         return read_lists(_lists_at(path), [_local(request.root)])
     if os.path.isdir(path) and not request.root:
+        if request.lists and not _holds_packed(path):  # no need to list every image first
+            return read_lists(_lists_at(_local(request.lists)), [path])
         return _read_folder(scan(path), request)
     if (is_archive(path) or _is_parquet(path)) and not request.root:
         return _read_packed([path], [], request)
@@ -201,6 +203,11 @@ def _read_archives(files: Sequence[str], lists: Sequence[str], request: Request)
     problems = [Problem(*map(shown, problem)) for problem in listing.problems]
     layout = f"{some(map(os.path.basename, files))}, holding {shown(listing.layout)}"
     return Listing(layout, store, listing.rows, left_out + problems, listing.holder)
+
+
+def _holds_packed(folder: str) -> bool:
+    paths = (path for pattern in ("*", "data/*") for path in glob.iglob(pattern, root_dir=folder))
+    return any(is_archive(path) or _is_parquet(path) for path in paths)
 
 
 def _is_parquet(path: str) -> bool:

@@ -1,6 +1,7 @@
 """Hashes and test-decodes each file once, and remembers the outcome for as long as the file is unchanged."""
 
 import concurrent.futures
+import hashlib
 import io
 import json
 import os
@@ -45,13 +46,16 @@ def check(store: Store, names: Sequence[str]) -> tuple[np.ndarray, dict[int, str
 
 
 def _keys(store: Store, names: Sequence[str]) -> tuple[np.ndarray, dict[int, str]]:
-    keys, reasons = [0] * len(names), {}
-    for i, name in enumerate(progress(names, desc="Looking for changes", unit=" files")):
+    """A hash of each file's name and stamp. This loop is most of a later load's time."""
+    keys, reasons = [bytes(8)] * len(names), {}
+    for i, name in enumerate(progress(names, desc="Looking for changes", unit=" files", miniters=1000)):
         try:
-            keys[i] = hash_bytes(f"{name}\0{store.stamp(name)}".encode(errors="surrogatepass"))
+            keys[i] = hashlib.sha256(
+                f"{name}\0{store.stamp(name)}".encode("utf-8", "surrogatepass")
+            ).digest()[:8]
         except (OSError, ValueError) as error:
             reasons[i] = _describe(error)
-    return np.array(keys, np.uint64), reasons
+    return np.frombuffer(b"".join(keys), "<u8"), reasons
 
 
 def _inspect_all(

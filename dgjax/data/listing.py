@@ -48,13 +48,17 @@ class Files:
         return os.path.join(self.shown or self.root, name)
 
     def read(self, name: str) -> bytes:
-        with open(os.path.join(self.root, name), "rb") as file:
+        with open(self._file(name), "rb") as file:
             return file.read()
 
     def stamp(self, name: str) -> str:
-        status = os.stat(os.path.join(self.root, name))
+        status = os.stat(self._file(name))
         # Copying tools restore the modification time, but cannot restore the change time.
         return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+    def _file(self, name: str) -> str:
+        """os.path.join would cost half as much as the look-up itself."""
+        return os.path.join(self.root, name) if name[:1] == "/" or ":" in name else f"{self.root}/{name}"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -142,7 +142,12 @@ def _classes_by_folder(lists: list[_List], place: Mapping[str, Place]) -> list[d
                 "Correct that list, or leave the lists out to use the folders."
             )
     # With one class in each list, only the domains' agreement shows that folders are classes.
-    return agreed if len(agreed) == len(lists) and (known or domains or not any(agreed)) else []
+    return agreed if len(agreed) == len(lists) and (known or domains or _only_paths(lists, place)) else []
+
+
+def _only_paths(lists: list[_List], place: Mapping[str, Place]) -> bool:
+    bare = not any(entry.label or entry.domain for one in lists for entry in one.entries)
+    return bare and len({folder.label for folder in place.values()}) > 1
 
 
 def _votes(one: _List, place: Mapping[str, Place]) -> collections.Counter[tuple[str, str]]:

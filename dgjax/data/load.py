@@ -1,10 +1,12 @@
 """From a name or a path to the sources and targets of one run."""
 
+import contextlib
 import dataclasses
+import gc
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -103,6 +105,18 @@ def load_images(path: PathLike, *, skip_unreadable: bool = False) -> tuple[Image
     return tuple(catalog.unify(require_images(found)))
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Python's garbage collector would search a million new rows for cycles again and again."""
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()
+
+
 def open_catalog(
     source: PathLike | None,
     *,
@@ -115,7 +129,8 @@ def open_catalog(
         return _demo(root or lists), None
     benchmark = benchmarks.named(source) if isinstance(source, str) else None
     path, image_root = _where(os.fspath(source or ""), os.fspath(root or ""), benchmark)
-    listing = find(path, Request(benchmark, os.fspath(lists or ""), image_root, official))
+    with _collector_paused():
+        listing = find(path, Request(benchmark, os.fspath(lists or ""), image_root, official))
     known = benchmark or benchmarks.recognise({row.domain for row in listing.rows})
     if known:
         listing = benchmarks.standardise(listing, known)

@@ -20,9 +20,12 @@ def clean(name: str) -> str:
     return unicodedata.normalize("NFC", name.encode(errors="backslashreplace").decode()).strip()
 
 
+@functools.lru_cache(maxsize=4096)
 def class_key(name: str) -> str:
     """Equal for `Alarm_Clock` and `alarm clock`, but not for `-1` and `1`."""
-    return re.sub(r"(?<=[^\s_-])[\s_-]+(?=[^\s_-])", " ", clean(name).casefold())
+    return re.sub(
+        r"(?<=[^\s_-])[\s_-]+(?=[^\s_-])", " ", unicodedata.normalize("NFKC", clean(name)).casefold()
+    )
 
 
 def loose_key(name: str) -> str:

@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import functools
 import io
 import itertools
 import re
@@ -23,6 +24,7 @@ _COLUMNS = {
     "part": "split subset partition",
 }
 _SEPARATORS = ",;\t|"
+_GAPS = ("n/a", "nan", "#n/a", "#ref!", "#value!", "#name?", "#div/0!", "#num!")
 _TITLE_ROWS = 50
 _LIST_LINE = re.compile(rf"(.*(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))\"?(?:\s+(.+))?", re.IGNORECASE)
 _HEADER = "Start the file with a header row such as `path,label,domain`."
@@ -84,7 +86,8 @@ def to_text(content: bytes) -> str:
 
 def parse(text: str, file: str) -> Iterator[Entry]:
     """The entries of a table with a header, of a table without one, or of a list, whichever `text` is."""
-    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a\0")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = re.sub("[\0\x1a\u200b\ufeff]", "", text)  # padding, and marks that no editor shows
     start = "\n".join(text.split("\n", _TITLE_ROWS)[:_TITLE_ROWS])
     samples = {separator: list(_rows(start, separator, file)) for separator in _SEPARATORS}
     for separator, rows in samples.items():
@@ -92,6 +95,7 @@ def parse(text: str, file: str) -> Iterator[Entry]:
             return _with_header(_rows(text, separator, file), file)
     for separator, rows in samples.items():
         if any(len(cells) > 1 and cells[1] and _is_image(cells[0]) for _, cells in rows):
+            _require_label_column(rows, file)
             return _without_header(_rows(text, separator, file), file)
     return _list(text, file)
 
@@ -109,7 +113,7 @@ def _rows(text: str, separator: str, file: str) -> Iterator[tuple[int, list[str]
 
 
 def _is_comment(start: str) -> bool:
-    return start.startswith("# ") and not _is_image(start)
+    return start.startswith(("# ", "```")) and not _is_image(start)
 
 
 def _is_image(path: str) -> bool:
@@ -136,15 +140,22 @@ def _with_header(rows: Iterator[tuple[int, list[str]]], file: str) -> Iterator[E
         if [loose_key(cell) for cell in header].count(loose_key(name)) > 1:
             raise DataError(f"{file} has two columns called {name!r}. Remove or rename one.")
     for line, cells in rows:
-        if any(cells[len(header) :]) or "\n" in "".join(cells[at["path"] : at["path"] + 1]):
+        cell = {role: cells[position] if position < len(cells) else "" for role, position in at.items()}
+        if any(cells[len(header) :]) or "\n" in "".join(cell.values()):
             raise DataError(
                 f"{file}, line {line}: the cells do not match the header ({some(header, 8)}). Put quotation "
-                "marks around each cell that holds the separator."
+                "marks around each cell that holds the separator, and close every one."
             )
         if cells != header:  # tables that were joined repeat it
-            cell = {role: cells[position] if position < len(cells) else "" for role, position in at.items()}
             domain = _value(cell["domain"]) if "domain" in cell else None
             yield Entry(line, cell["path"], _value(cell["label"]), domain, part_of(cell.get("part", "")))
+
+
+def _require_label_column(rows: list[tuple[int, list[str]]], file: str) -> None:
+    """Or the domains of a table headed `path,domain` would pass for its labels."""
+    for line, cells in itertools.takewhile(lambda row: not _is_image(row[1][0]), rows):
+        if columns(cells).keys() & {"domain", "part"}:
+            raise DataError(f"{file}, line {line}: no path or no label column among {some(cells)}. {_HEADER}")
 
 
 def _without_header(rows: Iterator[tuple[int, list[str]]], file: str) -> Iterator[Entry]:
@@ -163,7 +174,7 @@ def _list(text: str, file: str) -> Iterator[Entry]:
         path, _, label = line.rpartition(" ")
         if label.isdigit() and _is_image(path) and line[0] not in '"#':  # nearly every line: keep it quick
             yield Entry(number, path, label.lstrip("0") or "0")
-        elif not line.strip(_SEPARATORS + " ") or line.startswith("# "):
+        elif not line.strip(_SEPARATORS + " ") or line.startswith(("# ", "```")):
             continue
         elif match := _LIST_LINE.fullmatch(line):
             yield _list_entry(number, match[1].lstrip('"'), match[2] or "", file)
@@ -182,9 +193,12 @@ def _list_entry(line: int, path: str, label: str, file: str) -> Entry:
     return Entry(line, path, _value(label.strip('"')))
 
 
+@functools.lru_cache(maxsize=4096)
 def _value(cell: str) -> str:
-    """A cell without what spreadsheets and pandas do to whole numbers and to gaps."""
-    if cell.lower() in ("#n/a", "n/a", "nan"):
+    """A cell without what spreadsheets, pandas and NumPy do to whole numbers and to gaps."""
+    if cell.lower() in _GAPS:
         return ""
+    if re.fullmatch(r"\d\.?\d*[eE]\+0\d", cell) and float(cell).is_integer():
+        return str(int(float(cell)))
     whole = re.fullmatch(r"(\d{1,15})([.,]0{1,2})?", cell)
     return str(int(whole[1])) if whole else cell

@@ -72,6 +72,18 @@ def test_any_saved_lists_give_the_folders_labels(new_disk, orders, bases, prefix
     assert disk.labelled(load_images(disk.root / "splits")) == disk.expected(files)
 
 
+@pytest.mark.parametrize("cell", ["2", "02", "2.0", '"2,00"', "2.000000000000000000e+00", "2\0", "\u00a02"])
+def test_a_number_as_programs_write_it(cell):
+    assert [entry.label for entry in parse(f"```\npath,label\nx.png,{cell}\n```", "t.csv")] == ["2"]
+
+
+def test_bare_paths_take_their_folders_labels(disk):
+    files = disk.fill()
+    assert disk.labelled(load_images(disk.write("all.txt", "\n".join(files.values())))) == disk.expected(
+        files
+    )
+
+
 def table(files, header="path,label,domain"):
     return "\n".join([header, *(f"{name},{c},{d}" for (d, c, _), name in files.items())]) + "\n"
 
@@ -218,6 +230,8 @@ def test_incomplete_rows_stop_a_run_until_they_are_skipped(disk, line, message):
         ('path,label\nx.png,"cat\ny.png,dog\n', "quotation"),
         ("x.png 0\nand so on\n", "line 2: 'and so on'"),
         ("path,label\n", "names no images"),
+        ("path,domain\nx.png,lab\n", "line 1: no path or no label column"),
+        ("path,label,domain\nx.png,,lab\n", "no label"),
     ],
 )
 def test_ambiguous_tables_are_refused(disk, text, message):
