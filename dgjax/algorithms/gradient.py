@@ -161,10 +161,15 @@ class Gradient(Algorithm):
         return {part: loss.net.model.stats[part] for part in state.stats}
 
     def check_backbone(self, task: Task, backbone: str) -> None:
-        least = get_backbone(backbone).min_size
+        least, patch = get_backbone(backbone).min_size, get_backbone(backbone).patch
         self.require(
             task.image_size >= least,
             f"needs images of at least {least} pixels for {backbone}, not {task.image_size}",
+        )
+        below = task.image_size // patch * patch
+        self.require(
+            below == task.image_size,
+            f"needs whole patches of {patch} pixels for {backbone}: set image_size to {below} or {below + patch}",
         )
 
 

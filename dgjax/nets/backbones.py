@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from dgjax.errors import ConfigError, unknown
 from dgjax.nets import alexnet, layers, ops, resnet
 from dgjax.nets.layers import Chain, Tree
+from dgjax.nets.vit import ViT
 
 Colour = tuple[float, float, float]
 
@@ -36,6 +37,8 @@ class Backbone:
     maps: bool = True
     """Whether the blocks before the last give NHWC convolutional maps."""
     has_batch_norm: bool = True
+    patch: int = 1
+    """An image's side must be a multiple of it."""
 
     def init(self, key: jax.Array, image_size: int) -> tuple[Tree, Tree]:
         """Random (params, stats)."""
@@ -79,6 +82,11 @@ def _built_in(module: Callable[[], Chain], **fields: Any) -> Backbone:
     return Backbone(module, tuple(name for name, _ in module().blocks), **fields)
 
 
+def _transformer(vit: ViT, weights: str, **fields: Any) -> Backbone:
+    shape = dict(min_size=vit.patch, patch=vit.patch, maps=False, has_batch_norm=False)
+    return _built_in(vit, weights=weights, **shape, **fields)
+
+
 _BUILT_IN = {
     "resnet18": _built_in(resnet.resnet18, weights="timm/resnet18.tv_in1k"),
     "resnet50": _built_in(resnet.resnet50, weights="timm/resnet50.tv_in1k"),
@@ -87,6 +95,15 @@ _BUILT_IN = {
         weights="https://download.pytorch.org/models/alexnet-owt-7be5be79.pth",
         min_size=63,
         has_batch_norm=False,
+    ),
+    "dinov2_small": _transformer(ViT(384, 12, 6), "facebook/dinov2-small"),
+    "dinov2_base": _transformer(ViT(768, 12, 12), "facebook/dinov2-base"),
+    "dinov2_large": _transformer(ViT(1024, 24, 16), "facebook/dinov2-large"),
+    "vit_b16": _transformer(
+        ViT(768, 12, 12, patch=16, grid=14, layer_scale=False, epsilon=1e-12),
+        "google/vit-base-patch16-224",
+        mean=(0.5, 0.5, 0.5),
+        std=(0.5, 0.5, 0.5),
     ),
     "small": _built_in(resnet.small, min_size=8),
 }

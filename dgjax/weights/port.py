@@ -1,4 +1,4 @@
-"""From the names and layouts of torchvision and timm to those of `dgjax.nets`."""
+"""From the names and layouts of torchvision, timm and transformers to those of `dgjax.nets`."""
 
 import functools
 import re
@@ -23,9 +23,29 @@ _ALEXNET = {
     "dense.dense1": "classifier.1",
     "dense.dense2": "classifier.4",
 }
-_RENAMES = {"resnet18": _RESNET, "resnet50": _RESNET, "alexnet": _ALEXNET}
-# The ImageNet classifier, and a counter that batch norm does not use.
-_UNUSED = re.compile(r"fc\..*|classifier\.6\..*|.*\.num_batches_tracked")
+_TRANSFORMER = {
+    "^stem.projection": "embeddings.patch_embeddings.projection",
+    "^stem": "embeddings",
+    r"^layer(\d+)": r"encoder.layer.\1",
+    "(query|key|value)": r"attention.attention.\1",
+    r"\.out\.": ".attention.output.dense.",
+    "^pool.norm": "layernorm",
+}
+_DINOV2 = _TRANSFORMER | {"fc": "mlp.fc", r"(layer_scale\d)": r"\1.lambda1"}
+_VIT = _TRANSFORMER | {
+    "norm1": "layernorm_before",
+    "norm2": "layernorm_after",
+    "fc1": "intermediate.dense",
+    "fc2": "output.dense",
+}
+_RENAMES = {"resnet18": _RESNET, "resnet50": _RESNET, "alexnet": _ALEXNET, "vit_b16": _VIT}
+_RENAMES |= dict.fromkeys(("dinov2_small", "dinov2_base", "dinov2_large"), _DINOV2)
+# What a wrapper puts before every name.
+_PREFIX = re.compile(r"^(module\.)?(vit\.|dinov2\.)?")
+# The heads of pretraining, its mask token, and a counter that batch norm does not use.
+_UNUSED = re.compile(
+    r"(fc|classifier(\.6)?|pooler\.dense)\.(weight|bias)|embeddings\.mask_token|.*\.num_batches_tracked"
+)
 
 
 @functools.cache
@@ -51,12 +71,12 @@ def upstream_name(backbone: str, path: tuple[Any, ...]) -> str:
 
 def port(backbone: str, tensors: Mapping[str, np.ndarray], source: str) -> dict[str, Any]:
     """Fills `shapes(backbone)`. Every tensor must be used: ResNet-34's include all of ResNet-18's."""
-    left = {name.removeprefix("module."): tensor for name, tensor in tensors.items()}
+    left = {_PREFIX.sub("", name): tensor for name, tensor in tensors.items()}
 
     def misfit(problem: str) -> WeightsError:
         return WeightsError(
             f"The weights {source} do not fit {backbone}: {problem}. "
-            f"Give weights of torchvision's or timm's {backbone}, or choose the backbone that they belong to."
+            f"Give weights laid out as {get_backbone(backbone).weights}, or choose the backbone of these."
         )
 
     def take(path: tuple[Any, ...], wanted: jax.ShapeDtypeStruct) -> np.ndarray:
@@ -65,7 +85,7 @@ def port(backbone: str, tensors: Mapping[str, np.ndarray], source: str) -> dict[
             raise misfit(f"{name} is missing")
         tensor = left.pop(name)
         # [out, in, height, width] becomes [height, width, in, out], and [out, in] becomes [in, out].
-        ported = tensor.transpose(2, 3, 1, 0) if tensor.ndim == 4 else tensor.T
+        ported = tensor.transpose({4: (2, 3, 1, 0), 2: (1, 0)}.get(tensor.ndim, range(tensor.ndim)))
         if ported.shape != wanted.shape:
             raise misfit(f"{name} has the shape {tensor.shape}")
         ported = np.ascontiguousarray(ported, np.float32)

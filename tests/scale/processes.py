@@ -8,9 +8,12 @@ import multiprocessing
 import os
 import pathlib
 import tempfile
+import threading
 import time
 
+import jax
 import numpy as np
+from tqdm.auto import tqdm
 
 from dgjax import load
 from dgjax.main import main
@@ -30,8 +33,7 @@ def _context():
 
 
 def _enter(folder, environment, devices, function, arguments):
-    import jax
-
+    tqdm.set_lock(threading.RLock())  # its own would be a semaphore, which a killed process leaks
     os.environ.update(environment)
     os.dup2(os.open(folder / "log", os.O_WRONLY | os.O_CREAT), 2)
     jax.config.update("jax_platforms", "cpu")

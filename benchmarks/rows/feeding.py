@@ -1,0 +1,97 @@
+"""The host's share of an augmented training batch, and whether a larger data set slows a step."""
+
+import itertools
+import os
+from functools import partial
+from typing import Any
+
+from benchmarks.measure import Row, Work
+from benchmarks.photos import photos
+
+IMAGES, BATCH, STEPS = 420, 96, 4
+
+
+def dgjax_host(with_device: bool) -> Work:
+    """One thread, once every image has been seen. The device then crops and jitters."""
+    import jax
+
+    from dgjax import load_data
+    from dgjax.algorithms import ERM
+    from dgjax.data.augment import AUGMENTATIONS
+    from dgjax.data.batches import Reader, training_batches
+    from dgjax.training.graph import task_of
+    from dgjax.training.steps import to_batch
+
+    sources, read = load_data(photos(IMAGES)).sources, Reader(224, "squash", AUGMENTATIONS["domainbed"])
+    plan, step = ERM().plan(task_of(sources)), itertools.count()
+    batches = training_batches(sources.train, plan.groups, read, steps=10**6, batch_size=BATCH // 3, seed=0)
+    for images in sources.train:
+        for index in range(len(images)):
+            read(images, index)
+    augment = jax.jit(lambda rows: to_batch(jax.random.key(0), rows, plan, 224))
+    return lambda: jax.block_until_ready((augment if with_device else jax.device_put)(batches[next(step)]))
+
+
+def torchvision_host() -> Work:
+    """DomainBed's transform, as one of its loader's workers runs it."""
+    import torch
+    from torchvision import datasets, transforms
+
+    torch.set_num_threads(1)
+    recipe = [
+        transforms.RandomResizedCrop(224, scale=(0.7, 1.0)),
+        transforms.RandomHorizontalFlip(),
+        transforms.ColorJitter(0.3, 0.3, 0.3, 0.3),
+        transforms.RandomGrayscale(),
+        transforms.ToTensor(),
+        transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    ]
+    folder = datasets.ImageFolder(photos(IMAGES), transforms.Compose(recipe))
+    return lambda: torch.stack([folder[int(i)][0] for i in torch.randint(len(folder), (BATCH,))])
+
+
+def dgjax_steps(count: int) -> Work:
+    """ResNet-18 at 112 px through the real pipeline, with a pixel cache that only the smaller set fits."""
+    os.environ["DGJAX_PIXEL_CACHE_MB"] = "24"
+    import jax
+
+    from dgjax import devices, load_data
+    from dgjax.algorithms import ERM
+    from dgjax.training import steps
+    from dgjax.training.feed import Feed
+    from dgjax.training.graph import task_of
+
+    devices.keep_compilations()
+    sources = load_data(photos(count), image_size=112).sources
+    erm, task = ERM(backbone="resnet18", weights="none", batch_size=16), task_of(sources)
+    plan, learner = erm.plan(task), erm.learner(task)
+    shardings, key = steps.state_shardings(learner, {}, False), jax.random.key(0)
+    state: Any = steps.initial_state(learner, key, {}, shardings)
+    step, batches = steps.train_step(learner, plan, 112, shardings), Feed(sources, plan, 0, None).batches(0)
+
+    def work() -> None:
+        nonlocal state
+        for batch in itertools.islice(batches, STEPS):
+            state, _ = step(jax.random.key_data(key), state, {}, batch)
+        jax.block_until_ready(state)
+
+    return work
+
+
+ROWS = [
+    Row(
+        "host-224",
+        BATCH,
+        {
+            "dgjax": partial(dgjax_host, False),
+            "torchvision": torchvision_host,
+            "dgjax, with the device's part": partial(dgjax_host, True),
+        },
+    ),
+    Row(
+        "ten-times-the-images",
+        48 * STEPS,
+        {f"dgjax, {count} images": partial(dgjax_steps, count) for count in (10 * IMAGES, IMAGES)},
+        repeats=4,
+    ),
+]

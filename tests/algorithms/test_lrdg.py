@@ -1,0 +1,133 @@
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import dgjax
+from dgjax.algorithms import DISPEL, LRDG, DomainSpecific, Loss, Moment
+from dgjax.algorithms.interface import Batch, Task, Validation, Weights
+from dgjax.algorithms.losses import least_likely, negative_entropy
+from dgjax.errors import ConfigError
+from dgjax.nets.backbones import get_backbone
+from tests.support import QUICK, assert_identical, differ
+
+KEY = jax.random.key(0)
+TASK = Task(("x", "y", "z"), ("a", "b"), (50, 50), 12)
+RNG = np.random.default_rng(0)
+BATCH = Batch({"image": RNG.random((4, 2, 12, 12, 3), np.float32)}, RNG.integers(3, size=(4, 2)))
+SMALL = LRDG(**QUICK, width=2, depth=1, specific=DomainSpecific(**QUICK))
+
+
+def untrained(algorithm):
+    parents = {}
+    for i, (role, stage1) in enumerate(algorithm.parents(TASK).items()):
+        learner = stage1.learner(TASK)
+        parents[role] = learner.readout(learner.init(jax.random.key(i), {}), {})
+    return algorithm.learner(TASK).init(KEY, parents), parents
+
+
+def moves(tree):
+    return any(np.any(leaf) for leaf in jax.tree.leaves(tree))
+
+
+def test_uncertainty_losses():
+    logits = jnp.log(jnp.array([[0.5, 0.3, 0.2]]))
+    assert negative_entropy(logits) == pytest.approx(-1.029653, rel=1e-5)
+    assert negative_entropy(jnp.zeros((2, 7))) == pytest.approx(-math.log(7))
+    assert least_likely(logits) == pytest.approx(-math.log(0.2))
+    assert negative_entropy(logits - jax.grad(negative_entropy)(logits)) < negative_entropy(logits)
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("l2", 5.0), ("l1", 2.0)])
+def test_pixel_reconstruction_losses(kind, expected):
+    assert LRDG(reconstruction=kind)._distance(jnp.array([1.0, -2]), jnp.array([0.0, 1]), {}) == expected
+
+
+def test_perceptual_loss_compares_early_maps():
+    backbone, (x, y) = get_backbone("small"), BATCH.images.swapaxes(0, 1)
+    weights = Weights(*backbone.init(KEY, 12))
+    maps = [backbone.apply(*weights, each, stop=2)[0] for each in (x, y)]
+    ours = LRDG(backbone="small", reconstruction="perceptual")._distance(x, y, {"weights": weights})
+    assert ours == pytest.approx(np.mean((maps[0] - maps[1]) ** 2)) and ours > 0
+
+
+@pytest.mark.parametrize(
+    ("term", "moved"),
+    [("classification", {"mapper", "encoder", "head"}), ("uncertainty", {"mapper"}), ("reconstruction", {"mapper"})],
+)
+def test_each_term_reaches_its_networks_and_no_other(term, moved):
+    state, parents = untrained(SMALL)
+
+    def alone(net, batch, now):
+        loss = SMALL.loss(net, batch, now)
+        return Loss(loss.metrics[term], loss.net)
+
+    def value(parents):
+        grads, loss = SMALL.gradient(alone, TASK, state, BATCH, Moment(KEY, 0, None, parents))
+        return loss.value, grads
+
+    frozen, grads = jax.jit(jax.grad(value, has_aux=True))(parents)
+    assert {part for part in grads if moves(grads[part])} == moved
+    assert not moves(frozen)
+
+
+def test_stage_2_sums_over_domains_and_sends_each_through_its_own_classifier():
+    algorithm = dataclasses.replace(SMALL, residual=True, batch_norm="frozen", lambda2=0.5)
+    state, parents = untrained(algorithm)
+    learner = algorithm.learner(TASK)
+    _, metrics = jax.jit(learner.step)(KEY, state, parents, BATCH)
+    expected = 0
+    for i, specific in enumerate(parents.values()):  # M starts as the identity
+        inputs = {"image": BATCH.images[:, i]}
+        p, q = (jax.nn.softmax(each(inputs).logits) for each in (learner.readout(state, parents), specific))
+        expected += np.mean(-np.log(p[np.arange(4), BATCH.labels[:, i]]) + 0.5 * (q * np.log(q)).sum(-1))
+    assert metrics["loss"] == pytest.approx(expected, rel=1e-5) and metrics["reconstruction"] == 0
+
+
+def test_batch_statistics_come_from_one_domain_at_a_time():
+    state, parents = untrained(SMALL)
+
+    @jax.jit
+    def risk_and_gradient(images):
+        def first_domain(net, batch, now):
+            return Loss(net.each_domain(SMALL._map, batch)[0][:, 0].var(), net)
+
+        return SMALL.gradient(first_domain, TASK, state, BATCH.with_images(images), Moment(KEY, 0, None, parents))[0]
+
+    assert_identical(risk_and_gradient(BATCH.images), risk_and_gradient(BATCH.images * np.array([1, 5])[:, None, None, None]))
+
+
+def test_stage_1_loss_and_selection():
+    stage1 = DomainSpecific(**QUICK, domain="b", lambda1=2)
+    learner = stage1.learner(TASK)
+    state = learner.init(KEY, {})
+    own, other = (jax.nn.softmax(learner.readout(state, {})({"image": BATCH.images[:, i]}).logits) for i in (0, 1))
+    expected = np.mean(-np.log(own[np.arange(4), BATCH.labels[:, 0]]) + 2 * (other * np.log(other)).sum(-1))
+    assert learner.step(KEY, state, {}, BATCH)[1]["loss"] == pytest.approx(expected, rel=1e-5)
+    plan = stage1.plan(TASK)
+    assert plan.groups == ((1,), (0,))
+    assert plan.score(Validation((0.3, 0.9), (1.1, 0.3), (1.1, 0.2))) > plan.score(Validation((1, 1), (0, 0), (0, 0)))
+
+
+def test_the_papers_lengths_on_pacs():
+    task = Task(tuple("abcdefg"), ("art", "cartoon", "photo"), (1840, 2107, 1499), 224)
+    assert (LRDG().length(task), DomainSpecific(domain="photo").length(task)) == (178_800, 7_000)
+
+
+def test_finished_classifiers_are_matched_by_name_and_dispel_follows(folder, tmp_path):
+    data = dgjax.load_data(folder, target="d", sources="a,b", image_size=12)
+    model = dgjax.fit(SMALL, data, tmp_path)
+    stage1 = [dgjax.fit(DomainSpecific(**QUICK, domain=name), data, tmp_path) for name in "ba"]
+    assert differ(*stage1)
+    assert_identical(dgjax.fit(dataclasses.replace(SMALL, specific=tuple(stage1)), data, tmp_path), model)
+    accuracies = next(iter(model.card["tables"].values()))
+    assert accuracies[2] == ["b", *(stage1[0].card["validation"][name]["accuracy"] for name in "ab")]
+
+    masked = dgjax.fit(DISPEL(base=SMALL, generator="tiny", steps=2, batch_size=4), data, tmp_path)
+    assert_identical(masked.params["mapper"], model.params["mapper"])
+    elsewhere = dgjax.load_data(folder, target="d", sources="a,c", image_size=12)
+    with pytest.raises(ConfigError, match="each of a, c, and was given ones trained on b, a"):
+        dgjax.fit(dataclasses.replace(SMALL, specific=tuple(stage1)), elsewhere, tmp_path)

@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+
+from dgjax import load_data
+from dgjax.data import pixels
+from dgjax.data.augment import AUGMENTATIONS
+from dgjax.data.batches import Reader, draws, prefetch, training_batches
+from tests.support import assert_identical, differ
+
+
+def batches(data, groups=((0,), (1,), (2,)), read=None, **options):
+    options = dict(steps=10**9, batch_size=6, seed=0) | options
+    return training_batches(data.sources.train, groups, read or Reader(12, "squash"), **options)
+
+
+@pytest.mark.parametrize("replacement", [True, False])
+def test_batch_n_depends_on_the_seed_and_n_alone(data, replacement):
+    streamed = list(prefetch(batches(data, steps=6, replacement=replacement)))
+    assert_identical(batches(data, replacement=replacement)[5], streamed[5])
+    assert differ(streamed[4], streamed[5]) and differ(batches(data, seed=1, replacement=replacement)[5], streamed[5])
+
+
+def test_each_column_holds_one_domain_with_its_labels(data):
+    batch = batches(data)[10**8]
+    assert batch["image"].dtype == np.uint8 and (batch["domain"] == [0, 1, 2]).all()
+    for (row, domain), label in np.ndenumerate(batch["label"]):
+        images = data.sources.train[domain]
+        known = {pixels.plain(images, i, 12, "squash").tobytes(): images.labels[i] for i in range(len(images))}
+        assert known[batch["image"][row, domain].tobytes()] == label
+
+
+def test_hosts_read_their_rows_of_one_global_batch(data):
+    halves = [batches(data, rows=rows)[3]["image"] for rows in (slice(0, 3), slice(3, 6))]
+    np.testing.assert_array_equal(np.concatenate(halves), batches(data)[3]["image"])
+
+
+def test_a_pooled_epoch_has_each_image_once(data):
+    batch = batches(data, groups=((0, 2),), batch_size=48, replacement=False)[1]
+    assert len({image.tobytes() for image in batch["image"]}) == 48
+    assert np.bincount(batch["domain"].ravel()).tolist() == [24, 0, 24]
+
+
+def test_draws_with_replacement_are_uniform():
+    counts = np.bincount(np.concatenate([draws(5, 50, 0, True)(step) for step in range(100)]))
+    np.testing.assert_allclose(counts, 1000, atol=100)
+
+
+def test_small_images_are_not_enlarged_before_cropping(data):
+    batch = batches(data, read=Reader(16, "squash", AUGMENTATIONS["domainbed"]))[0]
+    assert batch["image"].shape == (6, 3, 20, 20, 3) and (batch["frame"] == [12, 12, 1]).all()
+
+
+@pytest.mark.parametrize(("size", "decodes"), [(32, 24), (256, 48)])
+def test_pixels_are_decoded_once_within_the_caches_bound(data, monkeypatch, request, size, decodes):
+    calls, decode, images = [], pixels.decode, data.sources.train[0]
+    monkeypatch.setenv(pixels.BOUND, "1")
+    monkeypatch.setattr(pixels, "decode", lambda *given, **named: calls.append(1) or decode(*given, **named))
+    pixels.cache.cache_clear()
+    request.addfinalizer(pixels.cache.cache_clear)
+    for index in [*range(24)] * 2:
+        assert pixels.plain(images, index, size, "squash").shape == (size, size, 3)
+    assert len(calls) == decodes and sum(entry.pixels.nbytes for entry in pixels.cache().values()) <= 2**20
+
+
+def test_the_demo_deals_every_digit_to_one_of_four_domains():
+    counts = load_data("demo", target="screen", image_size=24).record["counts"]
+    assert len(counts) == 4 and sum(counts.values()) == 1797
