@@ -18,9 +18,9 @@ Labelled = Images | Sequence[Images] | storage.PathLike
 
 def check_classes(model: Model, images: Images, *, strict: bool = True) -> None:
     """Images of a class that the model never saw count as wrong. With no others, `strict` refuses them."""
-    present = {images.classes[label] for label in np.unique(images.labels)}
-    strangers = ", ".join(sorted(present - set(model.spec.classes)))
-    if strict and present.isdisjoint(model.spec.classes):
+    unknown = labels_for(model, images) < 0
+    strangers = ", ".join(sorted(images.classes[label] for label in np.unique(images.labels[unknown])))
+    if strict and unknown.all():
         raise DataError(
             f"No class of {images.name} ({strangers}) is one of the model's "
             f"({', '.join(model.spec.classes)}). Name the class folders as in training."

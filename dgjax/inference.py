@@ -12,6 +12,7 @@ from dgjax import devices
 from dgjax.console import progress
 from dgjax.data import Images
 from dgjax.data.batches import Reader, evaluation_batches, prefetch
+from dgjax.data.names import spellings
 from dgjax.errors import ConfigError
 from dgjax.model import Inputs, Model, Outputs
 from dgjax.nets import ops
@@ -108,7 +109,9 @@ def embed(model: Model, images: Images, context: np.ndarray | None = None) -> Ou
 def labels_for(model: Model, images: Images) -> np.ndarray:
     """The images' labels in the model's numbering, matched by name. An unknown class is -1."""
     numbers = {name: number for number, name in enumerate(model.spec.classes)}
-    return np.array([numbers.get(name, -1) for name in images.classes])[images.labels]
+    spelled = spellings([model.spec.classes], [images.classes])
+    found = [numbers.get(name, numbers.get(spelled[name], -1)) for name in images.classes]
+    return np.array(found)[images.labels]
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:

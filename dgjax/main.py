@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import json
 import os
 import sys
@@ -88,6 +89,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def program() -> NoReturn:
     """`main` as a process of its own, which may therefore restart itself."""
     restart_with_huge_pages()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot encode must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(main())
 
 

@@ -20,8 +20,18 @@ TASK = Task(("x", "y"), ("a", "b"), (50, 50), 224)
 def train(folder, tmp_path_factory):
     flags = dict(root=folder, name="", target="d", image_size=12)
     data = [f"--config.data.{name}={value}" for name, value in flags.items()]
-    short = ["--config.algorithm.steps=4", "--config.algorithm.base.steps", "30", "--config.algorithm.generator=tiny"]
-    return ["--config=configs/demo.py:backbone=tiny", *data, *short, f"--workdir={tmp_path_factory.mktemp('cli')}"]
+    short = [
+        "--config.algorithm.steps=4",
+        "--config.algorithm.base.steps",
+        "30",
+        "--config.algorithm.generator=tiny",
+    ]
+    return [
+        "--config=configs/demo.py:backbone=tiny",
+        *data,
+        *short,
+        f"--workdir={tmp_path_factory.mktemp('cli')}",
+    ]
 
 
 def output(capsys, *argv):
@@ -59,7 +69,7 @@ def test_csv_keeps_text_as_text_and_goes_on_past_a_bad_file(train, folder, tmp_p
     assert main(["predict", f"--model={model}", "--csv", "--top-k=2", "bad.png", '=1+1,"x".png']) == 1
     printed = capsys.readouterr()
     (row,) = csv.DictReader(io.StringIO(printed.out))
-    assert row["path"] == "'=1+1,\"x\".png" and row["label"] != row["label_2"] and "bad.png" in printed.err
+    assert row["path"] == '\'=1+1,"x".png' and row["label"] != row["label_2"] and "bad.png" in printed.err
 
 
 @pytest.mark.parametrize(

@@ -29,5 +29,7 @@ def test_the_table_of_algorithms_matches_the_code():
 
 
 def test_links_between_pages_lead_somewhere():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())]
+    links = [
+        (page, link) for page in PAGES for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    ]
     assert links and [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []

@@ -45,6 +45,12 @@ def test_classes_are_matched_by_name(model, folder, tmp_path):
         dgjax.evaluate(model, tmp_path)
 
 
+def test_a_class_spelled_another_way_is_the_same_class(model, folder, tmp_path):
+    for name in ("bars", "checks", "stripes"):
+        (tmp_path / name.upper()).symlink_to(folder / "a" / name)
+    assert dgjax.evaluate(model, tmp_path)["loss"] == dgjax.evaluate(model, folder / "a")["loss"] > 0
+
+
 def test_a_bad_file_stops_predict_unless_someone_listens(model, folder, tmp_path):
     (tmp_path / "bad.png").write_text("not an image")
     paths, bad = [tmp_path / "bad.png", tmp_path / "absent.png", folder / "a" / "bars"], []
@@ -62,6 +68,8 @@ def test_a_context_is_explicit(model, folder, data, tmp_path):
     with pytest.raises(ConfigError, match="takes no domain context"):
         dgjax.predict(model, image, context=folder / "d")
     prototype = adaptive.params["context_head"]["prototypes"][1]
-    np.testing.assert_allclose(prototype, inference.context_of(adaptive, data.sources.train[1]), rtol=0.3, atol=0.05)
+    np.testing.assert_allclose(
+        prototype, inference.context_of(adaptive, data.sources.train[1]), rtol=0.3, atol=0.05
+    )
     near, far = (dgjax.predict(adaptive, image, context=each)[0] for each in (folder / "d", prototype + 9))
     assert near["probability"] != far["probability"]

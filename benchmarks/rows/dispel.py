@@ -68,4 +68,6 @@ def torch_stage() -> Work:
     return work
 
 
-ROWS = [Row("dispel-stage", STEPS * BATCH, {"dgjax": dgjax_stage, "PyTorch": torch_stage}, warm_up=0, repeats=2)]
+ROWS = [
+    Row("dispel_stage", STEPS * BATCH, {"dgjax": dgjax_stage, "PyTorch": torch_stage}, warm_up=0, repeats=2)
+]

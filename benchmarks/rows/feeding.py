@@ -80,7 +80,7 @@ def dgjax_steps(count: int) -> Work:
 
 ROWS = [
     Row(
-        "host-224",
+        "host_224",
         BATCH,
         {
             "dgjax": partial(dgjax_host, False),
@@ -89,7 +89,7 @@ ROWS = [
         },
     ),
     Row(
-        "ten-times-the-images",
+        "ten_times_the_images",
         48 * STEPS,
         {f"dgjax, {count} images": partial(dgjax_steps, count) for count in (10 * IMAGES, IMAGES)},
         repeats=4,

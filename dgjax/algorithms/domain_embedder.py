@@ -40,6 +40,7 @@ from dgjax.settings import Count, NonNegative, Positive
 
 class DomainEmbedder(Supervised):
     name = "domain_embedder"
+    reads_pixels = True
     needs_domains = True
 
     steps: Count = 200

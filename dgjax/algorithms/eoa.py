@@ -50,7 +50,7 @@ class EoA(SMA):
 
     def plan(self, task: Task) -> Plan:
         """Its members have done all the training."""
-        return dataclasses.replace(self.base.plan(task), steps=0, validate_at=(0,), score=None)
+        return dataclasses.replace(self.base.plan(task), steps=0, validate_at=(0,), score=None, cached={})
 
     def tables(self, task: Task, parents: Mapping[str, Mapping[str, Any]]) -> dict[str, Sequence[Any]]:
         return {}

@@ -169,7 +169,7 @@ class Gradient(Algorithm):
         below = task.image_size // patch * patch
         self.require(
             below == task.image_size,
-            f"needs whole patches of {patch} pixels for {backbone}: set image_size to {below} or {below + patch}",
+            f"needs whole {patch}-pixel patches for {backbone}: set image_size to {below} or {below + patch}",
         )
 
 

@@ -49,6 +49,11 @@ class Batch(NamedTuple):
 
     @property
     def images(self) -> Array:
+        if "image" not in self.inputs:
+            raise ConfigError(
+                "This batch holds the cached outputs of frozen blocks, and no pixels. "
+                "Set `reads_pixels = True` in the class of an algorithm that reads them."
+            )
         return self.inputs["image"]
 
     def with_images(self, images: Array) -> Batch:

@@ -31,6 +31,7 @@ TILES = 9
 
 class JiGen(Supervised):
     name = "jigen"
+    reads_pixels = True
     search: ClassVar[dict[str, Any]] = Supervised.search | {
         "alpha": Uniform(0.1, 0.9),
         "beta": Uniform(0.5, 0.9),

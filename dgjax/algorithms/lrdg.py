@@ -42,6 +42,7 @@ from dgjax.settings import Count, NonNegative
 
 class LRDG(LRDGStage):
     name = "lrdg"
+    reads_pixels = True
     search: ClassVar[dict[str, Any]] = {"lambda2": LogUniform(-2, 1), "lambda3": LogUniform(-4, 0)}
 
     # Stage 1's settings, or its finished models. None is the paper's stage 1 on this backbone.

@@ -28,6 +28,7 @@ from dgjax.settings import Count, Positive, Probability
 
 class MixStyle(Supervised):
     name = "mixstyle"
+    reads_pixels = True
     search: ClassVar[dict[str, Any]] = Supervised.search | {"alpha": OneOf((0.1, 0.2, 0.3))}
 
     alpha: Positive = 0.1

@@ -21,6 +21,7 @@ from dgjax.settings import Positive
 
 class Mixup(Supervised):
     name = "mixup"
+    reads_pixels = True
     needs_domains = True
     search: ClassVar[dict[str, Any]] = Supervised.search | {"alpha": LogUniform(-1, 1)}
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from dgjax.algorithms.gradient import Gradient, Moment, initial_backbone, pretrained
-from dgjax.algorithms.interface import Batch, Metrics, Parents, State, Task, Weights
+from dgjax.algorithms.interface import Batch, Metrics, Parents, Plan, State, Task, Weights
 from dgjax.algorithms.network import Network
 from dgjax.algorithms.search import LogUniform, OneOf
 from dgjax.model import Model, Spec, Tree
@@ -19,6 +19,7 @@ from dgjax.settings import Fraction, NonNegative, Positive, WeightsSource, Whole
 
 
 class Supervised(Gradient):
+    reads_pixels: ClassVar[bool] = False  # whether the loss needs `batch.images`, beyond `net.embed(batch)`
     search: ClassVar[dict[str, Any]] = {
         "lr": LogUniform(-5, -3.5),
         "weight_decay": LogUniform(-6, -2),
@@ -51,6 +52,11 @@ class Supervised(Gradient):
 
     def spec(self, task: Task) -> Spec:
         return Spec(task.classes, task.sources, self.backbone, task.image_size, task.resize)
+
+    def plan(self, task: Task) -> Plan:
+        """Frozen blocks that would see the same pixels every time run once for each image."""
+        once = self.frozen_blocks and self.augmentation == "none" and not self.reads_pixels
+        return dataclasses.replace(super().plan(task), cached={"encoder": self.frozen_blocks} if once else {})
 
     def initial(self, key: Array, task: Task, parents: Parents) -> Weights:
         encoder_key, head_key, extra_key = jax.random.split(key, 3)

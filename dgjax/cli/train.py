@@ -21,11 +21,13 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
     running = options.start_training(args)
     algorithm = config.algorithm()
 
+    from dgjax.algorithms.interface import setting_types
     from dgjax.experiments import run as experiment
     from dgjax.training.graph import describe
 
     if args.print_config:
-        resolved = {"seed": config.seed, "data": config.data_options, "algorithm": describe(algorithm)}
+        every = dict.fromkeys(["name", *setting_types(type(algorithm))]) | describe(algorithm)
+        resolved = {"seed": config.seed, "data": config.data_options, "algorithm": every}
         return resolved, json.dumps(resolved, indent=2)
     result = experiment.run(algorithm, config.data(), args.workdir, running)
     per_image = ("labels", "predictions")  # these stay in the result's file

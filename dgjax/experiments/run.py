@@ -1,6 +1,7 @@
 """One scored run: fit on the sources, then score the target once, and keep the result."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,12 @@ from dgjax import devices, inference, saving, storage
 from dgjax.algorithms.interface import Algorithm
 from dgjax.console import log
 from dgjax.data import Data, Images
+from dgjax.data.batches import Reader
 from dgjax.evaluation import check_classes
 from dgjax.experiments.results import RESULT_VERSION, RESULTS, Result
 from dgjax.model import Model
-from dgjax.training.graph import Stage, stage_of
+from dgjax.training.features import cached_reader
+from dgjax.training.graph import Stage, stage_of, task_of
 from dgjax.training.loop import Options
 from dgjax.training.stages import finish, load_stage
 
@@ -44,7 +47,7 @@ def score_stage(stage: Stage, data: Data, folder: epath.Path, options: Options) 
         log.info("%s: scored already, in %s", stage.algorithm.name, path)
         return storage.read_record(path, "result", RESULT_VERSION) | where
     model = load_stage(stage) if devices.on_any_host(stage.finished) else finish(stage, data, options)
-    scores = _score(model, data)
+    scores = _score(model, data, stage.algorithm.plan(task_of(data.sources)).cached)
     result = {name: model.card[name] for name in FROM_THE_CARD} | _about(model, data) | scores
     if (base := stage.parents.get("base")) is not None:
         theirs = score_stage(base, data, folder, options) if isinstance(base, Stage) else _given(base, data)
@@ -75,11 +78,12 @@ def _about(model: Model, data: Data) -> Result:
     }
 
 
-def _score(model: Model, data: Data) -> Result:
+def _score(model: Model, data: Data, cached: Mapping[str, int]) -> Result:
     """Several targets are pooled image by image; `targets` has each on its own."""
     holdouts = data.target_holdouts or (None,) * len(data.targets)
+    read = cached_reader(model, cached, [*data.targets, *data.target_holdouts])
     targets = {
-        t.name: _score_target(model, t, holdout) for t, holdout in zip(data.targets, holdouts, strict=True)
+        t.name: _score_target(model, read, t, held) for t, held in zip(data.targets, holdouts, strict=True)
     }
     images = sum(each["images"] for each in targets.values())
 
@@ -90,17 +94,17 @@ def _score(model: Model, data: Data) -> Result:
     return summary | ({"mean_mask": pooled("mean_mask")} if model.spec.masks else {}) | {"targets": targets}
 
 
-def _score_target(model: Model, images: Images, holdout: Images | None) -> Result:
+def _score_target(model: Model, read: Reader, images: Images, holdout: Images | None) -> Result:
     check_classes(model, images, strict=False)
     unlabelled = holdout if holdout is not None and len(holdout) else images
     context: dict[str, Any] = (
         {"context": inference.context_of(model, unlabelled)} if model.spec.context else {}
     )
-    logits, masks = inference.gather(inference.logits_and_mean_mask, model, images, **context)
+    logits, masks = inference.gather(inference.logits_and_mean_mask, model, images, read, **context)
     labels = inference.labels_for(model, images)
     result = inference.score(logits, labels)._asdict() | {"fingerprint": images.fingerprint}
     if holdout is not None and len(holdout):  # read by oracle selection alone
-        held, _ = inference.gather(inference.logits_and_mean_mask, model, holdout, **context)
+        held, _ = inference.gather(inference.logits_and_mean_mask, model, holdout, read, **context)
         result["holdout_accuracy"] = inference.score(held, inference.labels_for(model, holdout)).accuracy
     per_image = {"labels": labels, "predictions": logits.argmax(-1)}
     packed = {name: " ".join(map(str, values)) for name, values in per_image.items()}
@@ -108,7 +112,7 @@ def _score_target(model: Model, images: Images, holdout: Images | None) -> Resul
 
 
 def _given(model: Any, data: Data) -> Result:
-    return {name: model.card.get(name) for name in ("stage", "validation_accuracy")} | _score(model, data)
+    return {name: model.card.get(name) for name in ("stage", "validation_accuracy")} | _score(model, data, {})
 
 
 def _against(scores: Result, base: Result) -> Result:

@@ -1,4 +1,4 @@
-"""The Vision Transformer (Dosovitskiy et al., 2021) and DINOv2 (Oquab et al., 2024), as transformers has them.
+"""ViT (Dosovitskiy et al., 2021) and DINOv2 (Oquab et al., 2024), as the transformers library has them.
 
 Blocks pass on tokens, `[N, 1 + patches, width]`, with the class token first.
 """
@@ -75,7 +75,9 @@ class Layer(nn.Module):
             Dense(width, name=name)(x).reshape(*x.shape[:2], heads, -1).swapaxes(1, 2)
             for name in ("query", "key", "value")
         )
-        scores = jnp.matmul(q * (width // heads) ** -0.5, k.swapaxes(2, 3), preferred_element_type=jnp.float32)
+        scores = jnp.matmul(
+            q * (width // heads) ** -0.5, k.swapaxes(2, 3), preferred_element_type=jnp.float32
+        )
         mixed = jax.nn.softmax(scores).astype(x.dtype) @ v
         return Dense(width, name="out")(mixed.swapaxes(1, 2).reshape(x.shape))
 

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import io
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
@@ -16,12 +16,20 @@ import numpy as np
 from dgjax import devices, inference, storage
 from dgjax.console import log
 from dgjax.data import Images
-from dgjax.model import Model
+from dgjax.data.batches import Reader
+from dgjax.model import Model, cut_name
 from dgjax.nets.backbones import get_backbone
 from dgjax.saving import fingerprint
 
 VERSION = 1
-IMAGES_PER_FILE = 2048  # at most this much work is lost to an interruption
+IMAGES_PER_FILE = 512  # an interruption loses at most this much work, and memory holds this many outputs
+
+
+def cached_reader(model: Model, cached: Mapping[str, int], sets: Sequence[Images]) -> Reader:
+    """Reads `sets` as the outputs of each part's `cached` blocks, with pixels if another part needs them."""
+    spec = model.spec
+    rows = {cut_name(part, blocks): features(model, part, blocks, sets) for part, blocks in cached.items()}
+    return Reader(spec.image_size, spec.resize, pixels=spec.depths.keys() != cached.keys(), cached=rows)
 
 
 def features(model: Model, part: str, blocks: int, sets: Sequence[Images]) -> dict[int, np.ndarray]:

@@ -13,8 +13,8 @@ from dgjax.algorithms.interface import Plan
 from dgjax.data import Sources
 from dgjax.data.augment import AUGMENTATIONS
 from dgjax.data.batches import Reader, prefetch, training_batches
-from dgjax.model import Model, cut_name
-from dgjax.training.features import features
+from dgjax.model import Model
+from dgjax.training.features import cached_reader
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,10 @@ class Feed:
 
     @functools.cached_property
     def reader(self) -> Reader:
-        reader = Reader(self.sources.image_size, self.sources.resize)
+        sources = self.sources
         if self.first_model is None:
-            return reader
-        model, sets = self.first_model, [*self.sources.train, *self.sources.validation]
-        cached = {cut_name(part, n): features(model, part, n, sets) for part, n in self.plan.cached.items()}
-        return dataclasses.replace(
-            reader, cached=cached, pixels=model.spec.depths.keys() != self.plan.cached.keys()
-        )
+            return Reader(sources.image_size, sources.resize)
+        return cached_reader(self.first_model, self.plan.cached, [*sources.train, *sources.validation])
 
     def batches(self, start: int) -> Iterator[dict[str, Array]]:
         plan = self.plan

@@ -66,11 +66,15 @@ def stage_of(algorithm: Algorithm, data: Data, workdir: storage.PathLike) -> Sta
 
 
 def describe(value: Any, *, for_key: bool = False) -> Any:
-    """Settings as JSON. For a key, it adds each algorithm's revision and leaves out every path."""
+    """Settings as JSON. For a key, it adds each algorithm's revision and leaves out every path.
+
+    A setting that is None is left out, so an algorithm can gain an optional one and keep its stages.
+    """
     if isinstance(value, Algorithm):
         kinds = setting_types(type(value))
         names = [name for name, kind in kinds.items() if not (for_key and kind == WeightsSource)]
-        settings = {name: describe(getattr(value, name), for_key=for_key) for name in names}
+        given = {name: getattr(value, name) for name in names if getattr(value, name) is not None}
+        settings = {name: describe(each, for_key=for_key) for name, each in given.items()}
         return {"name": value.name, **({"revision": value.revision} if for_key else {}), **settings}
     if isinstance(value, Model):
         return _identity(value) if for_key else value.path or _identity(value)

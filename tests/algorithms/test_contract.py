@@ -107,14 +107,18 @@ def test_four_devices_agree_with_one(algorithm, trained, data, on_four_devices):
 def test_step_lowers_for_accelerators_in_mixed_precision(algorithm, trained, data, workdir):
     stage, task = stage_of(algorithm, data, workdir), task_of(data.sources)
     parents = {role: load_stage(parent) for role, parent in stage.parents.items()}
-    plan = dataclasses.replace(algorithm.plan(task), steps=1, precision="bfloat16", augmentation="lrdg", cached={})
+    plan = dataclasses.replace(
+        algorithm.plan(task), steps=1, precision="bfloat16", augmentation="lrdg", cached={}
+    )
     learner, rows = algorithm.learner(task), next(Feed(data.sources, plan, 0, None).batches(0))
     state = jax.eval_shape(learner.init, jax.random.key(0), parents)
     step = steps.train_step(learner, plan, task.image_size, steps.state_shardings(learner, parents, False))
     with ops.stock():
         traced = step.trace(np.zeros(2, np.uint32), state, parents, rows)
         for platform in ("tpu", "cuda"):
-            assert ("bf16" in traced.lower(lowering_platforms=(platform,)).as_text()) == (algorithm.name != "eoa")
+            assert ("bf16" in traced.lower(lowering_platforms=(platform,)).as_text()) == (
+                algorithm.name != "eoa"
+            )
     assert {leaf.dtype.name for leaf in jax.tree.leaves(traced.out_info)} <= {"float32", "int32"}
 
 

@@ -1,6 +1,5 @@
 """The point of the field: a cue that helps in the sources and misleads in the target."""
 
-import io
 
 import flax.linen as nn
 import numpy as np
@@ -33,7 +32,9 @@ def test_vrex_ignores_a_cue_that_erm_follows(tmp_path):
     dgjax.register_backbone("colour", Colour)
     data = dgjax.load_data(tmp_path / "data", target="flipped", image_size=8)
     # Source validation prefers the cue, so both keep their last step.
-    shared = dict(backbone="colour", steps=300, batch_size=256, lr=0.01, augmentation="none", selection="last")
+    shared = dict(
+        backbone="colour", steps=300, batch_size=256, lr=0.01, augmentation="none", selection="last"
+    )
     erm, vrex = (
         dgjax.evaluate(dgjax.fit(each, data, tmp_path), data.target)["accuracy"]
         for each in (ERM(**shared), VREx(**shared, penalty_weight=100, anneal_steps=50))

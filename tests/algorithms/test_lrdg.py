@@ -17,7 +17,7 @@ from tests.support import QUICK, assert_identical, differ
 KEY = jax.random.key(0)
 TASK = Task(("x", "y", "z"), ("a", "b"), (50, 50), 12)
 RNG = np.random.default_rng(0)
-BATCH = Batch({"image": RNG.random((4, 2, 12, 12, 3), np.float32)}, RNG.integers(3, size=(4, 2)))
+BATCH = Batch({"image": jnp.array(RNG.random((4, 2, 12, 12, 3)))}, jnp.array(RNG.integers(3, size=(4, 2))))
 SMALL = LRDG(**QUICK, width=2, depth=1, specific=DomainSpecific(**QUICK))
 
 
@@ -51,12 +51,16 @@ def test_perceptual_loss_compares_early_maps():
     weights = Weights(*backbone.init(KEY, 12))
     maps = [backbone.apply(*weights, each, stop=2)[0] for each in (x, y)]
     ours = LRDG(backbone="small", reconstruction="perceptual")._distance(x, y, {"weights": weights})
-    assert ours == pytest.approx(np.mean((maps[0] - maps[1]) ** 2)) and ours > 0
+    assert ours == pytest.approx(float(np.mean((maps[0] - maps[1]) ** 2))) and ours > 0
 
 
 @pytest.mark.parametrize(
     ("term", "moved"),
-    [("classification", {"mapper", "encoder", "head"}), ("uncertainty", {"mapper"}), ("reconstruction", {"mapper"})],
+    [
+        ("classification", {"mapper", "encoder", "head"}),
+        ("uncertainty", {"mapper"}),
+        ("reconstruction", {"mapper"}),
+    ],
 )
 def test_each_term_reaches_its_networks_and_no_other(term, moved):
     state, parents = untrained(SMALL)
@@ -84,7 +88,7 @@ def test_stage_2_sums_over_domains_and_sends_each_through_its_own_classifier():
         inputs = {"image": BATCH.images[:, i]}
         p, q = (jax.nn.softmax(each(inputs).logits) for each in (learner.readout(state, parents), specific))
         expected += np.mean(-np.log(p[np.arange(4), BATCH.labels[:, i]]) + 0.5 * (q * np.log(q)).sum(-1))
-    assert metrics["loss"] == pytest.approx(expected, rel=1e-5) and metrics["reconstruction"] == 0
+    assert metrics["loss"] == pytest.approx(float(expected), rel=1e-5) and metrics["reconstruction"] == 0
 
 
 def test_batch_statistics_come_from_one_domain_at_a_time():
@@ -95,21 +99,30 @@ def test_batch_statistics_come_from_one_domain_at_a_time():
         def first_domain(net, batch, now):
             return Loss(net.each_domain(SMALL._map, batch)[0][:, 0].var(), net)
 
-        return SMALL.gradient(first_domain, TASK, state, BATCH.with_images(images), Moment(KEY, 0, None, parents))[0]
+        return SMALL.gradient(
+            first_domain, TASK, state, BATCH.with_images(images), Moment(KEY, 0, None, parents)
+        )[0]
 
-    assert_identical(risk_and_gradient(BATCH.images), risk_and_gradient(BATCH.images * np.array([1, 5])[:, None, None, None]))
+    assert_identical(
+        risk_and_gradient(BATCH.images),
+        risk_and_gradient(BATCH.images * np.array([1, 5])[:, None, None, None]),
+    )
 
 
 def test_stage_1_loss_and_selection():
     stage1 = DomainSpecific(**QUICK, domain="b", lambda1=2)
     learner = stage1.learner(TASK)
     state = learner.init(KEY, {})
-    own, other = (jax.nn.softmax(learner.readout(state, {})({"image": BATCH.images[:, i]}).logits) for i in (0, 1))
+    own, other = (
+        jax.nn.softmax(learner.readout(state, {})({"image": BATCH.images[:, i]}).logits) for i in (0, 1)
+    )
     expected = np.mean(-np.log(own[np.arange(4), BATCH.labels[:, 0]]) + 2 * (other * np.log(other)).sum(-1))
-    assert learner.step(KEY, state, {}, BATCH)[1]["loss"] == pytest.approx(expected, rel=1e-5)
+    assert learner.step(KEY, state, {}, BATCH)[1]["loss"] == pytest.approx(float(expected), rel=1e-5)
     plan = stage1.plan(TASK)
     assert plan.groups == ((1,), (0,))
-    assert plan.score(Validation((0.3, 0.9), (1.1, 0.3), (1.1, 0.2))) > plan.score(Validation((1, 1), (0, 0), (0, 0)))
+    assert plan.score(Validation((0.3, 0.9), (1.1, 0.3), (1.1, 0.2))) > plan.score(
+        Validation((1, 1), (0, 0), (0, 0))
+    )
 
 
 def test_the_papers_lengths_on_pacs():

@@ -52,7 +52,9 @@ def test_extreme_logits_give_finite_gradients():
     [("expected", [0.25, 0.75]), ("noise_free", [0.1, 0.9]), ("threshold", [0, 1])],
 )
 def test_inference_masks(rule, expected):
-    np.testing.assert_allclose(gumbel.infer(jnp.log(jnp.array([3, 1 / 3])), rule, 0.5, 1), expected, rtol=1e-6)
+    np.testing.assert_allclose(
+        gumbel.infer(jnp.log(jnp.array([3, 1 / 3])), rule, 0.5, 1), expected, rtol=1e-6
+    )
 
 
 def test_sampled_masks_average_to_the_keep_probability_and_ignore_the_batch():
@@ -73,14 +75,18 @@ def test_equation_3(target, drop, expected):
     learner = dataclasses.replace(MASK, target=target, freeze_generator=True).learner(task)
     state = learner.init(KEY, parents)
     state.params["mask0"] = {"kernel": jnp.zeros((8, 8)), "bias": jnp.full(8, float(drop))}
-    batch = Batch({"encoder@1": jnp.ones((1, 1, 8)), "generator0@1": jnp.ones((1, 1, 8))}, jnp.ones((1, 1), int))
+    batch = Batch(
+        {"encoder@1": jnp.ones((1, 1, 8)), "generator0@1": jnp.ones((1, 1, 8))}, jnp.ones((1, 1), int)
+    )
     assert learner.step(KEY, state, parents, batch)[1]["loss"] == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("freeze", [False, True])
 def test_only_the_generator_trains(data, workdir, freeze):
     base = dgjax.fit(MASK.base, data, workdir)
-    short, long = (dgjax.fit(dataclasses.replace(MASK, freeze_generator=freeze, steps=n), data, workdir) for n in (1, 6))
+    short, long = (
+        dgjax.fit(dataclasses.replace(MASK, freeze_generator=freeze, steps=n), data, workdir) for n in (1, 6)
+    )
     assert_identical({part: long.params[part] for part in base.params}, base.params)
     assert_identical(long.stats["encoder"], base.stats["encoder"])
     assert differ(short.params["mask0"], long.params["mask0"])
@@ -104,9 +110,14 @@ def test_the_frozen_encoder_sees_each_image_once(data, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("base", ["da_erm", "eoa", "global_mask"])
 def test_masks_follow_any_finished_model(data, workdir, base):
-    for follower in (dataclasses.replace(MASK, base=small(base)), GlobalMask(base=small(base), steps=2, batch_size=8)):
+    for follower in (
+        dataclasses.replace(MASK, base=small(base)),
+        GlobalMask(base=small(base), steps=2, batch_size=8),
+    ):
         model = dgjax.fit(follower, data, workdir)
-        plain, masked = (inference.embed(m, data.sources.train[0]) for m in (dgjax.fit(small(base), data, workdir), model))
+        plain, masked = (
+            inference.embed(m, data.sources.train[0]) for m in (dgjax.fit(small(base), data, workdir), model)
+        )
         np.testing.assert_allclose(masked.features, plain.features, atol=1e-6)
         assert (masked.mask <= plain.mask).all() and len(model.spec.masks) == 1 + (base == "global_mask")
 
@@ -120,7 +131,9 @@ def test_averaging_wraps_dispel_without_touching_its_base(data, workdir):
 def test_a_base_that_has_seen_other_domains_is_refused(folder, data, workdir):
     base = dgjax.fit(MASK.base, data, workdir)
     with pytest.raises(ConfigError, match="was trained with sources"):
-        dgjax.fit(dataclasses.replace(MASK, base=base), dgjax.load_data(folder, target="a", image_size=12), workdir)
+        dgjax.fit(
+            dataclasses.replace(MASK, base=base), dgjax.load_data(folder, target="a", image_size=12), workdir
+        )
 
 
 def test_permutation_importance_equals_shuffling_each_column():
@@ -133,7 +146,9 @@ def test_permutation_importance_equals_shuffling_each_column():
 
     expected = [loss(np.where(np.arange(4) == k, z[order], z)) - loss(z) for k in range(4)]
     model = Model(Spec(tuple("xyz"), ("a",), "tiny", 12), {"head": {"kernel": kernel}}, {})
-    np.testing.assert_allclose(permutation_importance(KEY, model, jnp.array(z), labels, {}), expected, atol=1e-5)
+    np.testing.assert_allclose(
+        permutation_importance(KEY, model, jnp.array(z), labels, {}), expected, atol=1e-5
+    )
 
 
 def test_least_important_features_go_first_and_ties_by_index():
@@ -141,5 +156,7 @@ def test_least_important_features_go_first_and_ties_by_index():
 
 
 def test_the_share_is_chosen_on_validation(data, workdir):
-    model = dgjax.fit(GlobalMask(base=MASK.base, steps=4, batch_size=16, shares=(0.99, 0.0, 0.98)), data, workdir)
+    model = dgjax.fit(
+        GlobalMask(base=MASK.base, steps=4, batch_size=16, shares=(0.99, 0.0, 0.98)), data, workdir
+    )
     assert model.params["mask0"]["keep"].all()

@@ -6,7 +6,20 @@ import pytest
 
 import dgjax
 from dgjax import algorithms
-from dgjax.algorithms import CORAL, DISPEL, ERM, IRM, LRDG, MIRO, SMA, SWAD, DomainSpecific, EoA, Fishr, MixStyle
+from dgjax.algorithms import (
+    CORAL,
+    DISPEL,
+    ERM,
+    IRM,
+    LRDG,
+    MIRO,
+    SMA,
+    SWAD,
+    DomainSpecific,
+    EoA,
+    Fishr,
+    MixStyle,
+)
 from dgjax.errors import ConfigError
 from tests.support import QUICK
 

@@ -24,7 +24,7 @@ from tests.support import QUICK, assert_identical, differ
 KEY = jax.random.key(0)
 TASK = Task(("x", "y", "z"), ("a", "b"), (50, 50), 12)
 RNG = np.random.default_rng(0)
-BATCH = Batch({"image": RNG.random((4, 2, 12, 12, 3), np.float32)}, RNG.integers(3, size=(4, 2)))
+BATCH = Batch({"image": jnp.array(RNG.random((4, 2, 12, 12, 3)))}, jnp.array(RNG.integers(3, size=(4, 2))))
 
 
 def states(algorithm, steps=1):
@@ -116,13 +116,17 @@ def test_erm_plus_plus_moves_only_the_head_at_first():
     assert_identical(start.params["encoder"], warm.params["encoder"])
     assert differ(start.params["head"], warm.params["head"]) and differ(start.stats, warm.stats)
     # A fresh Adam's first step has the length of its rate in every coordinate.
-    np.testing.assert_allclose(np.abs(after.params["head"]["bias"] - warm.params["head"]["bias"]), 0.03, rtol=1e-3)
+    np.testing.assert_allclose(
+        np.abs(after.params["head"]["bias"] - warm.params["head"]["bias"]), 0.03, rtol=1e-3
+    )
 
 
 def test_miro_starts_at_half_the_log_variance_for_each_level_and_moves_it_ten_times_as_fast():
     (start, after), (metrics,) = states(MIRO(**QUICK | dict(backbone="small", lr=1e-3)))
     assert metrics["penalty"] == pytest.approx(4 * 0.5 * math.log(0.1), abs=1e-4)
-    np.testing.assert_allclose(start.params["variances"]["stem"] - after.params["variances"]["stem"], 1e-2, rtol=1e-3)
+    np.testing.assert_allclose(
+        start.params["variances"]["stem"] - after.params["variances"]["stem"], 1e-2, rtol=1e-3
+    )
 
 
 def test_miro_has_five_levels_on_a_resnet():
@@ -152,9 +156,9 @@ def test_fishr_variances_are_those_of_per_example_gradients():
 
 def test_fishr_divides_its_average_by_a_constant_and_waits_for_the_anneal_step():
     _, (first, second) = states(Fishr(**QUICK | dict(lr=1e-12, ema=0.5, anneal_steps=1, penalty_weight=7)), 2)
-    assert second["penalty"] == pytest.approx(1.5**2 * first["penalty"], rel=1e-3)  # v, then v + v/2
+    assert second["penalty"] == pytest.approx(1.5**2 * float(first["penalty"]), rel=1e-3)  # v, then v + v/2
     assert first["loss"] == first["risk"]
-    assert second["loss"] == pytest.approx(second["risk"] + 7 * second["penalty"])
+    assert second["loss"] == pytest.approx(float(second["risk"] + 7 * second["penalty"]))
 
 
 def test_mixstyle_mixes_deviations_and_stops_their_gradients():
@@ -164,7 +168,9 @@ def test_mixstyle_mixes_deviations_and_stops_their_gradients():
         return mix_styles(maps, jnp.array([1, 0]), jnp.array(0.5))
 
     np.testing.assert_allclose(mixed(maps).ravel(), [3.5, 5.5, 7.5] * 2, rtol=1e-5)
-    np.testing.assert_allclose(jax.grad(lambda x: mixed(x).sum())(maps).ravel(), [2] * 3 + [2 / 3] * 3, rtol=1e-5)
+    np.testing.assert_allclose(
+        jax.grad(lambda x: mixed(x).sum())(maps).ravel(), [2] * 3 + [2 / 3] * 3, rtol=1e-5
+    )
 
 
 def test_mixstyle_partners_cross_domains():
@@ -187,7 +193,9 @@ def test_sagnet_advances_the_encoder_twice_and_each_head_once():
 def test_jigen_moves_tiles_and_leaves_the_remainder():
     image = jnp.arange(16.0).reshape(4, 4, 1) * jnp.array([1.0, 0, 0])
     shuffled = shuffle_tiles(image, jnp.array([8, 1, 2, 3, 4, 5, 6, 0, 7]), jnp.arange(9) == 8)
-    np.testing.assert_allclose(shuffled[..., 0], [[2.99, 1, 2, 3], [4, 5, 6, 7], [8, 0, 9, 11], [12, 13, 14, 15]], rtol=1e-6)
+    np.testing.assert_allclose(
+        shuffled[..., 0], [[2.99, 1, 2, 3], [4, 5, 6, 7], [8, 0, 9, 11], [12, 13, 14, 15]], rtol=1e-6
+    )
 
 
 def test_jigen_puzzles_are_far_apart():
@@ -198,7 +206,7 @@ def test_jigen_puzzles_are_far_apart():
 
 def test_jigen_survives_a_batch_with_no_ordered_image():
     _, (metrics,) = states(JiGen(**QUICK, beta=0, puzzles=60, ordered_only=True))
-    assert metrics["risk"] == 0 and metrics["loss"] == pytest.approx(0.7 * metrics["puzzle"])
+    assert metrics["risk"] == 0 and metrics["loss"] == pytest.approx(0.7 * float(metrics["puzzle"]))
 
 
 def test_prototypical_loss():
@@ -210,7 +218,11 @@ def test_prototypical_loss():
     ("schedule", "steps", "rates"),
     [
         ("steps", 12000, {0: 1, 8499: 1, 8500: 0.1, 10899: 0.1, 10900: 0.01}),
-        ("triangular", 178800, {0: 0.01, 148: 0.01, 149 * 100: 0.505, 149 * 200: 1, 149 * 400: 0.01, 149000: 1}),
+        (
+            "triangular",
+            178800,
+            {0: 0.01, 148: 0.01, 149 * 100: 0.505, 149 * 200: 1, 149 * 400: 0.01, 149000: 1},
+        ),
         ("cosine", 100, {0: 1, 50: 0.5}),
     ],
 )

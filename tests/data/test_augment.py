@@ -13,7 +13,9 @@ from scipy import stats
 from dgjax.data import augment
 
 RNG = np.random.default_rng(0)
-PICTURE = Image.fromarray(RNG.integers(0, 256, (6, 8, 3), np.uint8)).resize((40, 30), Image.Resampling.BICUBIC)
+PICTURE = Image.fromarray(RNG.integers(0, 256, (6, 8, 3), np.uint8)).resize(
+    (40, 30), Image.Resampling.BICUBIC
+)
 PLANES = np.moveaxis(np.asarray(PICTURE), -1, 0) / 255
 KEYS = jax.random.split(jax.random.key(0), 4000)
 
@@ -34,7 +36,10 @@ def turned(picture, turn):
 
 
 def test_colour_jitter_is_pillows_in_every_order():
-    factors, enhancers = (1.3, 0.7, 1.25), (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)
+    factors, enhancers = (
+        (1.3, 0.7, 1.25),
+        (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color),
+    )
     adjust = jax.jit(augment.adjust_colours)
     for order in itertools.permutations(range(4)):
         theirs = PICTURE
@@ -66,7 +71,9 @@ def test_a_panorama_falls_back_to_its_centre():
 
 def augmented(name):
     def one(key):
-        return augment.augment(key, np.asarray(PICTURE), jnp.array([30, 40, 4 / 3]), 8, augment.AUGMENTATIONS[name])
+        return augment.augment(
+            key, np.asarray(PICTURE), jnp.array([30, 40, 4 / 3]), 8, augment.AUGMENTATIONS[name]
+        )
 
     return np.asarray(jax.jit(jax.vmap(one))(KEYS))
 
@@ -80,7 +87,9 @@ def test_distribution_matches_torchvision():
     transforms = pytest.importorskip("torchvision.transforms", reason="compares with torchvision")
     pytest.importorskip("torch").manual_seed(0)
     crop, jitter = transforms.RandomResizedCrop(8, (0.7, 1)), transforms.ColorJitter(0.3, 0.3, 0.3, 0.3)
-    recipe = transforms.Compose([crop, transforms.RandomHorizontalFlip(), jitter, transforms.RandomGrayscale()])
+    recipe = transforms.Compose(
+        [crop, transforms.RandomHorizontalFlip(), jitter, transforms.RandomGrayscale()]
+    )
     ours, theirs = augmented("domainbed"), np.stack([recipe(PICTURE) for _ in KEYS]) / 255
     for moment in (np.mean, np.std):  # of each pixel's each channel
         np.testing.assert_allclose(moment(ours, 0), moment(theirs, 0), atol=0.025)

@@ -17,7 +17,9 @@ def batches(data, groups=((0,), (1,), (2,)), read=None, **options):
 def test_batch_n_depends_on_the_seed_and_n_alone(data, replacement):
     streamed = list(prefetch(batches(data, steps=6, replacement=replacement)))
     assert_identical(batches(data, replacement=replacement)[5], streamed[5])
-    assert differ(streamed[4], streamed[5]) and differ(batches(data, seed=1, replacement=replacement)[5], streamed[5])
+    assert differ(streamed[4], streamed[5]) and differ(
+        batches(data, seed=1, replacement=replacement)[5], streamed[5]
+    )
 
 
 def test_each_column_holds_one_domain_with_its_labels(data):
@@ -25,7 +27,9 @@ def test_each_column_holds_one_domain_with_its_labels(data):
     assert batch["image"].dtype == np.uint8 and (batch["domain"] == [0, 1, 2]).all()
     for (row, domain), label in np.ndenumerate(batch["label"]):
         images = data.sources.train[domain]
-        known = {pixels.plain(images, i, 12, "squash").tobytes(): images.labels[i] for i in range(len(images))}
+        known = {
+            pixels.plain(images, i, 12, "squash").tobytes(): images.labels[i] for i in range(len(images))
+        }
         assert known[batch["image"][row, domain].tobytes()] == label
 
 

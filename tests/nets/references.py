@@ -22,6 +22,9 @@ IMAGES = {
     "resnet50": noise("images", (3, 75, 75, 3)),
     # Maps of 2 × 7 reach the adaptive pooling, which has to stretch one side and shrink the other.
     "alexnet": noise("images", (2, 100, 260, 3)),
+    # Neither size is that of the stored position embeddings.
+    "dinov2_small": noise("images", (2, 70, 70, 3)),
+    "vit_b16": noise("images", (2, 48, 48, 3)),
     "unet": noise("images", (3, 22, 20, 3)),
 }
 
@@ -53,6 +56,7 @@ def record():
     import timm
     import torch
     import torchvision
+    import transformers
 
     from benchmarks.torch_unet import UNet
 
@@ -67,6 +71,11 @@ def record():
     for name in ("resnet18", "resnet50"):
         model = timm.create_model(f"{name}.a1_in1k", pretrained=True, num_classes=0)
         found[f"{name}.a1_in1k"] = model.eval()(x[name])
+
+    dinov2 = transformers.Dinov2Model.from_pretrained("facebook/dinov2-small")
+    found["dinov2_small"] = dinov2(x["dinov2_small"]).last_hidden_state[:, 0]
+    vit = transformers.ViTModel.from_pretrained("google/vit-base-patch16-224", add_pooling_layer=False)
+    found["vit_b16"] = vit(x["vit_b16"], interpolate_pos_encoding=True).last_hidden_state[:, 0]
 
     resnet = with_formula_weights("resnet18", torchvision.models.resnet18()).eval()
     resnet.fc = torch.nn.Identity()

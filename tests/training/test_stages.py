@@ -3,13 +3,12 @@ import json
 import shutil
 
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import dgjax
 from dgjax.algorithms import DISPEL, ERM
 from dgjax.errors import StorageError, TrainingError, WeightsError
-from dgjax.training.graph import stage_of, task_of
+from dgjax.training.graph import stage_of
 from tests.support import QUICK, assert_identical, differ, python, write_folder
 
 BASE = ERM(**QUICK | dict(augmentation="domainbed"))
@@ -54,19 +53,33 @@ def test_tau_retrains_no_base_but_the_bases_rate_does(data, finished, tmp_path):
 
 def test_keys_follow_what_decides_the_weights(folder, data, tmp_path, monkeypatch):
     def key(algorithm=MASK, **options):
-        return stage_of(algorithm, dgjax.load_data(folder, **dict(target="d", image_size=12) | options), "x").key
+        return stage_of(
+            algorithm, dgjax.load_data(folder, **dict(target="d", image_size=12) | options), "x"
+        ).key
 
-    keys = [key(), key(seed=1), key(image_size=16), key(resize="crop"), key(protocol="deepdg"), key(sources="a,b")]
+    keys = [
+        key(),
+        key(seed=1),
+        key(image_size=16),
+        key(resize="crop"),
+        key(protocol="deepdg"),
+        key(sources="a,b"),
+    ]
     monkeypatch.setattr(ERM, "revision", 99)
     assert len({*keys, key()}) == 7
     for name, content in dict(here=b"1", there=b"1", other=b"2").items():
         (tmp_path / name).write_bytes(content)
-    here, there, other = (key(dataclasses.replace(MASK, base=ERM(**QUICK, weights=tmp_path / n))) for n in ("here", "there", "other"))
+    here, there, other = (
+        key(dataclasses.replace(MASK, base=ERM(**QUICK, weights=tmp_path / n)))
+        for n in ("here", "there", "other")
+    )
     assert here == there != other
 
 
 def test_frozen_weights_and_statistics_survive_weight_decay(data, tmp_path):
-    settings = QUICK | dict(backbone="small", frozen_blocks=2, batch_norm="train", weight_decay=0.5, selection="last")
+    settings = QUICK | dict(
+        backbone="small", frozen_blocks=2, batch_norm="train", weight_decay=0.5, selection="last"
+    )
     algorithm = ERM(**settings | dict(steps=3))
     short, long = (dgjax.fit(each, data, tmp_path) for each in (ERM(**settings | dict(steps=1)), algorithm))
     blocks = dgjax.nets.backbones.get_backbone("small").blocks
@@ -89,7 +102,9 @@ def test_the_earliest_best_step_is_kept_and_not_the_last(data, tmp_path):
             return state._replace(params=state.params | {"head": head}), metrics
 
     model = dgjax.fit(Spoiled(**QUICK | dict(steps=60)), data, tmp_path)
-    rows = [json.loads(line) for line in next(tmp_path.glob("stages/*/metrics.jsonl")).read_text().splitlines()]
+    rows = [
+        json.loads(line) for line in next(tmp_path.glob("stages/*/metrics.jsonl")).read_text().splitlines()
+    ]
     curve = {row["step"]: row["validation/accuracy"] for row in rows if "validation/accuracy" in row}
     assert list(curve) == [10, 20, 30, 40, 50, 60] and curve[60] < curve[40] == curve[50]
     assert model.card["selected_step"] == max(curve, key=curve.get)
@@ -101,9 +116,12 @@ def test_a_saved_model_predicts_the_same_in_a_fresh_process_without_its_run(fold
     model = dgjax.fit(MASK, data, workdir)
     dgjax.save(model, tmp_path / "model")
     shutil.rmtree(workdir)
-    script = "import dgjax, json, sys, tests.support; print(json.dumps(dgjax.predict(dgjax.load(sys.argv[1]), sys.argv[2])))"
+    script = "import dgjax, json, sys, tests.support; model = dgjax.load(sys.argv[1])"
+    script += "; print(json.dumps(dgjax.predict(model, sys.argv[2])))"
     guard = "; assert not any(name.startswith('dgjax.algorithms') for name in sys.modules)"
-    fresh = python("-c", script + guard, tmp_path / "model", folder / "d", DGJAX_CACHE=str(tmp_path / "empty"))
+    fresh = python(
+        "-c", script + guard, tmp_path / "model", folder / "d", DGJAX_CACHE=str(tmp_path / "empty")
+    )
     assert fresh.returncode == 0, fresh.stderr
     assert json.loads(fresh.stdout) == dgjax.predict(model, folder / "d")
 
@@ -123,7 +141,9 @@ def test_divergence_names_its_step_and_keeps_earlier_checkpoints(data, tmp_path)
 
 def test_a_childs_missing_weights_show_before_its_base_trains(folder, tmp_path):
     data = dgjax.load_data(folder, target="d", image_size=32)
-    unreachable = dataclasses.replace(MASK, generator="resnet18", generator_weights="http://127.0.0.1:9/w.safetensors")
+    unreachable = dataclasses.replace(
+        MASK, generator="resnet18", generator_weights="http://127.0.0.1:9/w.safetensors"
+    )
     with pytest.raises(WeightsError):
         dgjax.fit(unreachable, data, tmp_path)
     assert not any(tmp_path.iterdir())
@@ -137,7 +157,7 @@ def test_tensorboard_events_hold_the_logged_values(data, finished):
     while content:
         length = int.from_bytes(content[:8], "little")
         event, content = Event.FromString(content[12 : 12 + length]), content[16 + length :]
-        losses |= {event.step: value.simple_value for value in event.summary.value if value.tag == "loss"}
+        losses.update((event.step, each.simple_value) for each in event.summary.value if each.tag == "loss")
     rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     assert losses == pytest.approx({row["step"]: row["loss"] for row in rows if "loss" in row})
     assert list(losses) == [1, 10, 20]
@@ -160,7 +180,9 @@ def test_saving_loses_nothing_and_loading_trusts_nothing(data, finished, tmp_pat
 
 def test_a_long_run_on_a_cpu_says_so_first(data, tmp_path, monkeypatch):
     warnings = []
-    monkeypatch.setattr("dgjax.training.stages.log.warning", lambda text, *values: warnings.append(text % values))
+    monkeypatch.setattr(
+        "dgjax.training.stages.log.warning", lambda text, *values: warnings.append(text % values)
+    )
     monkeypatch.setattr("dgjax.training.forecast._forward_seconds", lambda network, size: 0.01)
     monkeypatch.setattr("dgjax.training.stages._train", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):

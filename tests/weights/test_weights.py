@@ -49,16 +49,24 @@ def server(file):
         server.shutdown()
 
 
-@pytest.mark.parametrize("name", ["resnet18", "resnet50"])
-def test_pretrained_features_agree_with_timm(name):
+@pytest.mark.parametrize(
+    "name, source, reference",
+    [
+        ("resnet18", "timm/resnet18.a1_in1k", "resnet18.a1_in1k"),
+        ("resnet50", "timm/resnet50.a1_in1k", "resnet50.a1_in1k"),
+        ("dinov2_small", "facebook/dinov2-small", "dinov2_small"),
+        ("vit_b16", "google/vit-base-patch16-224", "vit_b16"),
+    ],
+)
+def test_pretrained_features_agree_with_timm_and_transformers(name, source, reference):
     try:
-        params, stats = load_weights(name, f"timm/{name}.a1_in1k")
+        params, stats = load_weights(name, source)
     except WeightsError as error:
         if "Cannot get" not in str(error):
             raise
         pytest.skip(f"the model hub is unreachable: {error}")
     features, _ = jax.jit(get_backbone(name).apply)(params, stats, IMAGES[name])
-    assert_close(features, recorded(f"{name}.a1_in1k"))
+    assert_close(features, recorded(reference))
 
 
 def test_a_file_is_known_by_its_content(file, tensors, cache, tmp_path):
