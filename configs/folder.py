@@ -3,6 +3,7 @@
     dgjax --config=configs/folder.py:cpu --config.data.root=DIR --config.data.target=DOMAIN
 
 After the colon: cpu, algorithm=NAME, base=NAME, backbone=NAME. With no target, it trains on everything.
+With no algorithm, it runs the recommended recipe: a linear probe on a frozen DINOv2.
 """
 
 from ml_collections import ConfigDict
@@ -11,7 +12,8 @@ from dgjax import presets
 
 
 def get_config(text: str = "") -> ConfigDict:
-    choice = presets.choose(text, algorithm="sma", backbone="resnet50")
-    if choice.cpu:
-        return presets.on_cpu(choice, {})
-    return presets.assemble(choice, {"image_size": 224}, {}, {})
+    choice = presets.choose(text, algorithm="probe", backbone="resnet50", frozen_backbone="dinov2_small")
+    config = presets.on_cpu(choice, {}) if choice.cpu else presets.assemble(choice, {}, {}, {})
+    if not choice.cpu or {choice.algorithm, choice.base} & set(presets.FROZEN):
+        config.data.image_size = 224  # a frozen backbone sees each image once, so a CPU can afford it
+    return config

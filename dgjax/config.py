@@ -49,7 +49,7 @@ class Config:
 
 def load_config(choice: str, overrides: Mapping[str, Any] | None = None) -> Config:
     """`choice` is `FILE.py[:TEXT]`. `overrides` maps dotted names, such as `data.root`, to values."""
-    fields = {"seed": 0, "notice": "", "data": {}} | _read(choice)
+    fields: dict[str, Any] = {"seed": 0, "notice": "", "data": {}} | _read(choice)
     for name, value in (overrides or {}).items():
         _assign(fields, name, value)
     for name in fields.keys() - (known := ["seed", "data", "algorithm", "notice"]):
@@ -179,7 +179,7 @@ def _merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any
 
 
 def _setting(flag: str, value: Any, kind: Any) -> Any:
-    """A group of settings is an inner algorithm, and a path where a model can go is a saved model."""
+    """A group of settings, or its name, is an inner algorithm. A path where a model can go is a saved model."""
     from dgjax.algorithms.interface import Algorithm
     from dgjax.model import Model
     from dgjax.saving import load
@@ -190,6 +190,8 @@ def _setting(flag: str, value: Any, kind: Any) -> Any:
         return (
             build(value, inner, flag) if hasattr(inner, "name") else build({"name": "erm"} | value, flag=flag)
         )
+    if inner and isinstance(value, str) and value == getattr(inner, "name", None):
+        return inner()
     if Model in choices and isinstance(value, str):
         return load(value)
     if tuple[Model, ...] in choices and isinstance(value, str | list):

@@ -66,7 +66,7 @@ def on_any_host(flags: Any) -> np.ndarray:
     """The elementwise "or" over hosts, so that all take the same branch. It waits for them all."""
     if jax.process_count() == 1:
         return np.asarray(flags, bool)
-    return np.asarray(multihost_utils.process_allgather(np.asarray(flags, bool))).any(0)
+    return np.asarray(multihost_utils.process_allgather(np.asarray(flags, bool)).any(0))
 
 
 def on_cpu() -> bool:

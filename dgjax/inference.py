@@ -15,7 +15,6 @@ from dgjax.data.batches import Reader, evaluation_batches, prefetch
 from dgjax.data.names import spellings
 from dgjax.errors import ConfigError
 from dgjax.model import Inputs, Model, Outputs
-from dgjax.nets import ops
 
 Forward = Callable[[Model, Inputs], Any]
 CALIBRATION_BINS = 15
@@ -48,7 +47,7 @@ def compiled(forward: Forward) -> Callable[..., Any]:
         return forward(model, inputs)
 
     devices.keep_compilations()
-    return ops.jit(run, out_shardings=devices.replicated())
+    return jax.jit(run, out_shardings=devices.replicated())
 
 
 def stream(
@@ -85,7 +84,7 @@ def context_of(model: Model, images: Images) -> np.ndarray:
     return gather(Model.context, model, images).mean(0)
 
 
-def conditioning(model: Model, domain: str | None, context: np.ndarray | None) -> dict[str, np.ndarray]:
+def conditioning(model: Model, domain: str | None, context: np.ndarray | None) -> dict[str, Any]:
     """The inputs beside the image that the model needs, if any. A source brings its own context."""
     if model.spec.context is None:
         if context is not None:

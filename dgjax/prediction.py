@@ -92,7 +92,8 @@ def _decoded(model: Model, paths: Paths, on_error: OnError | None) -> Iterator[t
 
 
 def _files(paths: Paths, on_error: OnError | None) -> Iterator[str]:
-    for path in map(os.fspath, [paths] if isinstance(paths, str | os.PathLike) else paths):
+    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        path = os.fspath(given)
         try:
             files = iter(find_images([path]))
             if (first := next(files, None)) is None:

@@ -13,8 +13,8 @@ from dgjax import algorithms
 from dgjax.errors import ConfigError, unknown
 
 Settings = dict[str, Any]
-WRAPPERS = ("swad", "sma", "eoa")
-WITH_A_BASE = ("dispel", "global_mask", *WRAPPERS)
+WITH_A_BASE = ("dispel", "global_mask", "refit", "swad", "sma", "eoa")
+FROZEN = ("probe",)  # these fine-tune nothing, so of the shared settings they take only the weights
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,15 @@ class Choice:
     cpu: bool
 
 
-def choose(text: str, *, algorithm: str, backbone: str, cpu_backbone: str = "resnet18") -> Choice:
+def choose(
+    text: str,
+    *,
+    algorithm: str,
+    backbone: str,
+    cpu_backbone: str = "resnet18",
+    frozen_backbone: str | None = None,
+) -> Choice:
+    """The keywords are the config's defaults. `frozen_backbone` is for a method that fine-tunes nothing."""
     given: dict[str, str] = {}
     for word in filter(None, map(str.strip, text.split(","))):
         name, _, value = word.partition("=")
@@ -41,7 +49,10 @@ def choose(text: str, *, algorithm: str, backbone: str, cpu_backbone: str = "res
             raise ConfigError(unknown("algorithm", name, algorithms.names()))
     if "base" in given and algorithm not in WITH_A_BASE:
         raise ConfigError(f"{algorithm} takes no base. These do: {', '.join(WITH_A_BASE)}.")
-    return Choice(algorithm, base, given.get("backbone", cpu_backbone if cpu else backbone), cpu)
+    default = cpu_backbone if cpu else backbone
+    if frozen_backbone and (algorithm in FROZEN or base in FROZEN):
+        default = frozen_backbone
+    return Choice(algorithm, base, given.get("backbone", default), cpu)
 
 
 def assemble(choice: Choice, data: Settings, shared: Settings, methods: Mapping[str, Settings]) -> ConfigDict:
@@ -51,7 +62,8 @@ def assemble(choice: Choice, data: Settings, shared: Settings, methods: Mapping[
         own = {"name": name, **methods.get(name, {})}
         if name in WITH_A_BASE:
             return own | {"base": settings(base, "erm")}
-        return {"backbone": choice.backbone} | shared | own
+        given = shared if name not in FROZEN else {k: v for k, v in shared.items() if k == "weights"}
+        return {"backbone": choice.backbone} | given | own
 
     data = {"root": None, "target": None} | data
     return ConfigDict({"seed": 0, "data": data, "algorithm": settings(choice.algorithm, choice.base)})
@@ -67,14 +79,14 @@ def cpu_weights(backbone: str) -> str:
 def on_cpu(choice: Choice, data: Settings) -> ConfigDict:
     """ResNet-18 at 112 pixels for a few hundred steps: minutes on a laptop."""
     start = {"backbone": choice.backbone, "weights": cpu_weights(choice.backbone)}
-    shared = start | dict(
+    shared: Settings = start | dict(
         steps=300, batch_size=16, eval_every=100, augmentation="domainbed", batch_norm="frozen"
     )
     shared |= dict(
         optimizer="adam", lr=4e-4, head_rate=20.0, weight_decay=0.0, schedule="cosine", warmup_steps=20
     )
     generator = dict(generator="resnet18", generator_weights=cpu_weights("resnet18"), freeze_generator=True)
-    methods = short_run(shared["steps"]) | {
+    methods: Settings = short_run(shared["steps"]) | {
         "dispel": generator | cached_dispel(1000),
         "lrdg": dict(
             width=8, depth=2, residual=True, specific=shared | dict(steps=60, eval_every=60, warmup_steps=5)

@@ -65,14 +65,14 @@ def digest(value: Any) -> str:
 
 def write_bytes(path: PathLike, content: bytes) -> None:
     """Replaces a file in one move: by a rename on a disk, by a single upload in a bucket."""
-    path = resolve(path)
+    file = resolve(path)
     try:
-        if is_remote(path):
-            path.write_bytes(content)
+        if is_remote(file):
+            file.write_bytes(content)
         else:
-            _write_and_rename(pathlib.Path(path), content)
+            _write_and_rename(pathlib.Path(file), content)
     except Exception as error:
-        raise cannot_write(path, error) from error
+        raise cannot_write(file, error) from error
 
 
 def _write_and_rename(path: pathlib.Path, content: bytes) -> None:

@@ -1,17 +1,37 @@
 """Keeps the tests off the user's cache and away from every cloud service."""
 
 import os
+import signal
+import subprocess
+import sys
 import tempfile
 
 import pytest
 
 os.environ.update(NO_GCE_CHECK="true", TPU_SKIP_MDS_QUERY="1", HF_HUB_DISABLE_TELEMETRY="1", MPLBACKEND="Agg")
-# Tiny networks spend their time in the compiler, so it optimises less. Worker processes inherit this.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Test workers fill the cores already, and idle BLAS and OpenMP threads spin.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+# Tiny networks spend their time in the compiler, so it optimises less. Worker processes inherit this.
+QUICK_COMPILER = "--xla_backend_optimization_level=0"
+QUICKER_COMPILER = (
+    f"{QUICK_COMPILER} --xla_cpu_use_fusion_emitters=false --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1"
+)
+
+
+def _xla_accepts(flags):
+    """XLA aborts on a flag that it does not know, and its flags change between releases."""
+    command = [sys.executable, "-c", "import jax; jax.jit(jax.numpy.cos)(1.0)"]
+    return subprocess.run(command, env=os.environ | {"XLA_FLAGS": flags}, capture_output=True).returncode == 0
+
+
+if "XLA_FLAGS" not in os.environ:
+    os.environ["XLA_FLAGS"] = QUICKER_COMPILER if _xla_accepts(QUICKER_COMPILER) else QUICK_COMPILER
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     if not hasattr(config, "workerinput"):  # xdist's workers share their parent's folder
         cache = tempfile.TemporaryDirectory(prefix="dgjax-tests-")
         config.add_cleanup(cache.cleanup)

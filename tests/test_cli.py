@@ -24,6 +24,8 @@ def train(folder, tmp_path_factory):
         "--config.algorithm.steps=4",
         "--config.algorithm.base.steps",
         "30",
+        "--config.algorithm.base.lr=0.05",
+        "--config.algorithm.base.augmentation=none",
         "--config.algorithm.generator=tiny",
     ]
     return [

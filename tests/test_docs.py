@@ -1,9 +1,11 @@
+import csv
 import json
 import re
+import shutil
 
 from dgjax import algorithms
 from dgjax.main import main
-from tests.support import ROOT
+from tests.support import ROOT, write_folder
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -33,3 +35,26 @@ def test_links_between_pages_lead_somewhere():
         (page, link) for page in PAGES for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     ]
     assert links and [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_guide_goes_from_a_folder_to_a_deployed_model(tmp_path, capsys, monkeypatch):
+    """Its commands as written, but with a tiny network, a few steps and one seed."""
+    monkeypatch.chdir(tmp_path)
+    write_folder(tmp_path / "images", domains="ab")
+    shutil.copytree(tmp_path / "images/a/bars", tmp_path / "new_images")
+    blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "docs" / "your_data.md").read_text(), re.DOTALL)
+    short = ["--config.data.image_size=12", "--config.algorithm.steps=30", "--config.algorithm.lr=0.05"]
+    short += ["--config.algorithm.augmentation=none", "--config.algorithm.batch_size=8", "--config.seed=0"]
+    printed, model = {}, ""
+    for command in "".join(blocks).splitlines():
+        words = (
+            command.replace("folder.py:cpu", "folder.py:cpu,backbone=tiny").replace("MODEL", model).split()
+        )
+        assert main(words[1:] + short * ("--config=" in command)) == 0, command
+        printed[words[1]] = text = capsys.readouterr().out
+        model = found[1] if (found := re.search(r"^Model .*: (.*)$", text, re.MULTILINE)) else model
+    assert all(name in (tmp_path / "report.html").read_text() for name in ("probe", "erm", "swad"))
+    assert json.loads((tmp_path / "model.jax.json").read_text())["card"]["sources"] == ["a", "b"]
+    rows = list(csv.DictReader(printed["predict"].splitlines()))
+    assert [row["label"] for row in rows] == ["bars"] * 10
+    assert (tmp_path / "sheet.png").exists()

@@ -67,12 +67,10 @@ def with_dgjax(job: Job) -> Work:
     import jax.numpy as jnp
     import optax
 
-    from dgjax.nets import ops
-
     forward, params, stats = _jax_network(job)
     images, labels = jax.device_put(job.data())
     if not job.train:
-        infer = ops.jit(lambda *args: forward(*args)[0])
+        infer = jax.jit(lambda *args: forward(*args)[0])
         return lambda: infer(params, stats, images).block_until_ready()
 
     def loss(params: Any, stats: Any, x: jax.Array, labels: jax.Array) -> tuple[jax.Array, Any]:
@@ -86,7 +84,7 @@ def with_dgjax(job: Job) -> Work:
         return [optax.apply_updates(params, updates), stats, moments]
 
     adam = optax.adam(RATE)
-    step, state = ops.jit(update, donate_argnums=(0, 1, 2)), [params, stats, jax.jit(adam.init)(params)]
+    step, state = jax.jit(update, donate_argnums=(0, 1, 2)), [params, stats, jax.jit(adam.init)(params)]
 
     def work() -> None:
         state[:] = jax.block_until_ready(step(*state, images, labels))

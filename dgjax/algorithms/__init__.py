@@ -11,8 +11,10 @@ if TYPE_CHECKING:
 # Algorithm NAME is the class below in the file NAME.py.
 CLASSES = {
     "erm": "ERM",
+    "probe": "Probe",
     "dispel": "DISPEL",
     "global_mask": "GlobalMask",
+    "refit": "Refit",
     "lrdg": "LRDG",
     "irm": "IRM",
     "group_dro": "GroupDRO",

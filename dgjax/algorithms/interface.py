@@ -180,9 +180,11 @@ class Algorithm:
         return {}
 
 
-@functools.cache
+_hints: Callable[..., dict[str, Any]] = functools.cache(typing.get_type_hints)
+
+
 def setting_types(cls: type[Algorithm]) -> dict[str, Any]:
-    hints = typing.get_type_hints(cls, include_extras=True)
+    hints = _hints(cls, include_extras=True)
     return {setting.name: hints[setting.name] for setting in dataclasses.fields(cls)}
 
 

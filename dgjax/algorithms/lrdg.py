@@ -68,7 +68,7 @@ class LRDG(LRDGStage):
             else _embed(net, batch.with_images(mapped))
         )
         specific = [now.parents[_role(source)] for source in net.model.spec.sources]
-        terms = {
+        terms: dict[str, Any] = {
             "classification": risks(net.classify(z), batch.labels).sum(),
             "uncertainty": sum(self._uncertainty(f, mapped[:, i]) for i, f in enumerate(specific)),
             "reconstruction": len(specific) * self._distance(merge(mapped), merge(x), now.parents),
@@ -83,14 +83,15 @@ class LRDG(LRDGStage):
 
     def _uncertainty(self, specific: Model, mapped: Array) -> Array:
         """F_i's weights are frozen and it runs as at inference, but gradients pass through it into M."""
-        weights = specific.params["encoder"], specific.stats.get("encoder", {})
-        z, _ = get_backbone(self.backbone).apply(*weights, mapped, remat=self.remat)
+        params, stats = specific.params["encoder"], specific.stats.get("encoder", {})
+        z, _ = get_backbone(self.backbone).apply(params, stats, mapped, remat=self.remat)
         return UNCERTAINTIES[self.uncertainty](specific.classify(z))
 
     def _distance(self, mapped: Array, x: Array, parents: Parents) -> Array:
         if self.reconstruction == "perceptual":
             # The paper names no network. These are the maps of the pretrained backbone's first two blocks.
-            early = functools.partial(get_backbone(self.backbone).apply, *parents["weights"], stop=2)
+            params, stats = parents["weights"]
+            early = functools.partial(get_backbone(self.backbone).apply, params, stats, stop=2)
             mapped, x = early(mapped)[0], early(x)[0]
         error = mapped.astype(jnp.float32) - x
         return jnp.mean(jnp.abs(error) if self.reconstruction == "l1" else error**2)

@@ -39,12 +39,12 @@ class MIRO(Supervised):
     eval_every: Count = 200
 
     def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
-        backbone, origin = get_backbone(self.backbone), now.parents.get("weights") or now.memory
+        backbone, (params, stats) = get_backbone(self.backbone), now.parents.get("weights") or now.memory
         f = f0 = normalise(self.backbone, merge(batch.images))
         penalty = jnp.zeros(())
         for level, block in enumerate(backbone.blocks[:-1]):
             f, net = net.blocks(f, level, level + 1)
-            f0, _ = backbone.apply(*origin, f0, start=level, stop=level + 1)
+            f0, _ = backbone.apply(params, stats, f0, start=level, stop=level + 1)
             v = jax.nn.softplus(net.params["variances"][block]) + FLOOR
             penalty += jnp.mean((f.astype(jnp.float32) - f0) ** 2 / v + jnp.log(v)) / 2
         z, net = net.blocks(f, len(backbone.blocks) - 1)

@@ -11,6 +11,7 @@ from jax import Array
 from dgjax.algorithms.gradient import Gradient, Moment, initial_backbone, pretrained
 from dgjax.algorithms.interface import Batch, Metrics, Parents, Plan, State, Task, Weights
 from dgjax.algorithms.network import Network
+from dgjax.algorithms.probe import Probe
 from dgjax.algorithms.search import LogUniform, OneOf
 from dgjax.model import Model, Spec, Tree
 from dgjax.nets import heads
@@ -32,6 +33,7 @@ class Supervised(Gradient):
     frozen_blocks: Whole = 0  # leading blocks of the backbone that keep their weights and statistics
     dropout: Fraction = 0.0
     head_bias: bool = True
+    head: Probe | None = None  # trained first, on this backbone and its weights, as the head to start from
     head_rate: Positive = 1.0  # the head starts at random, so a short run gains from a multiple of lr
 
     def extra_params(self, key: Array, task: Task) -> Tree:
@@ -41,6 +43,7 @@ class Supervised(Gradient):
     def check(self, task: Task) -> None:
         super().check(task)
         self.check_backbone(task, self.backbone)
+        self.require(self.head is None or self.head_bias, "needs head_bias=true to start from a probe's head")
         blocks = get_backbone(self.backbone).blocks
         self.require(
             self.frozen_blocks <= len(blocks),
@@ -48,7 +51,13 @@ class Supervised(Gradient):
         )
 
     def parents(self, task: Task) -> Mapping[str, Any]:
-        return pretrained("weights", self.backbone, self.weights)
+        weights = pretrained("weights", self.backbone, self.weights)
+        if self.head is None:
+            return weights
+        return {
+            **weights,
+            "head": dataclasses.replace(self.head, backbone=self.backbone, weights=self.weights),
+        }
 
     def spec(self, task: Task) -> Spec:
         return Spec(task.classes, task.sources, self.backbone, task.image_size, task.resize)
@@ -62,6 +71,11 @@ class Supervised(Gradient):
         encoder_key, head_key, extra_key = jax.random.split(key, 3)
         encoder = initial_backbone(encoder_key, self.backbone, task, parents.get("weights"))
         head = heads.init_dense(head_key, self.spec(task).width, len(task.classes), bias=self.head_bias)
+        if probe := parents.get("head"):
+            encoder, head = (
+                Weights(probe.params["encoder"], probe.stats.get("encoder", {})),
+                probe.params["head"],
+            )
         params = {"encoder": encoder.params, "head": head} | self.extra_params(extra_key, task)
         return Weights(params, {"encoder": encoder.stats})
 

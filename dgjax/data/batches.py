@@ -78,7 +78,7 @@ def training_batches(
     samplers = [draws(int(s[-1]), batch_size, [seed, i], replacement) for i, s in enumerate(starts)]
 
     def example(group: int, position: int) -> Example:
-        member = np.searchsorted(starts[group], position, side="right") - 1
+        member = int(np.searchsorted(starts[group], position, side="right")) - 1
         domain, index = groups[group][member], int(position - starts[group][member])
         facts = {"label": domains[domain].labels[index], "domain": domain}
         return read(domains[domain], index) | {name: np.array(fact, np.int32) for name, fact in facts.items()}

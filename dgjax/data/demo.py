@@ -34,7 +34,8 @@ def _neon(ink: np.ndarray, rng: Rng) -> np.ndarray:
 
 def _poster(ink: np.ndarray, rng: Rng) -> np.ndarray:
     """Bold, pale letters on a gradient between two colours."""
-    paper = np.linspace(*rng.uniform(0, 0.55, (2, 3)), SIDE)[:, None]
+    top, bottom = rng.uniform(0, 0.55, (2, 3))
+    paper = np.linspace(top, bottom, SIDE)[:, None]
     return _paint(np.clip(1.8 * ink, 0, 1), rng.uniform(0.75, 1, 3), paper)
 
 

@@ -29,7 +29,8 @@ def read_parquet(files: Sequence[str]) -> Listing:
 
 
 def _unpack(files: Sequence[str], folder: pathlib.Path) -> None:
-    rows, problems = [], []
+    rows: list[Any] = []
+    problems = []
     for file, file_domain in zip(files, _domains_by_name(files), strict=True):
         budget, file_part = Budget(file, folder), _part_by_name(file)
         for number, example in enumerate(_examples(file)):

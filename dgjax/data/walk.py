@@ -110,7 +110,8 @@ def _entries(path: str, problems: list[Problem]) -> tuple[list[str], list[str], 
         raise DataError(
             f"Cannot list {path}: {error.strerror}. Make it readable, or move it away."
         ) from error
-    folders, images, others = [], [], []
+    folders, images = [], []
+    others: list[str] = []
     for entry in entries:
         named_as_image = entry.name.lower().endswith(IMAGE_SUFFIXES)
         if entry.is_symlink() and not os.path.exists(entry):

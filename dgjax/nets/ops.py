@@ -1,4 +1,4 @@
-"""Convolution, pooling and `jit`: the only operations whose implementation depends on the platform.
+"""Convolution and pooling: the only operations whose implementation depends on the platform.
 
 One CPU in float32 gets the special cases of `cpu.py`. Everything else gets XLA's own operations: they are
 the fast ones on an accelerator, and the only ones that XLA can split across devices.
@@ -6,8 +6,6 @@ the fast ones on an accelerator, and the only ones that XLA can split across dev
 
 import contextlib
 import math
-from collections.abc import Callable
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -55,8 +53,3 @@ def max_pool(x: jax.Array, size: int, stride: int, padding: int) -> jax.Array:
     if _special(x):
         return cpu.max_pool(x, size, stride, padding)
     return nn.max_pool(x, (size, size), (stride, stride), [(padding, padding)] * 2)
-
-
-def jit(fn: Callable[..., Any], **jit_kwargs: Any) -> Any:
-    """`jax.jit` with the settings that suit the platform, for a whole training or inference step."""
-    return jax.jit(fn, **jit_kwargs)

@@ -12,7 +12,6 @@ import numpy as np
 from dgjax import devices
 from dgjax.algorithms.interface import Plan, Task
 from dgjax.model import Spec
-from dgjax.nets import ops
 from dgjax.nets.backbones import get_backbone
 from dgjax.nets.unet import UNet
 
@@ -52,7 +51,7 @@ def _forward_seconds(network: str | UNet, size: int) -> float:
     images = (
         jnp.zeros((4, size, size, 3)) if devices.on_cpu() else jnp.zeros((64, size, size, 3), jnp.bfloat16)
     )
-    forward = ops.jit(lambda weights, images: net.apply(*weights, images)[0])
+    forward = jax.jit(lambda weights, images: net.apply(weights[0], weights[1], images)[0])
     forward(weights, images).block_until_ready()
     start = time.perf_counter()
     forward(weights, images).block_until_ready()

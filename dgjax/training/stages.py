@@ -108,7 +108,7 @@ def _warn_if_long(stages: list[Stage], data: Data) -> None:
         )
 
 
-def _train(stage: Stage, data: Data, weights: dict[Pretrained, Weights], options: Options) -> None:
+def _train(stage: Stage, data: Data, weights: dict[Any, Weights], options: Options) -> None:
     algorithm, task, folder = stage.algorithm, task_of(data.sources), stage.folder
     if (folder / "stage.json").exists():
         storage.read_record(folder / "stage.json", "stage", STAGE_VERSION)

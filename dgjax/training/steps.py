@@ -11,7 +11,6 @@ from dgjax import devices
 from dgjax.algorithms.interface import Batch, Learner, Metrics, Parents, Plan, State
 from dgjax.data.augment import AUGMENTATIONS, augment
 from dgjax.errors import ConfigError
-from dgjax.nets import ops
 
 
 def compute_dtype(plan: Plan) -> str:
@@ -65,4 +64,4 @@ def train_step(learner: Learner, plan: Plan, image_size: int, shardings: State) 
         batch_key, step_key = jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(key), state.step))
         return learner.step(step_key, state, parents, to_batch(batch_key, rows, plan, image_size))
 
-    return ops.jit(step, donate_argnums=1, out_shardings=(shardings, devices.replicated()))
+    return jax.jit(step, donate_argnums=1, out_shardings=(shardings, devices.replicated()))

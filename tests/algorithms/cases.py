@@ -17,6 +17,8 @@ def small(name):
     whole = {
         "dispel": base | dict(generator="tiny", steps=24, batch_size=8, eval_every=12, lr=0.1),
         "global_mask": base | dict(steps=8, batch_size=16, shares=(0.25, 0.5)),
+        "probe": dict(backbone="tiny", steps=24, batch_size=8, eval_every=12, optimizer="sgd", lr=0.3),
+        "refit": base | dict(steps=24, batch_size=8, eval_every=12, optimizer="sgd", lr=0.1),
         "swad": base | dict(segment_steps=3, start_patience=1, end_patience=2, refresh_steps=12),
         "sma": base | dict(start=12),
         "eoa": base | dict(start=12, members=2),
@@ -32,6 +34,7 @@ def small(name):
         "miro": dict(backbone="small", lr=0.01),
         "mixstyle": dict(backbone="small", lr=0.01, stages=1),
         "jigen": dict(puzzles=3),
+        "mmd": dict(gamma=0.1),
         "mldg": dict(lr=0.05),
         "rsc": dict(feature_drop=0.1),
         "erm_plus_plus": dict(head_steps=3, head_lr=0.1, average_from=16),

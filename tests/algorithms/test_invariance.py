@@ -1,6 +1,5 @@
 """The point of the field: a cue that helps in the sources and misleads in the target."""
 
-
 import flax.linen as nn
 import numpy as np
 from PIL import Image

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import pathlib
 import shutil
 
 import jax.numpy as jnp
@@ -27,7 +28,7 @@ def trained(workdir):
 
 
 def files(folder):
-    return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
+    return {path: path.stat().st_mtime_ns for path in pathlib.Path(folder).rglob("*") if path.is_file()}
 
 
 def test_replacing_the_target_changes_no_weight(folder, data, finished, tmp_path):

@@ -1,0 +1,55 @@
+"""The control for any mask: a finished model keeps its features, and its head trains again.
+
+    loss = cross-entropy(head(features(x)), y)
+
+A mask also re-weighs frozen features after training, so it earns its second backbone only by beating
+this. The head starts from the base's, and sees the pooled sources without augmentation, as DISPEL's
+generator does. Needs no domain labels.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from jax import Array
+
+from dgjax.algorithms.erm import ERM
+from dgjax.algorithms.gradient import Augmentation, Gradient, Loss, Moment
+from dgjax.algorithms.interface import Algorithm, Batch, Parents, Plan, Task, Weights, spec_of
+from dgjax.algorithms.losses import cross_entropy
+from dgjax.algorithms.network import Network, merge
+from dgjax.algorithms.search import LogUniform
+from dgjax.model import Model, Spec, Tree
+from dgjax.settings import Count, Positive
+
+
+class Refit(Gradient):
+    name = "refit"
+    search: ClassVar[dict[str, Any]] = {"lr": LogUniform(-4, -2)}
+
+    base: Algorithm | Model = ERM()
+    steps: Count = 1000
+    batch_size: Count = 128  # in all, from the pooled sources
+    lr: Positive = 1e-3
+    augmentation: Augmentation = "none"
+    eval_every: Count = 100
+
+    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
+        inputs, labels = merge(batch)
+        return Loss(cross_entropy(net.model(inputs).logits, labels), net)
+
+    def initial(self, key: Array, task: Task, parents: Parents) -> Weights:
+        return Weights({"head": parents["base"].params["head"]}, {})
+
+    def model(self, task: Task, params: Tree, stats: Tree, parents: Parents) -> Model:
+        return Model(self.spec(task), parents["base"].params | params, parents["base"].stats)
+
+    def parents(self, task: Task) -> Mapping[str, Any]:
+        return {"base": self.base}
+
+    def spec(self, task: Task) -> Spec:
+        return spec_of(self.base, task)
+
+    def plan(self, task: Task) -> Plan:
+        cached = self.spec(task).depths if self.augmentation == "none" else {}
+        return dataclasses.replace(super().plan(task), groups=task.pooled, cached=cached)
