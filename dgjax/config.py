@@ -179,7 +179,7 @@ def _merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any
 
 
 def _setting(flag: str, value: Any, kind: Any) -> Any:
-    """A group of settings, or its name, is an inner algorithm. A path where a model can go is a saved model."""
+    """A group of settings, or its name, is an inner algorithm. A path in place of a model is loaded."""
     from dgjax.algorithms.interface import Algorithm
     from dgjax.model import Model
     from dgjax.saving import load

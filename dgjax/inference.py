@@ -30,9 +30,13 @@ class Score(NamedTuple):
     calibration_error: float  # expected gap between confidence and accuracy
 
 
-def batch_size() -> int:
-    """Fixed, so that an image's outputs are rounded the same way whichever set it comes in."""
-    return (16 if devices.on_cpu() else 128) * devices.mesh().size
+def batch_size(model: Model) -> int:
+    """Fixed for a model, so that an image's outputs are rounded the same way whichever set it comes in.
+
+    On a CPU each batch transforms the kernels anew, which weighs most on small images.
+    """
+    on_cpu = 48 if model.spec.image_size <= 128 else 16
+    return (on_cpu if devices.on_cpu() else 128) * devices.mesh().size
 
 
 @functools.lru_cache(maxsize=32)
@@ -55,7 +59,7 @@ def stream(
 ) -> Iterator[Any]:
     """`forward`'s outputs, a batch at a time, with every image in exactly one row."""
     read = read or Reader(model.spec.image_size, model.spec.resize)
-    model, size = devices.replicate(model), batch_size()
+    model, size = devices.replicate(model), batch_size(model)
     batches = evaluation_batches(images, read, size, devices.own_rows(size))
     with progress(desc=images.name, total=len(images), unit="image") as bar:
         for start, batch in zip(range(0, len(images), size), prefetch(batches), strict=True):

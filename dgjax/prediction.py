@@ -57,7 +57,7 @@ def read_context(model: Model, context: Any) -> np.ndarray | None:
 def _outputs(
     forward: inference.Forward, model: Model, paths: Paths, on_error: OnError | None, constants: Any
 ) -> Iterator[tuple[str, Any]]:
-    images, size = _decoded(model, paths, on_error), inference.batch_size()
+    images, size = _decoded(model, paths, on_error), inference.batch_size(model)
     model, multiple = devices.replicate(model), devices.mesh().size
     rows = 0
     while chunk := list(itertools.islice(images, size)):
@@ -83,7 +83,7 @@ def _decoded(model: Model, paths: Paths, on_error: OnError | None) -> Iterator[t
 
     files = iter(progress(_files(paths, on_error), desc="predict", unit="image"))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        while chunk := list(itertools.islice(files, inference.batch_size())):
+        while chunk := list(itertools.islice(files, inference.batch_size(model))):
             for path, result in zip(chunk, pool.map(read, chunk), strict=True):
                 if isinstance(result, DataError):
                     _report(path, result, on_error)

@@ -40,17 +40,27 @@ def result_name(stage: Stage, data: Data) -> str:
     return f"{stage.folder.name}-{storage.digest([scored, data.record])[:8]}.json"
 
 
-def score_stage(stage: Stage, data: Data, folder: epath.Path, options: Options) -> Result:
-    """Finishes a stage and keeps its result in `folder`, unless that is there already."""
+def score_stage(
+    stage: Stage, data: Data, folder: epath.Path, options: Options, known: Mapping[str, int] | None = None
+) -> Result:
+    """Finishes a stage and keeps its result in `folder`, unless that is there already.
+
+    `known` names the blocks whose outputs a method on top of this stage has cached.
+    """
     path, where = folder / result_name(stage, data), {"model": str(stage.folder / "model")}
     if devices.on_any_host(stage.finished and storage.exists(path)):
         log.info("%s: scored already, in %s", stage.algorithm.name, path)
         return storage.read_record(path, "result", RESULT_VERSION) | where
     model = load_stage(stage) if devices.on_any_host(stage.finished) else finish(stage, data, options)
-    scores = _score(model, data, stage.algorithm.plan(task_of(data.sources)).cached)
+    cached = known or stage.algorithm.plan(task_of(data.sources)).cached
+    scores = _score(model, data, cached)
     result = {name: model.card[name] for name in FROM_THE_CARD} | _about(model, data) | scores
     if (base := stage.parents.get("base")) is not None:
-        theirs = score_stage(base, data, folder, options) if isinstance(base, Stage) else _given(base, data)
+        theirs = (
+            score_stage(base, data, folder, options, cached)
+            if isinstance(base, Stage)
+            else _given(base, data, cached)
+        )
         result |= _against(scores, theirs)
     if devices.is_leader():
         measured = {
@@ -81,6 +91,7 @@ def _about(model: Model, data: Data) -> Result:
 def _score(model: Model, data: Data, cached: Mapping[str, int]) -> Result:
     """Several targets are pooled image by image; `targets` has each on its own."""
     holdouts = data.target_holdouts or (None,) * len(data.targets)
+    cached = {part: blocks for part, blocks in cached.items() if part in model.spec.depths}
     read = cached_reader(model, cached, [*data.targets, *data.target_holdouts])
     targets = {
         t.name: _score_target(model, read, t, held) for t, held in zip(data.targets, holdouts, strict=True)
@@ -111,8 +122,10 @@ def _score_target(model: Model, read: Reader, images: Images, holdout: Images | 
     return result | {"mean_mask": float(masks.mean())} | packed
 
 
-def _given(model: Any, data: Data) -> Result:
-    return {name: model.card.get(name) for name in ("stage", "validation_accuracy")} | _score(model, data, {})
+def _given(model: Any, data: Data, cached: Mapping[str, int]) -> Result:
+    return {name: model.card.get(name) for name in ("stage", "validation_accuracy")} | _score(
+        model, data, cached
+    )
 
 
 def _against(scores: Result, base: Result) -> Result:
