@@ -3,6 +3,7 @@ import json
 import re
 import shutil
 
+from benchmarks import page as results_page
 from dgjax import algorithms
 from dgjax.main import main
 from tests.support import ROOT, write_folder
@@ -58,3 +59,7 @@ def test_the_guide_goes_from_a_folder_to_a_deployed_model(tmp_path, capsys, monk
     rows = list(csv.DictReader(printed["predict"].splitlines()))
     assert [row["label"] for row in rows] == ["bars"] * 10
     assert (tmp_path / "sheet.png").exists()
+
+
+def test_the_results_page_shows_the_kept_records():
+    assert results_page.rebuilt() == results_page.PAGE.read_text("utf-8"), "run python -m benchmarks.page"

@@ -19,16 +19,8 @@ from jax import Array
 from dgjax.algorithms import optimizers
 from dgjax.algorithms.domain_embedder import DomainEmbedder
 from dgjax.algorithms.gradient import Loss, Moment
-from dgjax.algorithms.interface import (
-    Batch,
-    Parents,
-    Task,
-    Weights,
-)
-from dgjax.algorithms.losses import (
-    cross_entropy,
-    mean_over_pairs,
-)
+from dgjax.algorithms.interface import Batch, Parents, Task, Weights
+from dgjax.algorithms.losses import cross_entropy, mean_over_pairs
 from dgjax.algorithms.mmd import mmd
 from dgjax.algorithms.network import Network
 from dgjax.algorithms.search import LogUniform

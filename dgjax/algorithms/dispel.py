@@ -22,15 +22,7 @@ from jax import Array
 from dgjax.algorithms import optimizers
 from dgjax.algorithms.erm import ERM
 from dgjax.algorithms.gradient import Augmentation, Gradient, Loss, Moment, initial_backbone, pretrained
-from dgjax.algorithms.interface import (
-    Algorithm,
-    Batch,
-    Parents,
-    Plan,
-    Task,
-    Weights,
-    spec_of,
-)
+from dgjax.algorithms.interface import Algorithm, Batch, Parents, Plan, Task, Weights, spec_of
 from dgjax.algorithms.network import Network, merge
 from dgjax.algorithms.search import LogUniform
 from dgjax.model import Mask, Model, Spec, Tree

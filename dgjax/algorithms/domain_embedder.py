@@ -16,20 +16,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from dgjax.algorithms.gradient import Loss, Moment
-from dgjax.algorithms.interface import (
-    Batch,
-    Learner,
-    Metrics,
-    Parents,
-    Plan,
-    State,
-    Task,
-    Weights,
-)
-from dgjax.algorithms.losses import (
-    cross_entropy,
-    ring,
-)
+from dgjax.algorithms.interface import Batch, Learner, Metrics, Parents, Plan, State, Task, Weights
+from dgjax.algorithms.losses import cross_entropy, ring
 from dgjax.algorithms.mixup import mix
 from dgjax.algorithms.network import Network
 from dgjax.algorithms.supervised import Supervised

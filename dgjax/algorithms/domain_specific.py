@@ -12,17 +12,8 @@ from typing import Literal
 
 from dgjax.algorithms import optimizers
 from dgjax.algorithms.gradient import Augmentation, Loss, Moment
-from dgjax.algorithms.interface import (
-    Batch,
-    Plan,
-    Task,
-    Validation,
-)
-from dgjax.algorithms.losses import (
-    cross_entropy,
-    least_likely,
-    negative_entropy,
-)
+from dgjax.algorithms.interface import Batch, Plan, Task, Validation
+from dgjax.algorithms.losses import cross_entropy, least_likely, negative_entropy
 from dgjax.algorithms.network import Network
 from dgjax.algorithms.supervised import Supervised
 from dgjax.settings import Count, NonNegative, Positive, Whole

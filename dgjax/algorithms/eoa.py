@@ -13,13 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dgjax.algorithms.interface import (
-    Learner,
-    Parents,
-    Plan,
-    State,
-    Task,
-)
+from dgjax.algorithms.interface import Learner, Parents, Plan, State, Task
 from dgjax.algorithms.sma import SMA
 from dgjax.model import Model, Spec
 from dgjax.settings import Count

@@ -13,20 +13,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from dgjax.algorithms.erm import ERM
-from dgjax.algorithms.interface import (
-    Algorithm,
-    Batch,
-    Learner,
-    Metrics,
-    Parents,
-    Plan,
-    State,
-    Task,
-    spec_of,
-)
-from dgjax.algorithms.losses import (
-    cross_entropy,
-)
+from dgjax.algorithms.interface import Algorithm, Batch, Learner, Metrics, Parents, Plan, State, Task, spec_of
+from dgjax.algorithms.losses import cross_entropy
 from dgjax.algorithms.network import merge
 from dgjax.importance import keep_important, permutation_importance
 from dgjax.model import Mask, Model, Spec

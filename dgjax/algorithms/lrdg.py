@@ -22,16 +22,8 @@ from jax import Array
 from dgjax.algorithms import optimizers
 from dgjax.algorithms.domain_specific import UNCERTAINTIES, DomainSpecific, LRDGStage
 from dgjax.algorithms.gradient import Loss, Moment
-from dgjax.algorithms.interface import (
-    Batch,
-    Parents,
-    Task,
-    Weights,
-    spec_of,
-)
-from dgjax.algorithms.losses import (
-    risks,
-)
+from dgjax.algorithms.interface import Batch, Parents, Task, Weights, spec_of
+from dgjax.algorithms.losses import risks
 from dgjax.algorithms.network import Network, merge, unmerge
 from dgjax.algorithms.search import LogUniform
 from dgjax.model import Model, Spec, normalise

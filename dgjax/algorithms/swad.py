@@ -15,16 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dgjax.algorithms.interface import (
-    Batch,
-    Learner,
-    Metrics,
-    Parents,
-    Plan,
-    State,
-    Task,
-    Validation,
-)
+from dgjax.algorithms.interface import Batch, Learner, Metrics, Parents, Plan, State, Task, Validation
 from dgjax.algorithms.search import OneOf
 from dgjax.algorithms.wrapper import Wrapper, running_mean, unwrapped
 from dgjax.model import Model, Tree
