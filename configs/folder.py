@@ -12,7 +12,9 @@ from dgjax import presets
 
 
 def get_config(text: str = "") -> ConfigDict:
-    choice = presets.choose(text, algorithm="probe", backbone="resnet50", frozen_backbone="dinov2_small")
+    choice = presets.choose(
+        text, algorithm="probe", backbone="resnet50", frozen_backbone="dinov2_small_concat"
+    )
     config = presets.on_cpu(choice, {}) if choice.cpu else presets.assemble(choice, {}, {}, {})
     if not choice.cpu or {choice.algorithm, choice.base} & set(presets.FROZEN):
         config.data.image_size = 224  # a frozen backbone sees each image once, so a CPU can afford it

@@ -27,15 +27,15 @@ from dgjax.settings import Count, NonNegative, Positive, WeightsSource
 
 class Probe(Gradient):
     name = "probe"
-    search: ClassVar[dict[str, Any]] = {"lr": LogUniform(-3.5, -2), "weight_decay": LogUniform(-4, 0)}
+    search: ClassVar[dict[str, Any]] = {"lr": LogUniform(-3.5, -2), "weight_decay": LogUniform(-2, 0.5)}
 
-    backbone: str = "dinov2_small"
+    backbone: str = "dinov2_small_concat"
     weights: WeightsSource = "default"
     balance: bool = True
     steps: Count = 1000
     batch_size: Count = 64
     lr: Positive = 3e-3
-    weight_decay: NonNegative = 1e-2
+    weight_decay: NonNegative = 0.3
     schedule: optimizers.Schedule = "cosine"
     augmentation: Augmentation = "none"
     eval_every: Count = 100

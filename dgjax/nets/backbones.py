@@ -99,6 +99,9 @@ _BUILT_IN = {
     "dinov2_small": _transformer(ViT(384, 12, 6), "facebook/dinov2-small"),
     "dinov2_base": _transformer(ViT(768, 12, 12), "facebook/dinov2-base"),
     "dinov2_large": _transformer(ViT(1024, 24, 16), "facebook/dinov2-large"),
+    "dinov2_small_concat": _transformer(ViT(384, 12, 6, concat=True), "facebook/dinov2-small"),
+    "dinov2_base_concat": _transformer(ViT(768, 12, 12, concat=True), "facebook/dinov2-base"),
+    "dinov2_large_concat": _transformer(ViT(1024, 24, 16, concat=True), "facebook/dinov2-large"),
     "vit_b16": _transformer(
         ViT(768, 12, 12, patch=16, grid=14, layer_scale=False, epsilon=1e-12),
         "google/vit-base-patch16-224",

@@ -27,6 +27,7 @@ class ViT:
     grid: int = 37  # patches along a side of the stored position embeddings
     layer_scale: bool = True
     epsilon: float = 1e-6
+    concat: bool = False  # the features are the class token and then the mean patch token
 
     def __call__(self) -> Chain:
         layers = ((f"layer{i}", partial(Layer, self)) for i in range(self.depth))
@@ -92,7 +93,10 @@ class Pool(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train_bn: bool) -> jax.Array:
-        return _norm(self.vit, "norm", x[:, 0])
+        if not self.vit.concat:
+            return _norm(self.vit, "norm", x[:, 0])
+        x = _norm(self.vit, "norm", x)
+        return jnp.concatenate([x[:, 0], x[:, 1:].mean(1)], -1)
 
 
 def _norm(vit: ViT, name: str, x: jax.Array) -> jax.Array:

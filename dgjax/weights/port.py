@@ -39,7 +39,7 @@ _VIT = _TRANSFORMER | {
     "fc2": "output.dense",
 }
 _RENAMES = {"resnet18": _RESNET, "resnet50": _RESNET, "alexnet": _ALEXNET, "vit_b16": _VIT}
-_RENAMES |= dict.fromkeys(("dinov2_small", "dinov2_base", "dinov2_large"), _DINOV2)
+_RENAMES |= {f"dinov2_{size}{end}": _DINOV2 for size in ("small", "base", "large") for end in ("", "_concat")}
 # What a wrapper puts before every name.
 _PREFIX = re.compile(r"^(module\.)?(vit\.|dinov2\.)?")
 # The heads of pretraining, its mask token, and a counter that batch norm does not use.

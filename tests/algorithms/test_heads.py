@@ -72,8 +72,8 @@ def test_the_command_line_names_a_starting_head():
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("cpu", ("probe", "dinov2_small", 224)),
-        ("cpu,algorithm=dispel,base=probe", ("dispel", "dinov2_small", 224)),
+        ("cpu", ("probe", "dinov2_small_concat", 224)),
+        ("cpu,algorithm=dispel,base=probe", ("dispel", "dinov2_small_concat", 224)),
         ("backbone=vit_b16", ("probe", "vit_b16", 224)),
         ("cpu,algorithm=erm", ("erm", "resnet18", 112)),
         ("algorithm=swad", ("swad", "resnet50", 224)),

@@ -24,6 +24,7 @@ IMAGES = {
     "alexnet": noise("images", (2, 100, 260, 3)),
     # Neither size is that of the stored position embeddings.
     "dinov2_small": noise("images", (2, 70, 70, 3)),
+    "dinov2_small_concat": noise("images", (2, 70, 70, 3)),
     "vit_b16": noise("images", (2, 48, 48, 3)),
     "unet": noise("images", (3, 22, 20, 3)),
 }
@@ -73,7 +74,9 @@ def record():
         found[f"{name}.a1_in1k"] = model.eval()(x[name])
 
     dinov2 = transformers.Dinov2Model.from_pretrained("facebook/dinov2-small")
-    found["dinov2_small"] = dinov2(x["dinov2_small"]).last_hidden_state[:, 0]
+    tokens = dinov2(x["dinov2_small"]).last_hidden_state
+    found["dinov2_small"] = tokens[:, 0]
+    found["dinov2_small_concat"] = torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1)
     vit = transformers.ViTModel.from_pretrained("google/vit-base-patch16-224", add_pooling_layer=False)
     found["vit_b16"] = vit(x["vit_b16"], interpolate_pos_encoding=True).last_hidden_state[:, 0]
 

@@ -55,6 +55,7 @@ def server(file):
         ("resnet18", "timm/resnet18.a1_in1k", "resnet18.a1_in1k"),
         ("resnet50", "timm/resnet50.a1_in1k", "resnet50.a1_in1k"),
         ("dinov2_small", "facebook/dinov2-small", "dinov2_small"),
+        ("dinov2_small_concat", "facebook/dinov2-small", "dinov2_small_concat"),
         ("vit_b16", "google/vit-base-patch16-224", "vit_b16"),
     ],
 )
