@@ -34,7 +34,7 @@ def small(name):
         "miro": dict(backbone="small", lr=0.01),
         "mixstyle": dict(backbone="small", lr=0.01, stages=1),
         "jigen": dict(puzzles=3),
-        "mmd": dict(gamma=0.1),
+        "mmd": dict(gamma=0.01),  # any more, and its narrowest kernel amplifies rounding at this rate
         "mldg": dict(lr=0.05),
         "rsc": dict(feature_drop=0.1),
         "erm_plus_plus": dict(head_steps=3, head_lr=0.1, average_from=16),

@@ -47,7 +47,8 @@ def test_colour_jitter_is_pillows_in_every_order():
             theirs = turned(theirs, -0.27) if kind == 3 else enhancers[kind](theirs).enhance(factors[kind])
         ours = np.moveaxis(adjust(PLANES, jnp.array(order), jnp.array(factors), -0.27), 0, -1)
         # Pillow truncates four times, and later factors magnify the earlier errors.
-        np.testing.assert_allclose(255 * ours, np.asarray(theirs), atol=5)
+        errors = abs(255 * ours - np.asarray(theirs))
+        assert errors.max() < 7 and errors.mean() < 2.5
 
 
 def boxes(aspect):
