@@ -77,7 +77,9 @@ class Network:
             output, net = forward(self._with(*carried), batch.domains(domain[None]))
             return (net.model.stats, net.key), output[:, 0]
 
-        carried, outputs = jax.lax.scan(one, (self.model.stats, self.key), jnp.arange(batch.labels.shape[1]))
+        # Inside a loop, XLA's CPU backend runs the gradients of convolutions several times slower.
+        unroll, domains = jax.default_backend() == "cpu", jnp.arange(batch.labels.shape[1])
+        carried, outputs = jax.lax.scan(one, (self.model.stats, self.key), domains, unroll=unroll)
         return jnp.moveaxis(outputs, 0, 1), self._with(*carried)
 
     def blocks(

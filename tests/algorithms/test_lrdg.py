@@ -144,3 +144,13 @@ def test_finished_classifiers_are_matched_by_name_and_dispel_follows(folder, tmp
     elsewhere = dgjax.load_data(folder, target="d", sources="a,c", image_size=12)
     with pytest.raises(ConfigError, match="each of a, c, and was given ones trained on b, a"):
         dgjax.fit(dataclasses.replace(SMALL, specific=tuple(stage1)), elsewhere, tmp_path)
+
+
+def test_a_cpu_runs_no_convolution_inside_a_loop():
+    """There their gradients made the step of the `cpu` preset four times slower."""
+    if jax.default_backend() != "cpu":
+        pytest.skip("accelerators keep the loop over domains")
+    state, parents = untrained(SMALL)
+    program = jax.jit(SMALL.learner(TASK).step).lower(KEY, state, parents, BATCH).compile().as_text()
+    convolutions = [line for line in program.splitlines() if "conv_general_dilated" in line]
+    assert convolutions and not any("while/body" in line for line in convolutions)
