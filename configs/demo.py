@@ -18,6 +18,7 @@ def get_config(text: str = "") -> ConfigDict:
     shared = start | dict(steps=STEPS, eval_every=100, optimizer="adam", lr=3e-3, schedule="cosine")
     methods = presets.short_run(STEPS) | {
         "dispel": dict(generator="small") | presets.cached_dispel(200) | dict(batch_size=32),
+        "probe": dict(lr=0.1, weight_decay=0.0),  # its frozen backbone is random, so the signal is faint
         "lrdg": dict(width=8, depth=2, residual=True, specific=shared | dict(steps=200)),
         "da_erm": dict(hidden=128, embedder=start | dict(steps=30, prototype_steps=20, lr=1e-3)),
     }

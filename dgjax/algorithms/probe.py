@@ -27,7 +27,7 @@ from dgjax.settings import Count, NonNegative, Positive, WeightsSource
 
 class Probe(Gradient):
     name = "probe"
-    search: ClassVar[dict[str, Any]] = {"lr": LogUniform(-3.5, -2), "weight_decay": LogUniform(-2, 0.5)}
+    search: ClassVar[dict[str, Any]] = {"lr": LogUniform(-3.5, -2), "weight_decay": LogUniform(-3, 0)}
 
     backbone: str = "dinov2_small_concat"
     weights: WeightsSource = "default"
@@ -35,7 +35,7 @@ class Probe(Gradient):
     steps: Count = 1000
     batch_size: Count = 64
     lr: Positive = 3e-3
-    weight_decay: NonNegative = 0.3
+    weight_decay: NonNegative = 0.1
     schedule: optimizers.Schedule = "cosine"
     augmentation: Augmentation = "none"
     eval_every: Count = 100
