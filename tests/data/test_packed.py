@@ -270,7 +270,7 @@ def bucket(disk, monkeypatch):
                 local = [a.replace("gs://", home) if isinstance(a, str) else a for a in arguments]
                 result = getattr(backend.os_backend, name)(*local, **options)
                 return (
-                    [(top.replace(home, "gs://"), *rest) for top, *rest in result]
+                    [(str(top).replace(home, "gs://"), *rest) for top, *rest in result]
                     if name == "walk"
                     else result
                 )
