@@ -16,6 +16,6 @@ def get_config(text: str = "") -> ConfigDict:
         text, algorithm="probe", backbone="resnet50", frozen_backbone="dinov2_small_concat"
     )
     config = presets.on_cpu(choice, {}) if choice.cpu else presets.assemble(choice, {}, {}, {})
-    if not choice.cpu or {choice.algorithm, choice.base} & set(presets.FROZEN):
+    if not choice.cpu or choice.frozen:
         config.data.image_size = 224  # a frozen backbone sees each image once, so a CPU can afford it
     return config

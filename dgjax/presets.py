@@ -25,6 +25,7 @@ class Choice:
     base: str
     backbone: str
     cpu: bool
+    frozen: bool = False  # nothing is fine-tuned
 
 
 def choose(
@@ -50,9 +51,10 @@ def choose(
     if "base" in given and algorithm not in WITH_A_BASE:
         raise ConfigError(f"{algorithm} takes no base. These do: {', '.join(WITH_A_BASE)}.")
     default = cpu_backbone if cpu else backbone
-    if frozen_backbone and (algorithm in FROZEN or base in FROZEN):
+    frozen = algorithm in FROZEN or base in FROZEN
+    if frozen and frozen_backbone:
         default = frozen_backbone
-    return Choice(algorithm, base, given.get("backbone", default), cpu)
+    return Choice(algorithm, base, given.get("backbone", default), cpu, frozen)
 
 
 def assemble(choice: Choice, data: Settings, shared: Settings, methods: Mapping[str, Settings]) -> ConfigDict:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dgjax import devices
 from dgjax.algorithms.interface import Batch
 from dgjax.model import Model, Tree, cut_name, known_prefix, normalise
 from dgjax.nets import heads
@@ -78,8 +79,8 @@ class Network:
             return (net.model.stats, net.key), output[:, 0]
 
         # Inside a loop, XLA's CPU backend runs the gradients of convolutions several times slower.
-        unroll, domains = jax.default_backend() == "cpu", jnp.arange(batch.labels.shape[1])
-        carried, outputs = jax.lax.scan(one, (self.model.stats, self.key), domains, unroll=unroll)
+        domains = jnp.arange(batch.labels.shape[1])
+        carried, outputs = jax.lax.scan(one, (self.model.stats, self.key), domains, unroll=devices.on_cpu())
         return jnp.moveaxis(outputs, 0, 1), self._with(*carried)
 
     def blocks(
