@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dgjax import storage
@@ -66,6 +67,7 @@ def on_any_host(flags: Any) -> np.ndarray:
     """The elementwise "or" over hosts, so that all take the same branch. It waits for them all."""
     if jax.process_count() == 1:
         return np.asarray(flags, bool)
+    keep_compilations()  # this can be a run's first collective
     return np.asarray(multihost_utils.process_allgather(np.asarray(flags, bool)).any(0))
 
 
@@ -80,9 +82,15 @@ def describe() -> dict[str, Any]:
 
 @functools.cache
 def keep_compilations() -> None:
-    """Turns on JAX's persistent compilation cache, unless the program has chosen a folder itself."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        from jax.experimental.compilation_cache import compilation_cache
+    """Turns on JAX's persistent compilation cache for a lone host, unless the program has chosen a folder.
 
+    Among several hosts only the first writes to it, and would still wait for the others to compile.
+    """
+    if jax.process_count() > 1 and on_cpu():
+        # In JAX 0.12.1, an all-gather hangs when one host has loaded the program and another compiled it.
+        jax.config.update("jax_enable_compilation_cache", False)
+    elif jax.process_count() == 1 and jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(storage.cache_dir("compiled")))
-        compilation_cache.reset_cache()  # JAX decides at its first compilation whether it has a cache
+    else:
+        return
+    compilation_cache.reset_cache()  # JAX decides at its first compilation whether it has a cache

@@ -104,10 +104,8 @@ def root(tmp_path_factory):
 def hosts(folder, root):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    both = [
-        Process(on_a_host, folder, root, port, index, devices=2, DGJAX_CACHE=str(root / f"cache{index}"))
-        for index in range(2)
-    ]
+    disks = [{"DGJAX_CACHE": str(root / f"cache{i}"), "COMPILED": str(root / f"compiled{i}")} for i in (0, 1)]
+    both = [Process(on_a_host, folder, root, port, i, devices=2, **disk) for i, disk in enumerate(disks)]
     try:
         return [host.result() for host in both]
     finally:
@@ -136,6 +134,10 @@ def test_each_host_reads_half_and_only_the_first_writes(name, four, hosts, root)
     first, second = ([path for path in host[name]["writes"] if str(root / "runs") in path] for host in hosts)
     assert first
     assert not second
+
+
+def test_no_cpu_host_keeps_a_compiled_program_even_in_a_chosen_folder(hosts, root):
+    assert not list(root.glob("compiled*/*"))
 
 
 def test_a_signal_to_one_host_saves_both_and_one_device_continues(one, hosts, folder, root):
