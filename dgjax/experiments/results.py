@@ -216,10 +216,10 @@ def outcomes(run: Run) -> tuple[np.ndarray, np.ndarray] | None:
         result = storage.read_record(run.path, "result", RESULT_VERSION)
         scored = result["targets"][run.target]
         labels, predictions = (np.array(scored[name].split()) for name in ("labels", "predictions"))
-        return _places(result, run.target, len(labels)), labels == predictions
+        return scored_places(result, run.target, len(labels)), labels == predictions
 
 
-def _places(result: Result, target: str, images: int) -> np.ndarray:
+def scored_places(result: Result, target: str, images: int) -> np.ndarray:
     """DomainBed's protocol scores another part of the target, in another order, for each seed."""
     protocol, counts = PROTOCOLS[result["protocol"]], result["data"]["counts"]
     if not protocol.splits_target or counts.get(target, images) == images:
