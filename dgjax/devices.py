@@ -41,11 +41,6 @@ def replicate(tree: Any) -> Any:
     return jax.device_put(tree, replicated())
 
 
-def to_host(tree: Any) -> Any:
-    """Whole NumPy arrays on every host. All hosts must call it together."""
-    return jax.device_get(replicate(tree))
-
-
 def own_rows(rows: int) -> slice:
     """The rows of a global batch that this host reads."""
     per_device = rows // mesh().size

@@ -95,10 +95,11 @@ class DISPEL(Gradient):
         mask = Mask(self.generator, self.inference, self.tau, self.samples)
         return dataclasses.replace(base, masks=(*base.masks, mask))
 
+    def constant_blocks(self, task: Task) -> Mapping[str, int]:
+        return (self.spec(task) if self.freeze_generator else spec_of(self.base, task)).depths
+
     def plan(self, task: Task) -> Plan:
-        frozen = self.spec(task) if self.freeze_generator else spec_of(self.base, task)
-        cached = frozen.depths if self.augmentation == "none" else {}
-        return dataclasses.replace(super().plan(task), groups=task.pooled, cached=cached)
+        return dataclasses.replace(super().plan(task), groups=task.pooled)
 
     def check(self, task: Task) -> None:
         self.check_backbone(task, self.generator)

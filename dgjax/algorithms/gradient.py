@@ -1,6 +1,6 @@
 """The base of every method that trains by gradient descent: it turns a loss into a learner."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
@@ -91,6 +91,10 @@ class Gradient(Algorithm):
     def length(self, task: Task) -> int:
         return self.steps
 
+    def constant_blocks(self, task: Task) -> Mapping[str, int]:
+        """For each tower, the leading blocks that never change. Without augmentation they are cached."""
+        return {}
+
     def plan(self, task: Task) -> Plan:
         steps = self.length(task)
         return Plan(
@@ -103,6 +107,7 @@ class Gradient(Algorithm):
             replacement=self.replacement,
             precision=self.precision,
             replica=self.replica,
+            cached=self.constant_blocks(task) if self.augmentation == "none" else {},
         )
 
     def learner(self, task: Task) -> Learner:

@@ -7,7 +7,6 @@ scale for all features makes the rate and the decay suit any backbone. It is fol
 Every source weighs the same, and with `balance` every class does. Needs no domain labels.
 """
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -17,7 +16,7 @@ from jax import Array
 
 from dgjax.algorithms import optimizers
 from dgjax.algorithms.gradient import Augmentation, Gradient, Loss, Moment, initial_backbone, pretrained
-from dgjax.algorithms.interface import Batch, Metrics, Parents, Plan, State, Task, Weights
+from dgjax.algorithms.interface import Batch, Metrics, Parents, State, Task, Weights
 from dgjax.algorithms.losses import example_losses
 from dgjax.algorithms.network import Network, merge
 from dgjax.algorithms.search import LogUniform
@@ -83,9 +82,8 @@ class Probe(Gradient):
     def spec(self, task: Task) -> Spec:
         return Spec(task.classes, task.sources, self.backbone, task.image_size, task.resize)
 
-    def plan(self, task: Task) -> Plan:
-        cached = self.spec(task).depths if self.augmentation == "none" else {}
-        return dataclasses.replace(super().plan(task), cached=cached)
+    def constant_blocks(self, task: Task) -> Mapping[str, int]:
+        return self.spec(task).depths
 
     def check(self, task: Task) -> None:
         self.check_backbone(task, self.backbone)

@@ -50,6 +50,8 @@ class Refit(Gradient):
     def spec(self, task: Task) -> Spec:
         return spec_of(self.base, task)
 
+    def constant_blocks(self, task: Task) -> Mapping[str, int]:
+        return self.spec(task).depths
+
     def plan(self, task: Task) -> Plan:
-        cached = self.spec(task).depths if self.augmentation == "none" else {}
-        return dataclasses.replace(super().plan(task), groups=task.pooled, cached=cached)
+        return dataclasses.replace(super().plan(task), groups=task.pooled)

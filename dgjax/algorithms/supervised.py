@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from dgjax.algorithms.gradient import Gradient, Moment, initial_backbone, pretrained
-from dgjax.algorithms.interface import Batch, Metrics, Parents, Plan, State, Task, Weights
+from dgjax.algorithms.interface import Batch, Metrics, Parents, State, Task, Weights
 from dgjax.algorithms.network import Network
 from dgjax.algorithms.probe import Probe
 from dgjax.algorithms.search import LogUniform, OneOf
@@ -62,10 +62,8 @@ class Supervised(Gradient):
     def spec(self, task: Task) -> Spec:
         return Spec(task.classes, task.sources, self.backbone, task.image_size, task.resize)
 
-    def plan(self, task: Task) -> Plan:
-        """Frozen blocks that would see the same pixels every time run once for each image."""
-        once = self.frozen_blocks and self.augmentation == "none" and not self.reads_pixels
-        return dataclasses.replace(super().plan(task), cached={"encoder": self.frozen_blocks} if once else {})
+    def constant_blocks(self, task: Task) -> Mapping[str, int]:
+        return {"encoder": self.frozen_blocks} if self.frozen_blocks and not self.reads_pixels else {}
 
     def initial(self, key: Array, task: Task, parents: Parents) -> Weights:
         encoder_key, head_key, extra_key = jax.random.split(key, 3)

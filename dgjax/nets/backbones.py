@@ -36,7 +36,6 @@ class Backbone:
     min_size: int = 32
     maps: bool = True
     """Whether the blocks before the last give NHWC convolutional maps."""
-    has_batch_norm: bool = True
     patch: int = 1
     """An image's side must be a multiple of it."""
 
@@ -67,15 +66,15 @@ class Backbone:
 
     def width(self, image_size: int) -> int:
         """The number of features, d."""
-        return _shapes(self.module, image_size)[0].shape[-1]
+        return _output(self.module, image_size).shape[-1]
 
 
 @functools.cache
-def _shapes(module: Callable[[], nn.Module], image_size: int) -> tuple[Any, Any]:
-    """The shapes of a network's output for one image, and of its variables."""
+def _output(module: Callable[[], nn.Module], image_size: int) -> Any:
+    """The shape of a network's output for one image."""
     image = jax.ShapeDtypeStruct((1, image_size, image_size, 3), jnp.float32)
     with ops.stock():
-        return jax.eval_shape(lambda x: module().init_with_output(jax.random.key(0), x), image)
+        return jax.eval_shape(lambda x: module().init_with_output(jax.random.key(0), x)[0], image)
 
 
 def _built_in(module: Callable[[], Chain], **fields: Any) -> Backbone:
@@ -83,8 +82,7 @@ def _built_in(module: Callable[[], Chain], **fields: Any) -> Backbone:
 
 
 def _transformer(vit: ViT, weights: str, **fields: Any) -> Backbone:
-    shape = dict(min_size=vit.patch, patch=vit.patch, maps=False, has_batch_norm=False)
-    return _built_in(vit, weights=weights, **shape, **fields)
+    return _built_in(vit, weights=weights, min_size=vit.patch, patch=vit.patch, maps=False, **fields)
 
 
 _BUILT_IN = {
@@ -94,7 +92,6 @@ _BUILT_IN = {
         alexnet.alexnet,
         weights="https://download.pytorch.org/models/alexnet-owt-7be5be79.pth",
         min_size=63,
-        has_batch_norm=False,
     ),
     "dinov2_small": _transformer(ViT(384, 12, 6), "facebook/dinov2-small"),
     "dinov2_base": _transformer(ViT(768, 12, 12), "facebook/dinov2-base"),
@@ -155,7 +152,7 @@ def register_backbone(
     if len(mean) != 3 or len(std) != 3 or min(std) <= 0:
         raise ConfigError(f"mean and std need three numbers each, and std must be positive: {mean}, {std}.")
     module = functools.partial(Chain, (("network", functools.partial(_UserBlock, module_factory)),))
-    features, variables = _shapes(module, max(min_size, 224))
+    features = _output(module, max(min_size, 224))
     if len(getattr(features, "shape", ())) != 2:
         found = getattr(features, "shape", type(features).__name__)
         raise ConfigError(f"Backbone {name!r} must return [N, d] features, and for one image gives {found}.")
@@ -165,6 +162,5 @@ def register_backbone(
         ("network",),
         min_size=min_size,
         maps=False,
-        has_batch_norm="batch_stats" in variables,
         **colours,
     )

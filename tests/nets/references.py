@@ -25,6 +25,8 @@ IMAGES = {
     # Neither size is that of the stored position embeddings.
     "dinov2_small": noise("images", (2, 70, 70, 3)),
     "dinov2_small_concat": noise("images", (2, 70, 70, 3)),
+    "dinov2_base_concat": noise("images", (2, 70, 70, 3)),
+    "dinov2_large_concat": noise("images", (2, 70, 70, 3)),
     "vit_b16": noise("images", (2, 48, 48, 3)),
     "unet": noise("images", (3, 22, 20, 3)),
 }
@@ -73,10 +75,11 @@ def record():
         model = timm.create_model(f"{name}.a1_in1k", pretrained=True, num_classes=0)
         found[f"{name}.a1_in1k"] = model.eval()(x[name])
 
-    dinov2 = transformers.Dinov2Model.from_pretrained("facebook/dinov2-small")
-    tokens = dinov2(x["dinov2_small"]).last_hidden_state
+    for size in ("large", "base", "small"):
+        dinov2 = transformers.Dinov2Model.from_pretrained(f"facebook/dinov2-{size}")
+        tokens = dinov2(x[f"dinov2_{size}_concat"]).last_hidden_state.detach()
+        found[f"dinov2_{size}_concat"] = torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1)
     found["dinov2_small"] = tokens[:, 0]
-    found["dinov2_small_concat"] = torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1)
     vit = transformers.ViTModel.from_pretrained("google/vit-base-patch16-224", add_pooling_layer=False)
     found["vit_b16"] = vit(x["vit_b16"], interpolate_pos_encoding=True).last_hidden_state[:, 0]
 

@@ -31,7 +31,6 @@ def test_sizes_and_mixed_precision(name, width, parameters):
     assert sum(leaf.size for leaf in jax.tree.leaves(params)) == parameters
     assert backbone.width(224) == width
     assert set(params) | set(stats) == set(backbone.blocks) - {"pool"}
-    assert backbone.has_batch_norm == bool(stats)
 
     x = jax.ShapeDtypeStruct((2, backbone.min_size, backbone.min_size, 3), jnp.bfloat16)
     features, new_stats = jax.eval_shape(partial(backbone.apply, train_bn=True), params, stats, x)
@@ -113,7 +112,7 @@ def test_a_users_module_drops_out_only_with_a_key():
     register_backbone("mine", Mine)
     mine = get_backbone("mine")
     params, stats = mine.init(KEY, 12)
-    assert (mine.width(12), mine.has_batch_norm, mine.weights, tuple(params)) == (5, False, None, mine.blocks)
+    assert (mine.width(12), stats, mine.weights, tuple(params)) == (5, {}, None, mine.blocks)
     assert (mine.apply(params, stats, X)[0] != 0).all()
     assert (mine.apply(params, stats, X, dropout_key=KEY, remat=True)[0] == 0).any()
 
@@ -123,7 +122,7 @@ def test_a_users_batch_norm_trains_only_when_asked():
     register_backbone("mine", lambda: Mine(norm=True))
     mine = get_backbone("mine")
     params, stats = mine.init(KEY, 12)
-    assert mine.has_batch_norm
+    assert stats
     for train_bn in (False, True):
         _, new = mine.apply(params, stats, X, train_bn=train_bn, dropout_key=KEY)
         assert jax.tree.all(jax.tree.map(np.array_equal, new, stats)) != train_bn

@@ -19,6 +19,10 @@ from dgjax.weights import load_weights, weights_identity
 from dgjax.weights.port import port
 from tests.nets.references import IMAGES, assert_close, formula_weights, recorded
 
+LARGE = pytest.mark.skipif(
+    "DGJAX_TEST_LARGE" not in os.environ, reason="downloads 1.2 GB: set DGJAX_TEST_LARGE=1"
+)
+
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
@@ -56,6 +60,8 @@ def server(file):
         ("resnet50", "timm/resnet50.a1_in1k", "resnet50.a1_in1k"),
         ("dinov2_small", "facebook/dinov2-small", "dinov2_small"),
         ("dinov2_small_concat", "facebook/dinov2-small", "dinov2_small_concat"),
+        ("dinov2_base_concat", "facebook/dinov2-base", "dinov2_base_concat"),
+        pytest.param("dinov2_large_concat", "facebook/dinov2-large", "dinov2_large_concat", marks=LARGE),
         ("vit_b16", "google/vit-base-patch16-224", "vit_b16"),
     ],
 )
