@@ -1,1 +1,1 @@
-"""Can another objective make DISPEL's mask beat a refitted head? docs/dispel.md has the answer."""
+"""Can another objective make DISPEL's mask beat a refitted head? docs/results.md has the answer."""

@@ -1,4 +1,4 @@
-"""The study's records as one table of paired differences from the refitted head."""
+"""The study's records as tables of paired differences from the refitted head and from the base."""
 
 import pathlib
 from collections import defaultdict
@@ -33,30 +33,35 @@ def read(folder: pathlib.Path) -> dict[tuple[str, str], Cells]:
     return dict(found)
 
 
-def against(ours: Cells, control: Cells) -> list[str]:
-    """Our accuracy, and the difference from the control on our seeds, with its interval."""
+def accuracy(cells: Cells) -> str:
+    return f"{100 * np.mean([right.mean() for seeds in cells.values() for _, right in seeds.values()]):.1f}"
+
+
+def against(ours: Cells, other: Cells) -> str:
+    """The mean difference on our seeds, with its interval."""
 
     def pair(domain: str, seed: int) -> Pair:
         places, right = ours[domain][seed]
-        gains = right - control[domain][seed][1]
+        gains = right - other[domain][seed][1]
         return Pair(float(gains.mean()), places, gains)
 
-    accuracy = np.mean([right.mean() for seeds in ours.values() for _, right in seeds.values()])
     mean, low, high, *_ = difference(
         [[pair(domain, seed) for seed in sorted(ours[domain])] for domain in ours]
     )
     assert low is not None and high is not None
-    gap = "-" if ours is control else f"{100 * mean:+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"
-    return [f"{100 * accuracy:.1f}", gap]
+    return "-" if ours is other else f"{100 * mean:+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"
 
 
 def markdown(folder: pathlib.Path = RECORDS) -> str:
-    found = read(folder)
-    rows = [["", "Held-out sources, %", "Against the control", "Targets, %", "Against the control", "Seeds"]]
-    rows.append([":--", *["--:"] * 5])
-    for name in (BASE, *VARIANTS, *ON_A_NEW_SOURCE):
-        row = [name]
-        for where in ("sources", "targets"):
-            row += against(found[name, where], found[CONTROL, where]) if (name, where) in found else ["-"] * 2
-        rows.append([*row, str(min(map(len, found[name, "targets"].values())))])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    found, tables = read(folder), []
+    for where, title in {"sources": "On held-out sources", "targets": "On the targets"}.items():
+        rows = [
+            [title, "Accuracy, %", "Against the refitted head", "Against ERM", "Seeds"],
+            [":--", *["--:"] * 4],
+        ]
+        for name in (BASE, *VARIANTS, *ON_A_NEW_SOURCE):
+            if ours := found.get((name, where)):
+                gaps = [against(ours, found[other, where]) for other in (CONTROL, BASE)]
+                rows.append([name, accuracy(ours), *gaps, str(min(map(len, ours.values())))])
+        tables.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
+    return "\n\n".join(tables)

@@ -66,5 +66,5 @@ def test_the_table_averages_a_cells_bases_and_pairs_on_the_variants_seeds(tmp_pa
     keep("targets", 1, ("control", "f0"))
     keep("new_source", 0, ("new", "c0"), ("new", "e0"))  # 1100 and 1110
     found = table.read(tmp_path)
-    accuracy, gap = table.against(found["new", "targets"], found["control", "targets"])
-    assert (accuracy, gap.split()[0]) == ("62.5", "+37.5")
+    assert table.accuracy(found["new", "targets"]) == "62.5"
+    assert table.against(found["new", "targets"], found["control", "targets"]).startswith("+37.5 (")
