@@ -124,9 +124,10 @@ def _worker(text: str) -> tuple[int, int]:
 
 def _plan(jobs: Sequence[Job], workdir: epath.Path, whose: str) -> tuple[dict[str, Any], str]:
     from dgjax.data.listing import count
-    from dgjax.experiments import results, sweep
+    from dgjax.experiments import results
+    from dgjax.experiments.costs import costs_of
 
-    costs, finished = sweep.costs(jobs), sum(job.finished(workdir) for job in jobs)
+    costs, finished = costs_of(jobs), sum(job.finished(workdir) for job in jobs)
     folds, seconds = sum(job.kind == results.FOLDS for job in jobs), sum(c["seconds"] for c in costs.values())
     rows = [
         [name, c["stages"], c["shared"], c["finished"], duration(c["seconds"])] for name, c in costs.items()

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import traceback
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -158,26 +157,13 @@ def _families(jobs: Sequence[Job]) -> list[list[Job]]:
     return [members for _, members in families]
 
 
-def _stages(jobs: Sequence[Job]) -> list[tuple[Stage, Task]]:
+def stages_of(jobs: Sequence[Job]) -> list[tuple[Stage, Task]]:
     every = {stage.key: (stage, task_of(job.data.sources)) for job in jobs for stage in job.stage.walk()}
     return list(every.values())
 
 
 def _work(jobs: Sequence[Job]) -> int:
-    return sum(1 + forecast.pixels_seen(stage.algorithm.plan(task), task) for stage, task in _stages(jobs))
-
-
-def costs(jobs: Sequence[Job]) -> dict[str, Counter[str]]:
-    """For each kind of stage: how many are needed, shared and finished, and the seconds for the rest."""
-    users = Counter(stage.key for job in jobs for stage in job.stage.walk())
-    tally: dict[str, Counter[str]] = {}
-    for stage, task in _stages(jobs):
-        algorithm, finished = stage.algorithm, stage.finished
-        seconds = 0 if finished else forecast.seconds(algorithm.plan(task), algorithm.spec(task), task)
-        tally.setdefault(results.method_name(describe(algorithm)), Counter()).update(
-            stages=1, shared=int(users[stage.key] > 1), finished=int(finished), seconds=round(seconds)
-        )
-    return tally
+    return sum(1 + forecast.pixels_seen(stage.algorithm.plan(task), task) for stage, task in stages_of(jobs))
 
 
 def record(jobs: Sequence[Job], workdir: epath.Path, typed_workdir: str) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -22,19 +22,22 @@ def pixels_seen(plan: Plan, task: Task) -> int:
     return plan.steps * plan.batch_size * len(plan.groups) * task.image_size**2
 
 
-def seconds(plan: Plan, spec: Spec, task: Task) -> float:
-    """Good to a factor of about two. It leaves out compilation, and any extra passes that a method makes."""
+def seconds(plan: Plan, spec: Spec, task: Task, uncached: Mapping[str, int] | None = None) -> float:
+    """Good to a factor of about two. It leaves out compilation, and any extra passes that a method makes.
+
+    `uncached` says how many training images each part in `plan.cached` has yet to meet. The default is all.
+    """
     if plan.steps == 0:
         return 0.0
     drawn, images = plan.steps * plan.batch_size * len(plan.groups), sum(task.sizes)
     live = PASSES_PER_UPDATE * drawn + len(plan.validate_at) * images / 4
-    networks: dict[str, Any] = {part: spec.towers[part] for part in spec.depths}
+    total = 0.0
+    for part, depth in spec.depths.items():
+        constant = plan.cached.get(part, 0) / depth
+        passes = constant * 1.25 * (uncached or {}).get(part, images) + (1 - constant) * live
+        total += passes * _forward_seconds(spec.towers[part], task.image_size)
     if spec.mapper and "encoder" not in plan.cached:
-        networks["mapper"] = spec.mapper
-    passes = {part: 1.25 * images if part in plan.cached else live for part in networks}
-    total = sum(
-        passes[part] * _forward_seconds(network, task.image_size) for part, network in networks.items()
-    )
+        total += live * _forward_seconds(spec.mapper, task.image_size)
     return total / devices.mesh().size
 
 
