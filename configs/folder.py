@@ -3,7 +3,7 @@
     dgjax --config=configs/folder.py:cpu --config.data.root=DIR --config.data.target=DOMAIN
 
 After the colon: cpu, algorithm=NAME, base=NAME, backbone=NAME. With no target, it trains on everything.
-With no algorithm, it runs the recommended recipe: a linear probe on a frozen DINOv2.
+With no algorithm, it runs the recommended recipe: a linear probe on a frozen DINOv2-base, or -small with cpu.
 """
 
 from ml_collections import ConfigDict
@@ -13,7 +13,11 @@ from dgjax import presets
 
 def get_config(text: str = "") -> ConfigDict:
     choice = presets.choose(
-        text, algorithm="probe", backbone="resnet50", frozen_backbone="dinov2_small_concat"
+        text,
+        algorithm="probe",
+        backbone="resnet50",
+        frozen_backbone="dinov2_base_concat",
+        cpu_frozen_backbone="dinov2_small_concat",
     )
     config = presets.on_cpu(choice, {}) if choice.cpu else presets.assemble(choice, {}, {}, {})
     if not choice.cpu or choice.frozen:

@@ -35,8 +35,9 @@ def choose(
     backbone: str,
     cpu_backbone: str = "resnet18",
     frozen_backbone: str | None = None,
+    cpu_frozen_backbone: str | None = None,
 ) -> Choice:
-    """The keywords are the config's defaults. `frozen_backbone` is for a method that fine-tunes nothing."""
+    """The keywords are the config's defaults. The frozen ones are for a method that fine-tunes nothing."""
     given: dict[str, str] = {}
     for word in filter(None, map(str.strip, text.split(","))):
         name, _, value = word.partition("=")
@@ -53,7 +54,7 @@ def choose(
     default = cpu_backbone if cpu else backbone
     frozen = algorithm in FROZEN or base in FROZEN
     if frozen and frozen_backbone:
-        default = frozen_backbone
+        default = cpu_frozen_backbone if cpu and cpu_frozen_backbone else frozen_backbone
     return Choice(algorithm, base, given.get("backbone", default), cpu, frozen)
 
 

@@ -72,6 +72,7 @@ def test_the_command_line_names_a_starting_head():
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
+        ("", ("probe", "dinov2_base_concat", 224)),
         ("cpu", ("probe", "dinov2_small_concat", 224)),
         ("cpu,algorithm=dispel,base=probe", ("dispel", "dinov2_small_concat", 224)),
         ("backbone=vit_b16", ("probe", "vit_b16", 224)),
