@@ -12,7 +12,7 @@ from benchmarks.masks import variants
 from benchmarks.masks.frozen import Frozen
 from benchmarks.masks.variants import Rows, Variant, join
 from dgjax import storage
-from dgjax.config import Config, build, load_config
+from dgjax.config import build, load_config
 from dgjax.console import log
 from dgjax.data import Data
 from dgjax.model import Model, Spec
@@ -44,7 +44,7 @@ class Study:
         self.config, self.overrides, self.workdir, self.records = config, overrides, workdir, records
         whole = load_config(config, overrides)
         data, options = whole.data(), whole.algorithm_options
-        self.domains, name = data.domains, options["generator"]
+        self.domains, self.erm, name = data.domains, build(options["base"]), options["generator"]
         spec = Spec(data.sources.classes, (), name, data.sources.image_size, data.sources.resize)
         params, stats = load_weights(name, options["generator_weights"])
         self.frozen = Frozen(Model(spec, {"encoder": params}, {"encoder": stats}))
@@ -63,30 +63,28 @@ class Study:
         if path.exists():
             return
         log.info("Making %s", path.name)
-        data = self._config(unseen, seed).data()
+        data = self._data(unseen, seed)
         outcomes = self._with_a_new_source(data) if part == "new_source" else self._on_one_base(data)
         about = {"part": part, "seed": seed, "protocol": data.sources.protocol, "data": data.record}
         storage.write_record(path, KIND, VERSION, about | {"outcomes": list(outcomes)})
 
-    def _config(self, unseen: Sequence[str], seed: int) -> Config:
-        return load_config(self.config, self.overrides | {"data.target": ",".join(unseen), "seed": seed})
-
-    def _base(self, unseen: Sequence[str], seed: int) -> Model:
-        config = self._config(unseen, seed)
-        return dgjax.fit(build(config.algorithm_options["base"]), config.data(), self.workdir)
+    def _data(self, unseen: Sequence[str], seed: int) -> Data:
+        overrides = self.overrides | {"data.target": ",".join(unseen), "seed": seed}
+        return load_config(self.config, overrides).data()
 
     def _on_one_base(self, data: Data) -> Iterator[dict[str, Any]]:
-        base = self._base([images.name for images in data.targets], data.seed)
+        base = dgjax.fit(self.erm, data, self.workdir)
         head, (train, validation, targets) = base.params["head"], self._rows(base, data)
+        clean = join(train)
         restyled = join([self.frozen.restyled(base, images) for images in data.sources.train])
         yield from _outcomes(BASE, VARIANTS[CONTROL], head, base, targets)
         for name, variant in VARIANTS.items():
-            layer = variants.fit(variant, head, join(train), restyled, validation, data.seed)
+            layer = variants.fit(variant, head, clean, restyled, validation, data.seed)
             yield from _outcomes(name, variant, layer, base, targets)
 
     def _with_a_new_source(self, data: Data) -> Iterator[dict[str, Any]]:
         for index, new in enumerate(data.sources.names):
-            base = self._base([new, data.targets[0].name], data.seed)
+            base = dgjax.fit(self.erm, self._data([new, data.targets[0].name], data.seed), self.workdir)
             head, (train, validation, targets) = base.params["head"], self._rows(base, data)
             for name, (variant, alone) in ON_A_NEW_SOURCE.items():
                 rows = train[index] if alone else join(train)

@@ -42,7 +42,7 @@ def logits(variant: Variant, layer: Dense, head: Dense, rows: Rows, key: Array |
     if variant.trains == "wide head":
         return heads.dense(layer, jnp.concatenate([rows.features, rows.style], -1))
     a = heads.dense(layer, jnp.asarray(rows.style))
-    mask = jax.nn.sigmoid(-a) if key is None else gumbel.sample(key, a, TAU)
+    mask = gumbel.infer(a, "expected", TAU, samples=1) if key is None else gumbel.sample(key, a, TAU)
     return heads.dense(head, mask * rows.features)
 
 
@@ -50,7 +50,7 @@ def loss(variant: Variant, layer: Dense, head: Dense, rows: Rows, targets: Array
     value = optax.softmax_cross_entropy(logits(variant, layer, head, rows, key), targets).mean()
     if variant.budget is None:
         return value
-    kept = jax.nn.sigmoid(-heads.dense(layer, jnp.asarray(rows.style))).mean(-1)
+    kept = gumbel.infer(heads.dense(layer, jnp.asarray(rows.style)), "expected", TAU, samples=1).mean(-1)
     return value + BUDGET_WEIGHT * jnp.mean((kept - variant.budget) ** 2)
 
 
