@@ -4,7 +4,7 @@
     python launch/tpu.py run my-slice --zone=europe-west4-b --accelerator-type=v5litepod-16 --spot \\
         --delete -- --config=configs/dispel_pacs.py --workdir=gs://BUCKET/runs
 
-`run` is create, install, start and logs, and all of them again after each pre-emption.
+`run` is create, install, start and logs, and all of them again after a pre-emption, maintenance or a crash.
 What follows `--` goes to dgjax unchanged. Leaving with Ctrl-C does not stop the job.
 """
 
@@ -27,6 +27,10 @@ RUNTIMES = {"v5litepod": "v2-alpha-tpuv5-lite", "v5p": "v2-alpha-tpuv5", "v6e": 
 OLDER_RUNTIME = "tpu-ubuntu2204-base"
 LOST = ("PREEMPTED", "TERMINATED")  # such a slice cannot start again, and keeps its name until deleted
 INTERRUPTED = (143, 255)  # dgjax saved for a SIGTERM, or ssh lost the worker
+# Any other status but this one may be a host's death, for gcloud reports only the first worker that failed:
+# the dead host's 137, or a survivor's 134 or 1. It also gives 1 when it fails itself.
+MISTAKE = 2
+STEADY_SECONDS = 1800  # an attempt that lasts this long clears the count of crashes
 SSH_FLAGS = ("--ssh-flag=-oServerAliveInterval=15", "--ssh-flag=-oConnectTimeout=20")
 
 # Scripts for the workers. gcloud sends one again when its connection drops, so each is safe to repeat.
@@ -96,8 +100,11 @@ class Slice:
         listed = subprocess.run(command, stdout=subprocess.PIPE, text=True)
         if listed.returncode:
             return "UNREACHABLE"
-        states = {node["name"].split("/")[-1]: node.get("state") for node in json.loads(listed.stdout)}
-        return states.get(self.args.name, "ABSENT") or "UNKNOWN"
+        nodes = {node["name"].split("/")[-1]: node for node in json.loads(listed.stdout)}
+        node = nodes.get(self.args.name, {"state": "ABSENT"})
+        if node.get("state") == "READY" and node.get("health") == "UNHEALTHY_MAINTENANCE":
+            return "under maintenance"
+        return node.get("state") or "UNKNOWN"
 
     def create(self) -> int:
         kind = self.args.accelerator_type
@@ -139,19 +146,28 @@ class Slice:
         return status
 
     def _supervise(self) -> int:
+        crashes = 0
         for attempt in range(1, self.args.attempts + 1):
-            if self._bring_up():
-                status = self.install() or self.start() or self.logs()
-                if status == 0:
-                    return 0
-                time.sleep(self.args.pause)  # a pre-empted slice is listed as READY for a little longer
-                if status not in INTERRUPTED and self.state() == "READY":
-                    say(f"The job failed with status {status} on a healthy slice, so it is not repeated.")
-                    return status
-                say(f"Attempt {attempt} of {self.args.attempts} was interrupted.")
-            else:
-                say(f"Attempt {attempt} of {self.args.attempts} found no slice that is ready.")
+            label = f"Attempt {attempt} of {self.args.attempts}"
+            if not self._bring_up():
+                say(f"{label} found no slice that is ready.")
                 time.sleep(self.args.pause)
+                continue
+            began = time.monotonic()
+            status = self.install() or self.start() or self.logs()
+            if status == 0:
+                return 0
+            if time.monotonic() - began >= STEADY_SECONDS:
+                crashes = 0
+            time.sleep(self.args.pause)  # a pre-empted slice is listed as READY for a little longer
+            if status in INTERRUPTED or self.state() != "READY":
+                say(f"{label} was interrupted.")
+                continue
+            crashes += 1
+            if status == MISTAKE or crashes > self.args.retries:
+                say(f"The job failed with status {status} on a healthy slice, and is not tried again.")
+                return status
+            say(f"{label} failed with status {status}. Retry {crashes} of {self.args.retries} follows.")
         say("Giving up. Run the same command to continue from the last checkpoint.")
         return 1
 
@@ -183,14 +199,15 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--create-flag", action="append", default=[], metavar="FLAG", help="one more for gcloud's create")
     add("--delete", action="store_true", help="delete the slice when `run` ends, well or badly")
     add("--attempts", type=int, default=100, help="at getting a slice and running on it (default: 100)")
+    add("--retries", type=int, default=3, help="in a row, after crashes on a healthy slice (default: 3)")
     add("--pause", type=float, default=60, metavar="SECONDS", help="between attempts (default: 60)")
     add("--dry-run", action="store_true", help="print the gcloud commands and run none")
     cut = argv.index("--") if "--" in argv else len(argv)
     args = parser.parse_args(argv[:cut], argparse.Namespace(job=list(argv[cut + 1 :])))
     if args.action in ("run", "create") and not args.accelerator_type:
         parser.error(f"{args.action} needs --accelerator-type.")
-    if args.attempts < 1 or not args.pause >= 0:
-        parser.error("--attempts must be at least 1, and --pause at least 0.")
+    if args.attempts < 1 or args.retries < 0 or not args.pause >= 0:
+        parser.error("--attempts must be at least 1, and --retries and --pause at least 0.")
     if args.action in ("run", "start") and not _workdir(args.job).startswith("gs://"):
         parser.error(
             "give dgjax's arguments after `--`, with --workdir=gs://BUCKET/FOLDER. "

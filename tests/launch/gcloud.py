@@ -1,7 +1,8 @@
 """A stand-in for `gcloud compute tpus tpu-vm`. Each worker is a folder, in which bash runs the commands.
 
 It accepts only flags from Google's reference. In $CLOUD, the files `no-capacity` and `offline` each make
-one call fail, and a job pre-empts its slice by writing to `state`.
+one call fail. A job pre-empts its slice by writing to `state`, and begins maintenance by making
+`maintenance`, which lasts for one `list` for each of its bytes.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import sys
 
 CLOUD = pathlib.Path(os.environ["CLOUD"])
 STATE, WORKERS = CLOUD / "state", [CLOUD / "slice" / str(index) for index in range(2)]
+MAINTENANCE = CLOUD / "maintenance"
 
 
 def parse():
@@ -49,9 +51,11 @@ def main(args):
     if args.verb == "list":
         fails_once("offline")
         nodes = {"toy-of-a-colleague": "PREEMPTED"} | ({"toy": state} if state else {})
-        print(
-            json.dumps([{"name": f"projects/p/locations/z/nodes/{n}", "state": s} for n, s in nodes.items()])
-        )
+        left = MAINTENANCE.read_text() if MAINTENANCE.exists() else ""
+        MAINTENANCE.write_text(left[1:])
+        health = "UNHEALTHY_MAINTENANCE" if left else "HEALTHY"
+        folder = "projects/p/locations/z/nodes"
+        print(json.dumps([dict(name=f"{folder}/{n}", state=s, health=health) for n, s in nodes.items()]))
     elif args.verb == "create":
         fails_once("no-capacity")
         for home in WORKERS:

@@ -1,10 +1,12 @@
 """The TPU launcher against a stand-in gcloud, whose two workers really run its shell scripts."""
 
 import json
+import runpy
 import shlex
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 
@@ -87,6 +89,40 @@ def test_a_failing_job_is_not_repeated(cloud):
     assert (done.returncode, cloud.starts()) == (2, 2)
     assert "no such domain" in done.stdout
     assert not (cloud.folder / "slice").exists()
+
+
+@pytest.mark.parametrize(("dead", "ending"), [(0, "kill -KILL $$"), (1, "kill -KILL $$"), (0, "exit 1")])
+def test_the_job_goes_on_after_one_host_dies(cloud, dead, ending):
+    cloud.job_does(f"""test -e ../crashed && exit 0
+        : >../crashed; [[ $PWD == */slice/{dead}/* ]] && {ending}; exit 134""")
+    done = cloud.launch(*RUN, "--delete", job=JOB)
+    assert (done.returncode, cloud.starts()) == (0, 4), done.stderr
+    assert [call[0] for call in cloud.calls("create", "delete")] == ["create", "delete"]
+
+
+def test_a_job_that_always_crashes_is_given_up(cloud):
+    cloud.job_does("exit 134")
+    done = cloud.launch(*RUN, "--retries=1", job=JOB)
+    assert (done.returncode, cloud.starts()) == (134, 4)
+
+
+def test_crashes_that_are_hours_apart_do_not_add_up():
+    launcher = runpy.run_path(str(ROOT / "launch/tpu.py"))
+    tpu = launcher["Slice"](launcher["parse"]([*RUN, "toy", "--zone=z", "--retries=1", "--", *JOB]))
+    tpu.state, tpu.install, tpu.start = lambda: "READY", lambda: 0, lambda: 0
+    tpu.logs = mock.Mock(side_effect=[134, 134, 0])
+    with mock.patch.object(time, "monotonic", side_effect=range(0, 36000, 3600)):
+        assert tpu.run() == 0
+
+
+def test_maintenance_is_waited_out_and_is_not_a_crash(cloud):
+    cloud.job_does("""test -e ../crashed && exit 0
+        : >../crashed; printf .. >"$CLOUD/maintenance"; exit 134""")
+    done = cloud.launch(*RUN, "--retries=0", job=JOB)
+    assert done.returncode == 0, done.stderr
+    verbs = [call[0] for call in cloud.calls("list", "create", "scp", "delete")]
+    assert verbs == ["list", "create", "scp", "list", "list", "list", "scp"]
+    assert "toy is under maintenance" in done.stderr
 
 
 def test_a_failed_look_up_is_not_taken_for_a_missing_slice(cloud):
