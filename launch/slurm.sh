@@ -16,16 +16,34 @@
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@180
 
-# Shortly before the time limit, go back in the queue. Slurm then sends SIGTERM, for which dgjax saves.
-trap 'scontrol requeue "$SLURM_JOB_ID"; woken=1' USR1
+asked=
+trap 'asked=${asked:-requeue}' USR1 # the time limit is near
+trap 'asked=stop' TERM
 
 # In the background, because bash runs a trap only between foreground commands.
 srun --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" dgjax "$@" --distributed &
 step=$!
-woken=1
-while ((woken)); do
-  woken=0
+running() { kill -0 "$step" 2>/dev/null; }
+
+wait "$step" # a trapped signal ends this early
+status=$?
+[[ $asked ]] || exit "$status"
+
+# srun answers a SIGTERM of its own by killing the tasks, and a requeue leaves them only the cluster's
+# KillWait. So signal the tasks alone, and give them two minutes to save before Slurm steps in.
+# If Slurm is ending the job already, the tasks have their signal and scancel keeps trying: do not wait for it.
+scancel --quiet --signal=TERM "$SLURM_JOB_ID" &
+sender=$!
+for _ in {1..120}; do
+  running || break
+  sleep 1
+done
+kill "$sender" 2>/dev/null
+if ! running; then
   wait "$step"
   status=$?
-done
+fi
+if ((status)) && [[ $asked == requeue ]]; then
+  scontrol requeue "$SLURM_JOB_ID"
+fi
 exit "$status"

@@ -1,6 +1,8 @@
-"""The Slurm script against stand-ins for srun and scontrol."""
+"""The Slurm script against stand-ins for srun, scancel and scontrol."""
 
 import subprocess
+
+import pytest
 
 from tests.support import ROOT
 
@@ -13,6 +15,16 @@ def submit(programs, *arguments):
     )
 
 
+def interrupt(programs, signal, then):
+    """The script gets `signal`, and the tasks do `then` once scancel has signalled them."""
+    programs("scancel", 'test "${*: -2}" = "--signal=TERM 17" && : >signalled')
+    programs("scontrol", 'echo "$@"; : >requeued')
+    wait = "await() { for _ in {1..200}; do test -e $1 && return; sleep 0.05; done; exit 137; }"
+    programs("srun", f"{wait}; sleep 0.2; kill -{signal} $PPID; await signalled; {then}")
+    done = submit(programs, "--config=configs/demo.py")
+    return done.returncode, done.stdout.splitlines()
+
+
 def test_arguments_and_status_pass_through(programs):
     programs("srun", 'printf "%s\\0" "$@"; exit 2')
     programs("scontrol", "echo requeued")
@@ -22,8 +34,21 @@ def test_arguments_and_status_pass_through(programs):
     assert done.stdout.split("\0")[2:] == ["dgjax", *arguments, "--distributed", ""]
 
 
-def test_the_time_limit_requeues_the_job_and_waits_for_its_save(programs):
-    programs("srun", "sleep 0.2; kill -USR1 $PPID; until test -e asked; do sleep 0.05; done; exit 143")
-    programs("scontrol", 'echo "$@"; : >asked')
-    done = submit(programs, "--config=configs/demo.py")
-    assert (done.returncode, done.stdout) == (143, "requeue 17\n")
+@pytest.mark.parametrize(
+    ("signal", "then", "expected"),
+    [
+        ("USR1", "sleep 0.2; echo saved; exit 143", (143, ["saved", "requeue 17"])),
+        ("USR1", "echo finished", (0, ["finished"])),
+        ("TERM", "sleep 0.2; echo saved; exit 143", (143, ["saved"])),
+        ("USR1", "kill -TERM $PPID; echo saved; exit 143", (143, ["saved"])),
+    ],
+    ids=["time limit", "finished just in time", "cancelled", "cancelled at the time limit"],
+)
+def test_the_tasks_save_before_the_job_ends_or_is_requeued(programs, signal, then, expected):
+    assert interrupt(programs, signal, then) == expected
+
+
+def test_a_save_that_hangs_does_not_cost_the_requeue(programs):
+    (programs.folder / "sleep").rename(programs.folder / "real-sleep")
+    programs("sleep", 'test "$1" = 1 || real-sleep "$1"')  # the script's seconds pass at once
+    assert interrupt(programs, "USR1", "await requeued; echo killed")[1] == ["requeue 17", "killed"]
