@@ -1,12 +1,12 @@
 """Executes the Colab notebook on the demo data, with a stand-in for Colab's own module."""
 
-import importlib.util
 import re
 import shutil
 import subprocess
 import sys
-from unittest import mock
+from importlib import metadata
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -44,21 +44,79 @@ def test_it_trains_draws_predicts_and_keeps_its_runs_on_drive(notebook, tmp_path
     assert len(list(tmp_path.glob("drive/MyDrive/dgjax-runs/stages/*/done.json"))) == 6
 
 
-def install(notebook, repository):
-    """Runs the install cell as if on a GPU machine without dgjax, and returns pip's last argument."""
-    (cell,) = (cell.source for cell in notebook.cells if '"pip"' in cell.source)
-    with (
-        mock.patch.object(importlib.util, "find_spec", return_value=None),
-        mock.patch.object(shutil, "which", return_value="nvidia-smi"),
-        mock.patch.object(subprocess, "run") as run,
-        mock.patch.dict(sys.modules, {"google.colab": None}),
-    ):
-        exec(cell, {"REPOSITORY": repository})
-    return run.call_args.args[0][-1]
+class Session:
+    """Runs the install cell on a pretended machine, whose pip installs dgjax and `upgrades`."""
+
+    def __init__(self, notebook, monkeypatch):
+        (self.cell,) = (cell.source for cell in notebook.cells if '"pip"' in cell.source)
+        self.packages, self.upgrades, self.pip_error = {"numpy": "2.1.3", "never-imported": "1"}, {}, ""
+        self.variables, self.installs, self.gpu = {}, [], False
+        owners = {"numpy": ["numpy"], "never_imported": ["never-imported"]}
+        monkeypatch.setattr(metadata, "packages_distributions", lambda: owners)
+        monkeypatch.setattr(metadata, "version", self.version)
+        monkeypatch.setattr(shutil, "which", lambda name: self.gpu)
+        monkeypatch.setattr(subprocess, "run", self.pip)
+        monkeypatch.setitem(sys.modules, "google.colab", None)
+        monkeypatch.setitem(sys.modules, "numpy", np)
+
+    def version(self, name):
+        if name not in self.packages:
+            raise metadata.PackageNotFoundError(name)
+        return self.packages[name]
+
+    def pip(self, command, **_):
+        self.installs.append(command[-2:])
+        if not self.pip_error:
+            self.packages |= {"dgjax": "1", **self.upgrades}
+        return subprocess.CompletedProcess(command, int(bool(self.pip_error)), "", self.pip_error)
+
+    def run(self, repository="git+ssh://host/dgjax"):
+        self.variables["REPOSITORY"] = repository
+        exec(self.cell, self.variables)
+        return self.installs
 
 
-def test_it_installs_from_the_address_that_it_is_given(notebook):
-    assert install(notebook, "git+ssh://host/dgjax") == "dgjax[cuda] @ git+ssh://host/dgjax"
-    assert install(notebook, "/My Drive/dgjax") == "dgjax[cuda] @ file:///My%20Drive/dgjax"
-    with pytest.raises(SystemExit, match="Set REPOSITORY"):
-        install(notebook, "")
+@pytest.fixture
+def session(notebook, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Session(notebook, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "package", "jax"),
+    [
+        (False, "jax", "jax"),
+        (False, "libtpu", "jax[tpu]"),
+        (True, "jax-cuda13-plugin", "jax[cuda13]"),
+        (True, "jax-cuda12-plugin", "jax[cuda12]"),
+    ],
+)
+def test_it_installs_for_the_accelerator_that_the_runtime_has(session, gpu, package, jax):
+    session.gpu, session.packages[package] = gpu, "1"
+    assert session.run() == [[jax, "dgjax @ git+ssh://host/dgjax"]]
+
+
+@pytest.mark.parametrize(("folder", "repository"), [("dgjax", ""), ("My Drive", "My Drive")])
+def test_a_clone_is_installed_and_not_just_imported(session, tmp_path, monkeypatch, folder, repository):
+    (tmp_path / folder).mkdir()
+    (tmp_path / folder / "pyproject.toml").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert session.run(repository) == [["jax", f"dgjax @ {(tmp_path / folder).as_uri()}"]]
+
+
+def test_a_replaced_package_stops_every_run_until_a_restart(session):
+    session.upgrades = {"numpy": "2.4.6", "never-imported": "2"}
+    for _ in range(2):
+        with pytest.raises(SystemExit, match=r"the old numpy\. Choose Runtime > Restart session"):
+            session.run()
+    session.variables.clear()
+    assert len(session.run()) == 1
+
+
+def test_a_failed_install_says_why(session):
+    for repository in ("", "no such folder"):
+        with pytest.raises(SystemExit, match="Set REPOSITORY"):
+            session.run(repository)
+    session.pip_error = "Repository not found"
+    with pytest.raises(SystemExit, match="Repository not found"):
+        session.run()
