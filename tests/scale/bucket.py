@@ -14,6 +14,7 @@ import re
 import sys
 import threading
 import urllib.parse
+from typing import ClassVar
 
 import fsspec.config
 
@@ -112,7 +113,8 @@ def use(url):
     """Points every storage client of this process at the stand-in, with no search for credentials."""
     from orbax.checkpoint._src.path import gcs_utils
 
-    assert "gcsfs" not in sys.modules, "too late to keep it from asking Google what kind of bucket this is"
+    assert "gcsfs" not in sys.modules, "too late to give it the stand-in's address"
+    os.environ.pop("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", None)
     os.environ.update(
         STORAGE_EMULATOR_HOST=url,
         TENSORSTORE_GCS_HTTP_URL=url,
@@ -120,16 +122,48 @@ def use(url):
         TENSORSTORE_GCS_BACKEND="gcs",
         GOOGLE_AUTH_TOKEN_FOR_TESTING="stand-in",
         GCE_METADATA_ROOT=url.removeprefix("http://"),
-        GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
         NO_GCE_CHECK="true",
         EPATH_USE_TF="false",
         no_proxy="127.0.0.1",
     )
     fsspec.config.conf["gcs"] = {"token": "anon"}
+    _answer_layout_look_ups()
     flat = gcs_utils._BucketInfo()  # Orbax asks the same over gRPC
     assert callable(gcs_utils._get_bucket_info)
     gcs_utils._get_bucket_info = lambda name: flat
     sys.addaudithook(_loopback_only)
+
+
+class Control:
+    """Stands in for the gRPC client with which gcsfs asks what kind of bucket it has."""
+
+    asked: ClassVar[set[str]] = set()
+
+    async def get_storage_layout(self, name, **_):
+        from google.api_core import exceptions
+        from google.cloud.storage_control_v2 import StorageLayout
+
+        bucket = name.split("/")[3]
+        self.asked.add(bucket)
+        if bucket != NAME:
+            raise (exceptions.PermissionDenied if bucket == "private" else exceptions.NotFound)(name)
+        return StorageLayout(name=name, location_type="region")
+
+
+def _answer_layout_look_ups():
+    """gRPC opens its sockets out of the audit hook's sight, so gcsfs must never make such a client."""
+    from gcsfs import GCSFileSystem
+
+    async def control(self):
+        return Control()
+
+    async def data(self):
+        raise AssertionError("only a zonal bucket is read over gRPC")
+
+    for name, stand_in in {"_get_control_plane_client": control, "_get_grpc_client": data}.items():
+        assert callable(getattr(GCSFileSystem, name))
+        setattr(GCSFileSystem, name, stand_in)
+    GCSFileSystem._serves_control_api = lambda self: True  # it would not ask a plain http:// address
 
 
 def _loopback_only(event, arguments):

@@ -56,6 +56,16 @@ def test_a_run_in_a_bucket_survives_its_machine_and_a_half_written_checkpoint(se
     assert not [name for name in server.objects if "/checkpoints" in name or "/lease-" in name]
 
 
+def name_the_client():
+    path = storage.resolve(f"{HOME}/file")
+    storage.write_bytes(path, b"")
+    return [type(path._backend.fs(path)).__name__, *bucket.Control.asked]
+
+
+def test_the_client_is_the_one_that_users_get_and_asks_for_the_layout(server):
+    assert in_the_bucket(server, name_the_client) == ["ExtendedGcsFileSystem", bucket.NAME]
+
+
 def share_a_stage():
     import gcsfs
 
