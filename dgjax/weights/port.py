@@ -14,6 +14,14 @@ from dgjax.nets.backbones import get_backbone
 # Substitutions, in order, that turn a dotted path of ours into the upstream name.
 _LEAVES = {r"\.(kernel|scale)$": ".weight", r"\.(mean|var)$": r".running_\1"}
 _RESNET = {r"^stem\.": "", "unit": "", "conv_shortcut": "downsample.0", "bn_shortcut": "downsample.1"}
+_TRANSFORMERS_RESNET = {
+    r"^stem\.(conv|bn)1": r"embedder.embedder.\1",
+    r"^layer(\d)\.unit": lambda found: f"encoder.stages.{int(found[1]) - 1}.layers.",
+    r"(conv|bn)(\d)": lambda found: f"layer.{int(found[2]) - 1}.{found[1]}",
+    r"(conv|bn)_shortcut": r"shortcut.\1",
+    r"\.conv\.": ".convolution.",
+    r"\.bn\.": ".normalization.",
+}
 _ALEXNET = {
     "stem.conv": "features.0",
     "layer1.conv": "features.3",
@@ -41,10 +49,10 @@ _VIT = _TRANSFORMER | {
 _RENAMES = {"resnet18": _RESNET, "resnet50": _RESNET, "alexnet": _ALEXNET, "vit_b16": _VIT}
 _RENAMES |= {f"dinov2_{size}{end}": _DINOV2 for size in ("small", "base", "large") for end in ("", "_concat")}
 # What a wrapper puts before every name.
-_PREFIX = re.compile(r"^(module\.)?(vit\.|dinov2\.)?")
+_PREFIX = re.compile(r"^(module\.)?(vit\.|dinov2\.|resnet\.)?")
 # The heads of pretraining, its mask token, and a counter that batch norm does not use.
 _UNUSED = re.compile(
-    r"(fc|classifier(\.6)?|pooler\.dense)\.(weight|bias)|embeddings\.mask_token|.*\.num_batches_tracked"
+    r"(fc|classifier(\.[16])?|pooler\.dense)\.(weight|bias)|embeddings\.mask_token|.*\.num_batches_tracked"
 )
 
 
@@ -61,10 +69,10 @@ def shapes(backbone: str) -> dict[str, Any]:
     return {"params": params, "stats": stats}
 
 
-def upstream_name(backbone: str, path: tuple[Any, ...]) -> str:
+def upstream_name(renames: Mapping[str, Any], path: tuple[Any, ...]) -> str:
     """The state dict's name for the leaf of `shapes(backbone)` at `path`."""
     name = ".".join(part.key for part in path[1:])
-    for pattern, replacement in (_RENAMES[backbone] | _LEAVES).items():
+    for pattern, replacement in {**renames, **_LEAVES}.items():
         name = re.sub(pattern, replacement, name)
     return name
 
@@ -72,6 +80,9 @@ def upstream_name(backbone: str, path: tuple[Any, ...]) -> str:
 def port(backbone: str, tensors: Mapping[str, np.ndarray], source: str) -> dict[str, Any]:
     """Fills `shapes(backbone)`. Every tensor must be used: ResNet-34's include all of ResNet-18's."""
     left = {_PREFIX.sub("", name): tensor for name, tensor in tensors.items()}
+    renames: Mapping[str, Any] = _RENAMES[backbone]
+    if renames is _RESNET and any(name.startswith("embedder.") for name in left):
+        renames = _TRANSFORMERS_RESNET
 
     def misfit(problem: str) -> WeightsError:
         return WeightsError(
@@ -80,7 +91,7 @@ def port(backbone: str, tensors: Mapping[str, np.ndarray], source: str) -> dict[
         )
 
     def take(path: tuple[Any, ...], wanted: jax.ShapeDtypeStruct) -> np.ndarray:
-        name = upstream_name(backbone, path)
+        name = upstream_name(renames, path)
         if name not in left:
             raise misfit(f"{name} is missing")
         tensor = left.pop(name)

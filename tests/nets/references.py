@@ -75,6 +75,10 @@ def record():
         model = timm.create_model(f"{name}.a1_in1k", pretrained=True, num_classes=0)
         found[f"{name}.a1_in1k"] = model.eval()(x[name])
 
+    for depth in (18, 50):
+        model = transformers.ResNetModel.from_pretrained(f"microsoft/resnet-{depth}")
+        found[f"microsoft/resnet-{depth}"] = model.eval()(x["resnet18"]).pooler_output.flatten(1)
+
     for size in ("large", "base", "small"):
         dinov2 = transformers.Dinov2Model.from_pretrained(f"facebook/dinov2-{size}")
         tokens = dinov2(x[f"dinov2_{size}_concat"]).last_hidden_state.detach()

@@ -58,6 +58,8 @@ def server(file):
     [
         ("resnet18", "timm/resnet18.a1_in1k", "resnet18.a1_in1k"),
         ("resnet50", "timm/resnet50.a1_in1k", "resnet50.a1_in1k"),
+        ("resnet18", "microsoft/resnet-18", "microsoft/resnet-18"),
+        ("resnet50", "microsoft/resnet-50", "microsoft/resnet-50"),
         ("dinov2_small", "facebook/dinov2-small", "dinov2_small"),
         ("dinov2_small_concat", "facebook/dinov2-small", "dinov2_small_concat"),
         ("dinov2_base_concat", "facebook/dinov2-base", "dinov2_base_concat"),
