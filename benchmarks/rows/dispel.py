@@ -28,7 +28,7 @@ def dgjax_stage() -> Work:
     dispel = DISPEL(base=base, generator="resnet18", generator_weights="none", steps=STEPS, batch_size=BATCH)
 
     def work() -> None:
-        pixels.cache().clear()
+        pixels.cache.cache_clear()
         for made in ("features", "stages"):
             shutil.rmtree(os.path.join(scratch.name, made), ignore_errors=True)
         dgjax.fit(dispel, data, scratch.name)

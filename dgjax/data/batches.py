@@ -1,5 +1,6 @@
 """Grain pipelines of host batches. Training batch N is a pure function of the seed and N."""
 
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from dgjax.data import Images, pixels
 from dgjax.data.augment import Augmentation
 
 Example = dict[str, np.ndarray]
+THREADS = min(os.cpu_count() or 1, 16)
 
 
 @dataclass(frozen=True)
@@ -29,23 +31,28 @@ class Reader:
     def __call__(self, images: Images, index: int) -> Example:
         example = {name: rows[int(images.digests[index])] for name, rows in self.cached.items()}
         if self.augmentation:
-            example |= _on_canvas(images, index, pixels.canvas_side(self.size, self.augmentation.area))
+            image, aspect = pixels.shrunk(images, index, self._side)
+            example |= {"image": image, "frame": np.array([*image.shape[:2], aspect], np.float32)}
         elif self.pixels:
             example["image"] = pixels.plain(images, index, self.size, self.resize)
         return example
 
+    def stack(self, examples: Sequence[Example]) -> Example:
+        """One row for each example. An image that will be cropped lies at the top left of a black canvas."""
+        columns = {name: [example[name] for example in examples] for name in examples[0]}
+        images = {"image": _on_canvases(columns.pop("image"), self._side)} if self.augmentation else {}
+        return images | {name: np.stack(column) for name, column in columns.items()}
 
-def _on_canvas(images: Images, index: int, side: int) -> Example:
-    image, aspect = pixels.shrunk(images, index, side)
-    height, width = image.shape[:2]
-    canvas = np.zeros((side, side, 3), np.uint8)
-    canvas[:height, :width] = image
-    return {"image": canvas, "frame": np.array([height, width, aspect], np.float32)}
+    @functools.cached_property
+    def _side(self) -> int:
+        return pixels.canvas_side(self.size, self.augmentation.area) if self.augmentation else self.size
 
 
-def stack(examples: Sequence[Example], *shape: int) -> Example:
-    stacked = {name: np.stack([example[name] for example in examples]) for name in examples[0]}
-    return {name: array.reshape(*shape or (-1,), *array.shape[1:]) for name, array in stacked.items()}
+def _on_canvases(images: Sequence[np.ndarray], side: int) -> np.ndarray:
+    canvases = np.zeros((len(images), side, side, 3), np.uint8)
+    for canvas, image in zip(canvases, images, strict=True):
+        canvas[: image.shape[0], : image.shape[1]] = image
+    return canvases
 
 
 def draws(count: int, batch_size: int, seed: Any, replacement: bool) -> Callable[[int], np.ndarray]:
@@ -74,20 +81,22 @@ def training_batches(
     Every host draws the whole batch's indices and reads only its `rows`, so the global batch is the
     same on any number of hosts.
     """
-    starts = [np.cumsum([0, *(len(domains[domain]) for domain in group)]) for group in groups]
-    samplers = [draws(int(s[-1]), batch_size, [seed, i], replacement) for i, s in enumerate(starts)]
-
-    def example(group: int, position: int) -> Example:
-        member = int(np.searchsorted(starts[group], position, side="right")) - 1
-        domain, index = groups[group][member], int(position - starts[group][member])
-        facts = {"label": domains[domain].labels[index], "domain": domain}
-        return read(domains[domain], index) | {name: np.array(fact, np.int32) for name, fact in facts.items()}
+    # For each group, one row of (domain, index, label) for each of its images.
+    pools = [np.concatenate([_listed(domain, domains[domain]) for domain in group]) for group in groups]
+    samplers = [draws(len(pool), batch_size, [seed, i], replacement) for i, pool in enumerate(pools)]
 
     def batch(step: int) -> Example:
-        positions = np.stack([sampler(step)[rows] for sampler in samplers], 1)
-        return stack([example(group, at) for (_, group), at in np.ndenumerate(positions)], *positions.shape)
+        drawn = np.stack([pool[draw(step)[rows]] for pool, draw in zip(pools, samplers, strict=True)], 1)
+        domain, index, label = drawn.reshape(-1, 3).T
+        examples = [read(domains[d], i) for d, i in zip(domain.tolist(), index.tolist(), strict=True)]
+        flat = read.stack(examples) | {"label": label.copy(), "domain": domain.copy()}
+        return {name: array.reshape(*drawn.shape[:2], *array.shape[1:]) for name, array in flat.items()}
 
     return grain.MapDataset.range(steps).map(batch)
+
+
+def _listed(domain: int, images: Images) -> np.ndarray:
+    return np.stack([np.full(len(images), domain), np.arange(len(images)), images.labels], 1, dtype=np.int32)
 
 
 def evaluation_batches(images: Images, read: Reader, batch_size: int, rows: slice) -> grain.MapDataset:
@@ -95,15 +104,14 @@ def evaluation_batches(images: Images, read: Reader, batch_size: int, rows: slic
 
     def batch(start: int) -> Example:
         indices = np.minimum(np.arange(start, start + batch_size), len(images) - 1)
-        return stack([read(images, int(index)) for index in indices[rows]])
+        return read.stack([read(images, int(index)) for index in indices[rows]])
 
     return grain.MapDataset.range(0, len(images), batch_size).map(batch)
 
 
 def prefetch(batches: grain.MapDataset) -> Iterator[Any]:
     """Reads ahead on threads. Grain's default would hold 500 whole batches in memory."""
-    threads = min(os.cpu_count() or 1, 16)
-    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads + 1)
+    options = grain.ReadOptions(num_threads=THREADS, prefetch_buffer_size=THREADS + 1)
     iterator = iter(batches.to_iter_dataset(options))
     try:
         yield from iterator

@@ -13,9 +13,10 @@ from PIL import Image
 
 from dgjax.data import Images
 from dgjax.data.decode import decode, resize
+from dgjax.data.spill import Spill
 from dgjax.errors import ConfigError
 
-BOUND = "DGJAX_PIXEL_CACHE_MB"
+BOUND, DISK_BOUND = "DGJAX_PIXEL_CACHE_MB", "DGJAX_PIXEL_DISK_MB"
 _OVERHEAD = 512  # bytes of Python objects around an entry
 _lock = threading.Lock()
 
@@ -25,22 +26,49 @@ class Shrunk(NamedTuple):
     aspect: float  # width over height, before shrinking
 
 
+class Cache(cachetools.LRUCache):
+    """What memory has no room for moves to the disk, and is read from there from then on."""
+
+    def __init__(self, memory: int, disk: int) -> None:
+        super().__init__(memory, lambda entry: entry.pixels.nbytes + _OVERHEAD)
+        self.disk = Spill(disk)
+
+    def keep(self, key: Hashable, entry: Shrunk) -> None:
+        if self.getsizeof(entry) <= self.maxsize:
+            self[key] = entry
+        else:
+            self.disk.write(key, *entry)
+
+    def popitem(self) -> tuple[Hashable, Shrunk]:
+        key, entry = super().popitem()
+        self.disk.write(key, *entry)
+        return key, entry
+
+
 @functools.cache
-def cache() -> cachetools.LRUCache:
-    megabytes = os.environ.get(BOUND, "2048")
+def cache() -> Cache:
+    return Cache(_bytes(BOUND, 2048), _bytes(DISK_BOUND, 65536))
+
+
+def _bytes(variable: str, default: int) -> int:
+    megabytes = os.environ.get(variable, str(default))
     if not megabytes.isdecimal():
-        raise ConfigError(f"{BOUND} must be a whole number of megabytes, not {megabytes!r}.")
-    return cachetools.LRUCache(int(megabytes) * 2**20, lambda entry: entry.pixels.nbytes + _OVERHEAD)
+        raise ConfigError(f"{variable} must be a whole number of megabytes, not {megabytes!r}.")
+    return int(megabytes) * 2**20
 
 
 def _remembered(key: Hashable, make: Callable[[], Shrunk]) -> Shrunk:
     with _lock:
-        entry = cache().get(key)
-    if entry is None:
-        entry = make()  # outside the lock, so that threads decode side by side
-        with _lock:
-            if entry.pixels.nbytes + _OVERHEAD <= cache().maxsize:
-                cache()[key] = entry
+        kept = cache()
+        entry = kept.get(key)
+    if entry is not None:
+        return entry
+    # Outside the lock, so that threads read and decode side by side.
+    if stored := kept.disk.read(key):
+        return Shrunk(*stored)
+    entry = make()
+    with _lock:
+        kept.keep(key, entry)
     return entry
 
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from dgjax import load_data
-from dgjax.data import pixels
+from dgjax import load_data, storage
+from dgjax.data import pixels, spill
 from dgjax.data.augment import AUGMENTATIONS
 from dgjax.data.batches import Reader, draws, prefetch, training_batches
 from tests.support import assert_identical, differ
@@ -54,16 +54,50 @@ def test_small_images_are_not_enlarged_before_cropping(data):
     assert batch["image"].shape == (6, 3, 20, 20, 3) and (batch["frame"] == [12, 12, 1]).all()
 
 
-@pytest.mark.parametrize(("size", "decodes"), [(32, 24), (256, 48)])
-def test_pixels_are_decoded_once_within_the_caches_bound(data, monkeypatch, request, size, decodes):
+@pytest.fixture
+def two_epochs(data, monkeypatch, request):
+    """Reads 24 images of 192 kB twice, checks their pixels, and returns how many it decoded."""
     calls, decode, images = [], pixels.decode, data.sources.train[0]
-    monkeypatch.setenv(pixels.BOUND, "1")
+    expected = [pixels.prepare(images.read(index), "", 256, "squash") for index in range(24)]
     monkeypatch.setattr(pixels, "decode", lambda *given, **named: calls.append(1) or decode(*given, **named))
-    pixels.cache.cache_clear()
+    monkeypatch.setattr(spill, "RESERVE", 0)
     request.addfinalizer(pixels.cache.cache_clear)
-    for index in [*range(24)] * 2:
-        assert pixels.plain(images, index, size, "squash").shape == (size, size, 3)
-    assert len(calls) == decodes and sum(entry.pixels.nbytes for entry in pixels.cache().values()) <= 2**20
+
+    def read(memory, disk):
+        monkeypatch.setenv(pixels.BOUND, str(memory))
+        monkeypatch.setenv(pixels.DISK_BOUND, str(disk))
+        pixels.cache.cache_clear()
+        for index in [*range(24)] * 2:
+            np.testing.assert_array_equal(pixels.plain(images, index, 256, "squash"), expected[index])
+        assert sum(entry.pixels.nbytes for entry in pixels.cache().values()) <= memory * 2**20
+        assert pixels.cache().disk.size <= disk * 2**20
+        return len(calls)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("memory", "disk", "decodes"), [(5, 0, 24), (1, 0, 48), (1, 4, 24), (0, 5, 24), (0, 3, 24 + 8)]
+)
+def test_pixels_are_decoded_once_within_the_caches_bounds(two_epochs, memory, disk, decodes):
+    assert two_epochs(memory, disk) == decodes
+    assert not list(storage.cache_dir("pixels").iterdir())
+
+
+def test_a_nearly_full_disk_is_left_alone_with_one_warning(two_epochs, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(spill, "RESERVE", 2**60)
+    monkeypatch.setattr(spill.log, "warning", lambda *words: warnings.append(str(words)))
+    assert two_epochs(1, 100) == 48
+    assert len(warnings) == 1 and "DGJAX_CACHE" in warnings[0]
+
+
+def test_an_image_on_the_disk_keeps_its_shape_and_aspect(monkeypatch):
+    monkeypatch.setattr(spill, "RESERVE", 0)
+    disk, tall = spill.Spill(1000), np.arange(30, dtype=np.uint8).reshape(5, 2, 3)
+    disk.write("wide", tall.swapaxes(0, 1), 2.5)
+    disk.write("tall", tall, 0.4)
+    assert_identical([disk.read("wide"), disk.read("tall")], [(tall.swapaxes(0, 1), 2.5), (tall, 0.4)])
 
 
 def test_the_demo_deals_every_digit_to_one_of_four_domains():
