@@ -70,6 +70,12 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def has_bfloat16() -> bool:
+    """Whether the devices are quicker in it. NVIDIA's GPUs before Ampere, such as T4 and V100, are not."""
+    generation = getattr(jax.local_devices()[0], "compute_capability", "").partition(".")[0]
+    return not on_cpu() and not (generation.isdecimal() and int(generation) < 8)
+
+
 def describe() -> dict[str, Any]:
     hardware = {"device": jax.devices()[0].device_kind, "devices": mesh().size, "hosts": jax.process_count()}
     return hardware | {"cpu_cores": os.cpu_count()}

@@ -33,10 +33,11 @@ class Score(NamedTuple):
 def batch_size(model: Model) -> int:
     """Fixed for a model, so that an image's outputs are rounded the same way whichever set it comes in.
 
-    On a CPU each batch transforms the kernels anew, which weighs most on small images.
+    On a CPU each batch transforms the kernels anew, which weighs most on small images. On an accelerator,
+    the paper's U-Net would fill the memory with 128 images.
     """
-    on_cpu = 48 if model.spec.image_size <= 128 else 16
-    return (on_cpu if devices.on_cpu() else 128) * devices.mesh().size
+    on_cpu, on_accelerator = 48 if model.spec.image_size <= 128 else 16, 32 if model.spec.mapper else 128
+    return (on_cpu if devices.on_cpu() else on_accelerator) * devices.mesh().size
 
 
 @functools.lru_cache(maxsize=32)
@@ -60,11 +61,11 @@ def stream(
     """`forward`'s outputs, a batch at a time, with every image in exactly one row."""
     read = read or Reader(model.spec.image_size, model.spec.resize)
     model, size = devices.replicate(model), batch_size(model)
-    batches = evaluation_batches(images, read, size, devices.own_rows(size))
+    batches = evaluation_batches(images, read, size, devices.own_rows(size)).map(devices.assemble)
     with progress(desc=images.name, total=len(images), unit="image") as bar:
         for start, batch in zip(range(0, len(images), size), prefetch(batches), strict=True):
             count = min(size, len(images) - start)
-            outputs = jax.device_get(compiled(forward)(model, devices.assemble(batch), constants))
+            outputs = jax.device_get(compiled(forward)(model, batch, constants))
             yield jax.tree.map(lambda rows, count=count: rows[:count], outputs)
             bar.update(count)
 

@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import re
 import subprocess
 import sys
 
@@ -53,6 +54,12 @@ def python(*arguments, **environment):
 def assert_identical(first, second):
     assert jax.tree.structure(first) == jax.tree.structure(second)
     jax.tree.map(np.testing.assert_array_equal, first, second)
+
+
+def rounded_products(stablehlo):
+    """The float32 convolutions and matrix products that an accelerator may compute with fewer bits."""
+    lines = (line for line in stablehlo.splitlines() if re.search(r"stablehlo\.(convolution|dot)", line))
+    return [line for line in lines if re.search(r": \(tensor<\S*f32>", line) and "HIGHEST" not in line]
 
 
 def differ(first, second):

@@ -65,7 +65,7 @@ class Gradient(Algorithm):
     eval_every: Count = 300
     selection: Literal["validation", "last"] = "validation"
     batch_norm: Literal["frozen", "train"] = "frozen"  # frozen keeps the statistics; scale and shift train
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"  # auto is bfloat16 on accelerators only
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"  # auto is bfloat16 where that is quicker
     remat: bool = False  # recompute activations in the backward pass, to save memory
     replica: Whole = 0  # another draw of the initial weights and the batches, on the same split
 

@@ -53,12 +53,8 @@ class LRDG(LRDGStage):
 
     def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
         x = normalise(self.backbone, batch.images)
-        mapped, net = net.each_domain(self._map, batch.with_images(x))
-        z, net = (
-            net.each_domain(_embed, batch.with_images(mapped))
-            if net.train_bn
-            else _embed(net, batch.with_images(mapped))
-        )
+        mapped, net = self._map(net, batch.with_images(x))
+        z, net = net.apart(_embed, batch.with_images(mapped))
         specific = [now.parents[_role(source)] for source in net.model.spec.sources]
         terms: dict[str, Any] = {
             "classification": risks(net.classify(z), batch.labels).sum(),
@@ -69,8 +65,8 @@ class LRDG(LRDGStage):
         return Loss(terms["classification"] + penalties, net, terms)
 
     def _map(self, net: Network, batch: Batch) -> tuple[Array, Network]:
-        weights = net.params["mapper"], net.model.stats["mapper"]
-        mapped, stats = self.unet.apply(*weights, merge(batch.images), train_bn=True, remat=self.remat)
+        weights, domains = (net.params["mapper"], net.model.stats["mapper"]), batch.labels.shape[1]
+        mapped, stats = self.unet.apply(*weights, merge(batch.images), train_bn=domains, remat=self.remat)
         return unmerge(mapped, batch), net.with_stats("mapper", stats)
 
     def _uncertainty(self, specific: Model, mapped: Array) -> Array:

@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dgjax import devices
 from dgjax.algorithms.interface import Batch
 from dgjax.model import Model, Tree, cut_name, known_prefix, normalise
 from dgjax.nets import heads
 from dgjax.nets.backbones import get_backbone
 
 STATIC = {"static": True}
+Forward = Callable[["Network", Batch], tuple[Array, "Network"]]
 
 
 def merge(tree: Any) -> Any:
@@ -36,7 +36,7 @@ class Network:
 
     model: Model
     key: Array
-    train_bn: bool = field(default=False, metadata=STATIC)
+    train_bn: int = field(default=False, metadata=STATIC)  # see nets/layers.py
     dropout: float = field(default=0.0, metadata=STATIC)
     frozen_blocks: int = field(default=0, metadata=STATIC)  # these run as at inference
     remat: bool = field(default=False, metadata=STATIC)
@@ -59,8 +59,14 @@ class Network:
         return unmerge(z, batch), net
 
     def embed_each(self, batch: Batch) -> tuple[Array, Network]:
-        """As `embed`, with a pass for each domain in turn, which matters only if batch norm trains."""
-        return self.each_domain(Network.embed, batch) if self.train_bn else self.embed(batch)
+        """As `embed`, but where batch norm trains, each domain has statistics of its own."""
+        return self.apart(Network.embed, batch)
+
+    def apart(self, forward: Forward, batch: Batch) -> tuple[Array, Network]:
+        """Runs `forward` once, with batch norm as if it ran on one domain after another."""
+        domains = batch.labels.shape[1] if self.train_bn else False
+        output, net = forward(dataclasses.replace(self, train_bn=domains), batch)
+        return output, dataclasses.replace(net, train_bn=self.train_bn)
 
     def classify(self, z: Array) -> Array:
         return self.model.classify(z)
@@ -69,19 +75,14 @@ class Network:
         z, net = self.embed(batch)
         return net.classify(z), net
 
-    def each_domain(
-        self, forward: Callable[[Network, Batch], tuple[Array, Network]], batch: Batch
-    ) -> tuple[Array, Network]:
+    def each_domain(self, forward: Forward, batch: Batch) -> tuple[Array, Network]:
         """Runs `forward` on one domain after another, and joins its outputs along the domain axis."""
-
-        def one(carried: tuple[Tree, Array], domain: Array) -> tuple[tuple[Tree, Array], Array]:
-            output, net = forward(self._with(*carried), batch.domains(domain[None]))
-            return (net.model.stats, net.key), output[:, 0]
-
-        # Inside a loop, XLA's CPU backend runs the gradients of convolutions several times slower.
-        domains = jnp.arange(batch.labels.shape[1])
-        carried, outputs = jax.lax.scan(one, (self.model.stats, self.key), domains, unroll=devices.on_cpu())
-        return jnp.moveaxis(outputs, 0, 1), self._with(*carried)
+        # Unrolled: a loop keeps more for its backward pass, and slows convolutions' gradients on a CPU.
+        net, outputs = self, []
+        for domain in range(batch.labels.shape[1]):
+            output, net = forward(net, batch.domains(jnp.array([domain])))
+            outputs.append(output)
+        return jnp.concatenate(outputs, 1), net
 
     def blocks(
         self, x: Array, start: int = 0, stop: int | None = None, part: str = "encoder"

@@ -64,8 +64,8 @@ def resized_crop(canvas: Array, extent: Array, box: Array, size: int, flip: Arra
     rows = _bilinear(start[0], length[0], canvas.shape[0], size)
     columns = _bilinear(start[1], length[1], canvas.shape[1], size)
     planes = jnp.moveaxis(canvas, -1, 0) / 255
-    resized = jnp.einsum("yh,chw,xw->cyx", rows, planes, jnp.where(flip, columns[::-1], columns))
-    return jnp.clip(resized, 0, 1)
+    columns = jnp.where(flip, columns[::-1], columns)
+    return jnp.clip(jnp.einsum("yh,chw,xw->cyx", rows, planes, columns, precision="highest"), 0, 1)
 
 
 def _bilinear(start: Array, length: Array, source: int, size: int) -> Array:

@@ -20,7 +20,7 @@ class ConvBlock(nn.Module):
     pool: bool = False
 
     @nn.compact
-    def __call__(self, x: jax.Array, train_bn: bool) -> jax.Array:
+    def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
         x = Conv(self.features, self.size, self.stride, self.padding, name="conv")(x)
         return nn.relu(ops.max_pool(x, 3, 2, 0) if self.pool else x)
 
@@ -34,7 +34,7 @@ def _bins(size: int, count: int) -> np.ndarray:
 
 class DenseBlock(nn.Module):
     @nn.compact
-    def __call__(self, x: jax.Array, train_bn: bool) -> jax.Array:
+    def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
         rows, columns = (jnp.asarray(_bins(size, 6), x.dtype) for size in x.shape[1:3])
         # Channels first, the order in which the pretrained weights expect the flattened map.
         x = jnp.einsum("nhwc,ih,jw->ncij", x, rows, columns).reshape(-1, x.shape[-1] * 36)

@@ -49,7 +49,7 @@ class Backbone:
         stats: Tree,
         x: jax.Array,
         *,
-        train_bn: bool = False,
+        train_bn: int = False,
         dropout_key: jax.Array | None = None,
         start: int = 0,
         stop: int | None = None,
@@ -58,7 +58,7 @@ class Backbone:
         """Runs `blocks[start:stop]` in the dtype of `x`, and returns their output and all the statistics.
 
         `x` is normalised NHWC images, or what enters block `start`. Features come back as float32.
-        Batch norm uses the stored statistics unless `train_bn`. Dropout is off without a key.
+        Batch norm uses the stored statistics unless `train_bn` (see `layers`). Dropout is off without a key.
         """
         args = (x, train_bn, start, stop, remat)
         y, stats = layers.apply(self.module(), params, stats, *args, dropout_key=dropout_key)
@@ -126,10 +126,14 @@ class _UserBlock(nn.Module):
     factory: Callable[[], nn.Module]
 
     @nn.compact
-    def __call__(self, x: jax.Array, train_bn: bool) -> jax.Array:
+    def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
         # Frozen statistics must stay frozen, even though that switches off the module's dropout too.
         dropout_only = self.has_rng("dropout") and not self.variables.get("batch_stats")
-        return self.factory().clone(parent=self, name="module")(x, train_bn or dropout_only)
+        module = self.factory().clone(parent=self, name="module")
+        if train_bn <= 1:
+            return module(x, bool(train_bn) or dropout_only)
+        domains = jnp.unstack(x.reshape(-1, train_bn, *x.shape[1:]), axis=1)
+        return jnp.stack([module(rows, True) for rows in domains], 1).reshape(len(x), -1)
 
 
 def register_backbone(

@@ -1,6 +1,9 @@
 """Layers that behave as PyTorch's do, since the pretrained weights and every reference come from there.
 
 Weights and statistics are float32. Each layer computes in the dtype of its input.
+
+`train_bn` is False for batch norm's stored statistics and True for the batch's own. A number n says that the
+rows take turns among n domains, each with statistics of its own, as if it had a pass to itself.
 """
 
 import math
@@ -63,7 +66,7 @@ class BatchNorm(nn.Module):
     """Batch norm of `conv(x)`. Unlike Flax's own, it stores the unbiased variance."""
 
     @nn.compact
-    def __call__(self, conv: Conv, x: jax.Array, train: bool) -> jax.Array:
+    def __call__(self, conv: Conv, x: jax.Array, train: int) -> jax.Array:
         shape = (conv.features,)
         scale = self.param("scale", nn.initializers.ones, shape)
         bias = self.param("bias", nn.initializers.zeros, shape)
@@ -75,27 +78,42 @@ class BatchNorm(nn.Module):
             fold = math.prod(x.shape[:-1]) // conv.stride**2 > conv.size**2 * x.shape[-1]
             y = conv(x, gain) if fold else conv(x) * gain
             return (y + (bias - gain * mean.value)).astype(x.dtype)
-        y, batch_mean, batch_var = _normalise(conv(x).astype(jnp.float32), scale, bias)
-        count = math.prod(y.shape[:-1])
-        mean.value += MOMENTUM * (batch_mean - mean.value)
-        var.value += MOMENTUM * (batch_var * (count / max(count - 1, 1)) - var.value)
-        return y.astype(x.dtype)
+        y, means, variances = _normalise(conv(x), scale, bias, int(train))
+        count = math.prod(y.shape[:-1]) // train
+        for batch_mean, batch_var in zip(means, variances, strict=True):
+            mean.value += MOMENTUM * (batch_mean - mean.value)
+            var.value += MOMENTUM * (batch_var * (count / max(count - 1, 1)) - var.value)
+        return y
 
 
-def _normalise(y: jax.Array, scale: jax.Array, bias: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """scale·(y − mean)/√(var + ε) + bias, with the batch's mean and biased variance.
+def _normalise(
+    maps: jax.Array, scale: jax.Array, bias: jax.Array, domains: int = 1
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """scale·(y − mean)/√(var + ε) + bias, and each domain's mean and biased variance.
 
-    The mean's gradient travels in `zero`, a vector, which spares the backward pass several sweeps over `y`.
+    Moments are taken about a constant `centre`, which spares the backward pass several sweeps over `y`.
     """
-    mean = y.mean((0, 1, 2))
-    centred, zero = y - jax.lax.stop_gradient(mean), mean - jax.lax.stop_gradient(mean)
-    var = jnp.square(centred).mean((0, 1, 2)) - jnp.square(zero)
+    y = maps.astype(jnp.float32)
+
+    def average(y: jax.Array) -> jax.Array:
+        if domains == 1:
+            return y.mean((0, 1, 2))[None]
+        return y.mean((1, 2)).reshape(-1, domains, y.shape[-1]).mean(0)
+
+    def spread(by_domain: jax.Array) -> jax.Array:
+        return (by_domain if domains == 1 else jnp.tile(by_domain, (len(y) // domains, 1)))[:, None, None]
+
+    mean = average(y)
+    # About zero, one sweep gives both moments. That loses digits, but only ones that 16 bits never had.
+    centre = jax.lax.stop_gradient(mean) if maps.dtype == jnp.float32 else jnp.zeros_like(mean)
+    centred, offset = y - spread(centre), mean - centre
+    var = jnp.maximum(average(jnp.square(centred)) - jnp.square(offset), 0)
     gain = scale * jax.lax.rsqrt(var + EPSILON)
-    return centred * gain + (bias - zero * gain), mean, var
+    return (centred * spread(gain) + spread(bias - offset * gain)).astype(maps.dtype), mean, var
 
 
 class GlobalMean(nn.Module):
-    def __call__(self, x: jax.Array, train_bn: bool) -> jax.Array:
+    def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
         return x.mean((1, 2), dtype=jnp.float32)
 
 
@@ -108,7 +126,7 @@ class Chain(nn.Module):
     def __call__(
         self,
         x: jax.Array,
-        train_bn: bool = False,
+        train_bn: int = False,
         start: int = 0,
         stop: int | None = None,
         remat: bool = False,
@@ -118,7 +136,7 @@ class Chain(nn.Module):
         return x
 
 
-def run_block(block: nn.Module, x: Any, train_bn: bool, remat: bool) -> jax.Array:
+def run_block(block: nn.Module, x: Any, train_bn: int, remat: bool) -> jax.Array:
     """With `remat`, the backward pass computes the block's inner activations again, and keeps none."""
 
     def call(block: nn.Module, x: Any) -> jax.Array:
@@ -135,11 +153,17 @@ def init(module: nn.Module, key: jax.Array, image_size: int) -> tuple[Tree, Tree
 
 
 def apply(
-    module: nn.Module, params: Tree, stats: Tree, *args: Any, dropout_key: jax.Array | None = None
+    module: nn.Module,
+    params: Tree,
+    stats: Tree,
+    x: jax.Array,
+    *args: Any,
+    dropout_key: jax.Array | None = None,
 ) -> tuple[jax.Array, Tree]:
     """The module's output and all of its statistics, updated or not."""
     rngs = {} if dropout_key is None else {"dropout": dropout_key}
-    y, updated = module.apply(
-        {"params": params, "batch_stats": stats}, *args, rngs=rngs, mutable="batch_stats"
-    )
+    # By default a TPU rounds float32 operands to bfloat16, and a GPU to TF32.
+    with jax.default_matmul_precision("highest" if x.dtype == jnp.float32 else "default"):
+        variables = {"params": params, "batch_stats": stats}
+        y, updated = module.apply(variables, x, *args, rngs=rngs, mutable="batch_stats")
     return y, dict(updated.get("batch_stats", {}))

@@ -11,14 +11,14 @@ from dgjax.nets.layers import BatchNorm, Chain, Conv, GlobalMean
 _HE_NORMAL = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
 
 
-def _conv_bn(x: jax.Array, train: bool, suffix: str, features: int, size: int, stride: int = 1) -> jax.Array:
+def _conv_bn(x: jax.Array, train: int, suffix: str, features: int, size: int, stride: int = 1) -> jax.Array:
     conv = Conv(features, size, stride, use_bias=False, kernel_init=_HE_NORMAL, name=f"conv{suffix}")
     return BatchNorm(name=f"bn{suffix}")(conv, x, train)
 
 
 class Stem(nn.Module):
     @nn.compact
-    def __call__(self, x: jax.Array, train_bn: bool) -> jax.Array:
+    def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
         # ReLU commutes with a maximum, and has a quarter of the work after it.
         return nn.relu(ops.max_pool(_conv_bn(x, train_bn, "1", 64, 7, 2), 3, 2, 1))
 
@@ -31,7 +31,7 @@ class Residual(nn.Module):
     bottleneck: bool
 
     @nn.compact
-    def __call__(self, x: jax.Array, train_bn: bool) -> jax.Array:
+    def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
         if self.bottleneck:
             y = nn.relu(_conv_bn(x, train_bn, "1", self.features, 1))
             y = nn.relu(_conv_bn(y, train_bn, "2", self.features, 3, self.stride))
@@ -51,7 +51,7 @@ class Stage(nn.Module):
     bottleneck: bool
 
     @nn.compact
-    def __call__(self, x: jax.Array, train_bn: bool) -> jax.Array:
+    def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
         for i in range(self.length):
             x = Residual(self.features, 1 if i else self.stride, self.bottleneck, name=f"unit{i}")(
                 x, train_bn
@@ -80,7 +80,7 @@ class Plain(nn.Module):
     stride: int
 
     @nn.compact
-    def __call__(self, x: jax.Array, train_bn: bool) -> jax.Array:
+    def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
         return nn.relu(_conv_bn(x, train_bn, "1", self.features, 3, self.stride))
 
 

@@ -28,7 +28,7 @@ class UNet:
         return layers.init(_Network(self), key, 2**self.depth)
 
     def apply(
-        self, params: Tree, stats: Tree, x: jax.Array, *, train_bn: bool = False, remat: bool = False
+        self, params: Tree, stats: Tree, x: jax.Array, *, train_bn: int = False, remat: bool = False
     ) -> tuple[jax.Array, Tree]:
         """The mapped NHWC images, in the dtype of `x`, and the statistics."""
         if min(x.shape[1:3]) < 2**self.depth:
@@ -55,7 +55,7 @@ class _Block(nn.Module):
     channels: tuple[int, int]
 
     @nn.compact
-    def __call__(self, x: jax.Array, train_bn: bool) -> jax.Array:
+    def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
         for i, channels in enumerate(self.channels, 1):
             x = nn.relu(BatchNorm(name=f"bn{i}")(Conv(channels, name=f"conv{i}"), x, train_bn))
         return x
@@ -65,7 +65,7 @@ class _Network(nn.Module):
     settings: UNet
 
     @nn.compact
-    def __call__(self, images: jax.Array, train_bn: bool = False, remat: bool = False) -> jax.Array:
+    def __call__(self, images: jax.Array, train_bn: int = False, remat: bool = False) -> jax.Array:
         width, depth, residual = self.settings.width, self.settings.depth, self.settings.residual
 
         def block(name: str, x: jax.Array, *channels: int) -> jax.Array:

@@ -48,7 +48,7 @@ class Stem(nn.Module):
     vit: ViT
 
     @nn.compact
-    def __call__(self, x: jax.Array, train_bn: bool) -> jax.Array:
+    def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
         width, patch, grid = self.vit.width, self.vit.patch, self.vit.grid
         x = Conv(width, patch, patch, padding=0, name="projection")(x)
         token = self.param("cls_token", _SMALL_NOISE, (1, 1, width))
@@ -64,7 +64,7 @@ class Layer(nn.Module):
     vit: ViT
 
     @nn.compact
-    def __call__(self, x: jax.Array, train_bn: bool) -> jax.Array:
+    def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
         x += self._scaled("1", self._attention(_norm(self.vit, "norm1", x)))
         hidden = Dense(4 * self.vit.width, name="fc1")(_norm(self.vit, "norm2", x))
         hidden *= (1 + jax.lax.erf(hidden * 0.5**0.5)) / 2  # the exact GELU
@@ -92,7 +92,7 @@ class Pool(nn.Module):
     vit: ViT
 
     @nn.compact
-    def __call__(self, x: jax.Array, train_bn: bool) -> jax.Array:
+    def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
         if not self.vit.concat:
             return _norm(self.vit, "norm", x[:, 0])
         x = _norm(self.vit, "norm", x)

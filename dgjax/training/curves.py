@@ -2,12 +2,36 @@
 
 import json
 import struct
+import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from etils import epath
 
 from dgjax import storage
+
+EVERY = 5  # seconds
+
+
+class Curves(ThreadPoolExecutor):
+    """Writes on a thread of its own, so that no step waits for a disk or a bucket."""
+
+    def __init__(self, folder: epath.Path) -> None:
+        super().__init__(1)
+        self.folder, self.offered_at = folder, time.monotonic()
+        self.writing: Future[None] | None = None
+
+    def offer(self, history: Sequence[Mapping[str, Any]]) -> None:
+        """Starts a write, unless the last is recent or unfinished. If that one failed, this raises why."""
+        if time.monotonic() - self.offered_at < EVERY or (self.writing and not self.writing.done()):
+            return
+        if self.writing:
+            self.writing.result()
+        self.writing, self.offered_at = (
+            self.submit(write_curves, self.folder, list(history)),
+            time.monotonic(),
+        )
 
 
 def write_curves(folder: epath.Path, history: Sequence[Mapping[str, Any]]) -> None:

@@ -7,8 +7,10 @@ output) and never changes once it appears, so any number of processes can share 
 import dataclasses
 import functools
 import io
+import itertools
+import math
 import pathlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -17,12 +19,15 @@ from dgjax import devices, inference, storage
 from dgjax.console import log
 from dgjax.data import Images
 from dgjax.data.batches import Reader
+from dgjax.data.images import join
 from dgjax.model import Model, cut_name
 from dgjax.nets.backbones import get_backbone
 from dgjax.saving import fingerprint
 
 VERSION = 1
-IMAGES_PER_FILE = 512  # an interruption loses at most this much work, and memory holds this many outputs
+IMAGES_PER_FILE = (
+    512  # rounded up to whole batches; an interruption loses this much work, and memory holds it
+)
 
 
 def cached_reader(model: Model, cached: Mapping[str, int], sets: Sequence[Images]) -> Reader:
@@ -39,13 +44,23 @@ def features(model: Model, part: str, blocks: int, sets: Sequence[Images]) -> di
     rows: dict[int, np.ndarray] = {}
     for file in sorted(folder.glob("*.npy")):
         rows |= _read(file)
-    for images in sets:
-        missing = np.flatnonzero(devices.on_any_host([int(digest) not in rows for digest in images.digests]))
-        for start in range(0, len(missing), IMAGES_PER_FILE):
-            chunk = images.take(missing[start : start + IMAGES_PER_FILE])
-            outputs = inference.gather(_tower(part, blocks), model, chunk)
-            rows = _read(_write(folder, chunk.digests, outputs)) | rows
+    if sets:
+        images = dataclasses.replace(join(sets), name="features")
+        missing = devices.on_any_host([int(digest) not in rows for digest in images.digests])
+        for digests, outputs in _computed(_tower(part, blocks), model, images.take(missing)):
+            rows = _read(_write(folder, digests, outputs)) | rows
     return rows
+
+
+def _computed(
+    forward: inference.Forward, model: Model, images: Images
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Digests and outputs, a file's worth at a time. One stream keeps every host, thread and device busy."""
+    stream, size = inference.stream(forward, model, images), inference.batch_size(model)
+    batches = math.ceil(IMAGES_PER_FILE / size)
+    for start in range(0, len(images), batches * size):
+        outputs = np.concatenate(list(itertools.islice(stream, batches)))
+        yield images.digests[start : start + len(outputs)], outputs
 
 
 @functools.cache
@@ -69,7 +84,9 @@ def _key(model: Model, part: str, blocks: int) -> str:
     mapper = dataclasses.asdict(spec.mapper) if part == "encoder" and spec.mapper else None
     preprocessing = [spec.image_size, spec.resize, get_backbone(name).mean, get_backbone(name).std, mapper]
     weights = fingerprint([list(tree.values()) for tree in (model.params, model.stats)])
-    return storage.digest([VERSION, name, blocks, preprocessing, weights, jax.default_backend()])
+    # An accelerator's features under its bare name are TF32 or bfloat16, and must not be reused.
+    platform = "cpu" if devices.on_cpu() else f"{jax.default_backend()} float32"
+    return storage.digest([VERSION, name, blocks, preprocessing, weights, platform])
 
 
 def _write(folder: pathlib.Path, digests: np.ndarray, outputs: np.ndarray) -> pathlib.Path:

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,13 +19,14 @@ from dgjax.console import log, progress
 from dgjax.data import Sources
 from dgjax.errors import TrainingError
 from dgjax.model import Model
-from dgjax.training import steps
+from dgjax.training import memory, steps
 from dgjax.training.checkpoints import Checkpoints
-from dgjax.training.curves import write_curves
+from dgjax.training.curves import Curves, write_curves
 from dgjax.training.feed import Feed
 from dgjax.training.interrupts import Interrupted, Interrupts
 
 Scores = dict[str, dict[str, float]]  # by source
+Rows = dict[str, jax.Array]
 STEPS_AHEAD = 2  # queued on the device, which keeps it busy and still lets a signal be answered soon
 HOSTS_CONFER_EVERY = 10  # steps
 
@@ -67,7 +69,7 @@ class Loop:
         options: Options,
     ) -> None:
         self.name, self.learner, self.plan, self.folder, self.options = name, learner, plan, folder, options
-        self.clock = self.saved_at = self.written_at = time.monotonic()
+        self.clock = self.saved_at = time.monotonic()
         self.save_seconds = 0.0
         self.unlogged: list[Metrics] = []
         self.parents = devices.replicate(parents)
@@ -76,7 +78,7 @@ class Loop:
         self.key = devices.replicate(jax.random.key_data(key))
         self.state = steps.initial_state(learner, init_key, self.parents, self.shardings)
         self.best = _without_optimizer(self.state) if plan.score else None
-        self.progress = Progress()
+        self.progress, self.curves = Progress(), Curves(folder)
         self.checkpoints = Checkpoints(folder / "checkpoints")
         if restored := self.checkpoints.restore((self.state, self.best)):
             (self.state, self.best), self.progress = restored[0], Progress(**restored[1])
@@ -87,15 +89,10 @@ class Loop:
 
     def run(self) -> tuple[Model, Progress]:
         """Trains to the end and returns the selected model."""
-        plan, done = self.plan, self.progress
-        batches = self.feed.batches(done.step) if done.step < plan.steps and not done.stopped else iter(())
-        if (first := next(batches, None)) is not None:
-            step = steps.train_step(self.learner, plan, self.feed.sources.image_size, self.shardings)
-            step = step.lower(self.key, self.state, self.parents, first).compile()
-            batches = itertools.chain([first], batches)
-        log_every, validate_at = max(plan.steps // 200, 10), set(plan.validate_at)
-
+        plan, done, validate_at = self.plan, self.progress, set(self.plan.validate_at)
+        batches = self.start() if done.step < plan.steps and not done.stopped else iter(())
         with (
+            self.curves,
             Interrupts() as signals,
             progress(desc=self.name, initial=done.step, total=plan.steps, unit="step") as bar,
         ):
@@ -105,15 +102,29 @@ class Loop:
                 self._save_if_due(signals)
                 if done.step == plan.steps or done.stopped:
                     break
-                self.state, metrics = step(self.key, self.state, self.parents, next(batches))
-                done.step += 1
-                self.unlogged.append(metrics)
-                if len(self.unlogged) > STEPS_AHEAD:
-                    jax.block_until_ready(self.unlogged[-1 - STEPS_AHEAD])
-                if done.step % log_every == 0 or done.step in (1, plan.steps):
-                    bar.set_postfix(loss=self._log().get("loss"), refresh=False)
+                if logged := self.advance(next(batches)):
+                    bar.set_postfix(loss=logged.get("loss"), refresh=False)
                 bar.update()
         return self._finish(), done
+
+    def start(self) -> Iterator[Rows]:
+        """Compiles the step, checks that it fits, and returns the batches that are left."""
+        batches = self.feed.batches(self.progress.step)
+        first = next(batches)
+        step = steps.train_step(self.learner, self.plan, self.feed.sources.image_size, self.shardings)
+        self.step = step.lower(self.key, self.state, self.parents, first).compile()
+        memory.check(self.name, self.step)
+        return itertools.chain([first], batches)
+
+    def advance(self, rows: Rows) -> dict[str, float]:
+        """Queues one step. Now and then it logs, and returns the mean metrics since the last time."""
+        done, last = self.progress, self.plan.steps
+        self.state, metrics = self.step(self.key, self.state, self.parents, rows)
+        done.step += 1
+        self.unlogged.append(metrics)
+        if len(self.unlogged) > STEPS_AHEAD:
+            jax.block_until_ready(self.unlogged[-1 - STEPS_AHEAD])
+        return self._log() if done.step % max(last // 200, 10) == 0 or done.step in (1, last) else {}
 
     def _model(self, state: State) -> Model:
         return self.readout(state._replace(optimizer=None), self.parents)
@@ -132,9 +143,8 @@ class Loop:
 
     def _record(self, values: dict[str, float]) -> None:
         self.progress.history.append({"step": self.progress.step, "time": round(time.time(), 3), **values})
-        if devices.is_leader() and time.monotonic() - self.written_at > 5:
-            write_curves(self.folder, self.progress.history)
-            self.written_at = time.monotonic()
+        if devices.is_leader():
+            self.curves.offer(self.progress.history)
 
     def _scores(self, model: Model) -> Scores:
         scores = {name: score._asdict() for name, score in self.feed.validate(model).items()}

@@ -18,7 +18,7 @@ from dgjax.console import duration, log, show_logs
 from dgjax.data import Data
 from dgjax.errors import StorageError
 from dgjax.model import Model
-from dgjax.training import forecast, locks
+from dgjax.training import forecast, locks, memory
 from dgjax.training.graph import Stage, describe, stage_of, task_of
 from dgjax.training.loop import Loop, Options, Progress, as_validation
 from dgjax.training.steps import compute_dtype
@@ -124,10 +124,10 @@ def _train(stage: Stage, data: Data, weights: dict[Any, Weights], options: Optio
     log.info(
         "%s: training for %d steps on %s, in %s", algorithm.name, plan.steps, ", ".join(task.sources), folder
     )
-    loop = Loop(
-        algorithm.name, algorithm.learner(task), plan, parents, data.sources, data.seed, folder, options
-    )
-    model, progress = loop.run()
+    with memory.explained(algorithm.name):
+        learner = algorithm.learner(task)
+        loop = Loop(algorithm.name, learner, plan, parents, data.sources, data.seed, folder, options)
+        model, progress = loop.run()
     if devices.is_leader():
         card = _card(stage, data, progress, parents)
         saving.save(Model(model.spec, model.params, model.stats, card), folder / "model", overwrite=True)

@@ -16,7 +16,7 @@ from dgjax.errors import ConfigError
 def compute_dtype(plan: Plan) -> str:
     """What the networks compute in. Weights, statistics, heads, losses and masks are always float32."""
     if plan.precision == "auto":
-        return "float32" if devices.on_cpu() else "bfloat16"
+        return "bfloat16" if devices.has_bfloat16() else "float32"
     return plan.precision
 
 
@@ -38,8 +38,9 @@ def to_batch(key: Array, rows: dict[str, Array], plan: Plan, image_size: int) ->
         inputs["image"] = jax.vmap(jax.vmap(one))(keys, rows["image"], rows["frame"])
     elif "image" in rows:
         inputs["image"] = rows["image"] / 255
-    if "image" in inputs:
-        inputs["image"] = inputs["image"].astype(compute_dtype(plan))
+    for name, array in inputs.items():
+        if array.ndim > 3:  # images, or cached maps or tokens; finished features stay float32
+            inputs[name] = array.astype(compute_dtype(plan))
     return Batch(inputs, rows["label"])
 
 
@@ -62,6 +63,7 @@ def train_step(learner: Learner, plan: Plan, image_size: int, shardings: State) 
 
     def step(key: Array, state: State, parents: Parents, rows: dict[str, Array]) -> tuple[State, Metrics]:
         batch_key, step_key = jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(key), state.step))
-        return learner.step(step_key, state, parents, to_batch(batch_key, rows, plan, image_size))
+        with jax.default_matmul_precision("highest"):  # for the products in a method's own loss
+            return learner.step(step_key, state, parents, to_batch(batch_key, rows, plan, image_size))
 
     return jax.jit(step, donate_argnums=1, out_shardings=(shardings, devices.replicated()))

@@ -17,7 +17,7 @@ from dgjax.training.feed import Feed
 from dgjax.training.graph import stage_of, task_of
 from dgjax.training.stages import load_stage
 from tests.algorithms.cases import load, small
-from tests.support import assert_identical, python
+from tests.support import assert_identical, python, rounded_products
 
 
 @pytest.fixture(scope="module")
@@ -116,9 +116,9 @@ def test_step_lowers_for_accelerators_in_mixed_precision(algorithm, trained, dat
     with ops.stock():
         traced = step.trace(np.zeros(2, np.uint32), state, parents, rows)
         for platform in ("tpu", "cuda"):
-            assert ("bf16" in traced.lower(lowering_platforms=(platform,)).as_text()) == (
-                algorithm.name != "eoa"
-            )
+            text = traced.lower(lowering_platforms=(platform,)).as_text()
+            assert ("bf16" in text) == (algorithm.name != "eoa")
+            assert rounded_products(text) == []
     assert {leaf.dtype.name for leaf in jax.tree.leaves(traced.out_info)} <= {"float32", "int32"}
 
 

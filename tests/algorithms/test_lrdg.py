@@ -97,7 +97,7 @@ def test_batch_statistics_come_from_one_domain_at_a_time():
     @jax.jit
     def risk_and_gradient(images):
         def first_domain(net, batch, now):
-            return Loss(net.each_domain(SMALL._map, batch)[0][:, 0].var(), net)
+            return Loss(SMALL._map(net, batch)[0][:, 0].var(), net)
 
         return SMALL.gradient(
             first_domain, TASK, state, BATCH.with_images(images), Moment(KEY, 0, None, parents)
@@ -146,10 +146,8 @@ def test_finished_classifiers_are_matched_by_name_and_dispel_follows(folder, tmp
         dgjax.fit(dataclasses.replace(SMALL, specific=tuple(stage1)), elsewhere, tmp_path)
 
 
-def test_a_cpu_runs_no_convolution_inside_a_loop():
-    """There their gradients made the step of the `cpu` preset four times slower."""
-    if jax.default_backend() != "cpu":
-        pytest.skip("accelerators keep the loop over domains")
+def test_no_convolution_runs_inside_a_loop():
+    """There their gradients are four times slower on a CPU, and the backward pass keeps float32 maps."""
     state, parents = untrained(SMALL)
     program = jax.jit(SMALL.learner(TASK).step).lower(KEY, state, parents, BATCH).compile().as_text()
     convolutions = [line for line in program.splitlines() if "conv_general_dilated" in line]

@@ -11,6 +11,7 @@ from dgjax.nets import backbones, layers
 from dgjax.nets.backbones import get_backbone, register_backbone
 from dgjax.weights.port import port
 from tests.nets.references import IMAGES, assert_close, formula_weights, noise, recorded
+from tests.support import Tiny
 
 KEY = jax.random.key(0)
 X = noise("x", (4, 12, 12, 3))
@@ -91,6 +92,42 @@ def test_batch_norm_has_the_textbook_second_derivative():
         return jax.jit(jax.grad(lambda y: ((slope(y) + 1) ** 2).sum()))(X + 2)
 
     assert_close(curvature(lambda y: layers._normalise(y, 1.0, 0.0)[0]), curvature(textbook))
+
+
+@pytest.mark.parametrize("name", ["small", "mine"])
+def test_one_pass_over_three_domains_equals_a_pass_for_each(name):
+    register_backbone("mine", Tiny)
+    backbone = get_backbone(name)
+    params, start = backbone.init(KEY, 12)
+    x = noise("x", (4, 3, 12, 12, 3)) * np.float32([1, 2, 3])[:, None, None, None] + 1
+
+    def together(params):
+        z, stats = backbone.apply(params, start, x.reshape(12, 12, 12, 3), train_bn=3)
+        return z.reshape(4, 3, -1), stats
+
+    def in_turn(params):
+        stats, features = start, []
+        for domain in range(3):
+            z, stats = backbone.apply(params, stats, x[:, domain], train_bn=True)
+            features.append(z)
+        return jnp.stack(features, 1), stats
+
+    def with_gradient(forward):
+        z, backward, stats = jax.vjp(forward, params, has_aux=True)
+        return z, stats, backward(noise("g", z.shape))
+
+    jax.tree.map(assert_close, *(jax.jit(with_gradient, static_argnums=0)(f) for f in (together, in_turn)))
+
+
+@pytest.mark.parametrize(("dtype", "shift"), [(jnp.float32, 1000), (jnp.bfloat16, 10)])
+def test_batch_norm_finds_the_moments_of_maps_far_from_zero(dtype, shift):
+    y = (noise("y", (6, 8, 8, 4)) + shift).astype(dtype)
+    y[..., 0] = 3.3  # a constant channel, whose variance must not round to below zero
+    exact = y.astype(np.float64).reshape(3, 2, 8, 8, 4)
+    normalised, mean, var = jax.jit(layers._normalise, static_argnums=3)(y, 1.0, 0.0, 2)
+    np.testing.assert_allclose(mean, exact.mean((0, 2, 3)), rtol=1e-6)
+    np.testing.assert_allclose(var, exact.var((0, 2, 3)), atol=1e-3)
+    assert normalised.dtype == dtype and np.isfinite(normalised).all() and var.min() >= 0
 
 
 class Mine(nn.Module):

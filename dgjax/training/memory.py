@@ -1,0 +1,46 @@
+"""Whether a compiled step fits its device, and what to tell someone whose step does not."""
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+
+from dgjax.errors import TrainingError
+
+ADVICE = (
+    "Set its remat=true, lower its batch_size or the image_size, or use more devices. "
+    "Finished stages are kept."
+)
+
+
+def needed(step: jax.stages.Compiled) -> int:
+    """Bytes on each device: the step's arguments, its scratch space, and the outputs that reuse neither."""
+    sizes = step.memory_analysis()
+    if sizes is None:
+        return 0
+    outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + outputs
+
+
+def available() -> int | None:
+    """What JAX may use of each device. A CPU does not say."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+
+
+def check(name: str, step: jax.stages.Compiled) -> None:
+    if (limit := available()) and needed(step) > limit:
+        raise TrainingError(
+            f"A step of {name} needs {needed(step) / 1e9:.1f} GB on each device, "
+            f"and JAX may use {limit / 1e9:.1f}. {ADVICE}"
+        )
+
+
+@contextlib.contextmanager
+def explained(name: str) -> Iterator[None]:
+    """For what `check` cannot foresee: validation, waiting batches, other programs on the device."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise TrainingError(f"{name} ran out of memory. {ADVICE}") from error
