@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import importlib.util
 import multiprocessing
 import os
 import pathlib
@@ -60,6 +61,7 @@ def machine() -> dict[str, Any]:
 
     info = pathlib.Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    installed = filter(importlib.util.find_spec, ("jax", "flax", "torch", "timm"))
     return {
         "processor": model[1] if model else platform.processor(),
         "cores": os.cpu_count(),
@@ -67,7 +69,7 @@ def machine() -> dict[str, Any]:
         "device_kind": jax.devices()[0].device_kind,
         "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES"),
         "python": platform.python_version(),
-        **{name: importlib.metadata.version(name) for name in ("jax", "torch", "timm")},
+        **{name: importlib.metadata.version(name) for name in installed},
     }
 
 
