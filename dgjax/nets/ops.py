@@ -1,7 +1,7 @@
 """Convolution and pooling: the only operations whose implementation depends on the platform.
 
-One CPU in float32 gets the special cases of `cpu.py`. Everything else gets XLA's own operations: they are
-the fast ones on an accelerator, and the only ones that XLA can split across devices.
+One CPU in float32 gets the special cases of `cpu.py`, which XLA cannot split across devices. GPUs get those
+of `gpu.py`. Everything else gets XLA's own operations.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from dgjax.nets import cpu
+from dgjax.nets import cpu, gpu
 
 # Part of the key of JAX's caches, so a function traced in one mode is traced again in the other.
 _stock = jax.make_user_context(default_value=False)
@@ -24,6 +24,10 @@ def stock() -> contextlib.AbstractContextManager[None]:
 
 def _on_one_cpu() -> bool:
     return not _stock.value and jax.default_backend() == "cpu" and jax.device_count() == 1
+
+
+def _on_gpus() -> bool:
+    return not _stock.value and jax.default_backend() == "gpu"
 
 
 def _special(x: jax.Array) -> bool:
@@ -46,10 +50,15 @@ def conv(x: jax.Array, kernel: jax.Array, stride: int, padding: int) -> jax.Arra
             return cpu.windowed_conv(x, kernel, stride, padding)
         if plain and width % 2 == 0 and channels <= 16:
             return cpu.paired_conv(x, kernel)
+    stem = (*kernel.shape[:3], stride, padding) == (7, 7, 3, 2, 3)
+    if _on_gpus() and stem and x.shape[1] % 2 == x.shape[2] % 2 == 0:
+        return gpu.stem_conv(x, kernel)
     return cpu.xla_conv(x, kernel, (stride, stride), padding)
 
 
 def max_pool(x: jax.Array, size: int, stride: int, padding: int) -> jax.Array:
     if _special(x):
         return cpu.max_pool(x, size, stride, padding)
+    if _on_gpus():
+        return gpu.max_pool(x, size, stride, padding)
     return nn.max_pool(x, (size, size), (stride, stride), [(padding, padding)] * 2)

@@ -1,11 +1,11 @@
-"""The CPU's special cases against XLA's own operations."""
+"""The special cases for CPUs and GPUs against XLA's own operations."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dgjax.nets import cpu, ops
+from dgjax.nets import cpu, gpu, ops
 
 
 def normal(*shape):
@@ -55,10 +55,23 @@ def test_windowed_convolution(size, stride, padding):
     )
 
 
+@pytest.mark.parametrize("special", [cpu.max_pool, gpu.max_pool])
 @pytest.mark.parametrize("window", [(3, 2, 1), (3, 2, 0), (2, 2, 0)])
-def test_max_pool_with_ties_and_negative_maxima(window):
+def test_max_pool_with_ties_and_negative_maxima(special, window):
     x = np.round(normal(2, 7, 10, 3)) - 1
-    assert_same_derivatives(lambda x: cpu.max_pool(x, *window), lambda x: ops.max_pool(x, *window), x)
+    assert_same_derivatives(lambda x: special(x, *window), lambda x: ops.max_pool(x, *window), x)
+
+
+@pytest.mark.parametrize(("width", "channels"), [(10, 16), (9, 3)])
+def test_a_gpu_gets_its_stem_where_the_sides_are_even(width, channels, monkeypatch):
+    def stem(x, kernel):
+        return ops.max_pool(ops.conv(x, kernel, 2, 3), 3, 2, 1)
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    x, kernel = normal(2, 12, width, 3), normal(7, 7, 3, 4)
+    text = jax.jit(jax.grad(lambda x: stem(x, kernel).sum())).lower(x).as_text()
+    assert f"x{channels}x4xf32>) ->" in text and "select_and_scatter" not in text
+    assert_same_derivatives(stem, stem, x, kernel)
 
 
 def network(x, kernel):
