@@ -105,6 +105,12 @@ _BUILT_IN = {
         mean=(0.5, 0.5, 0.5),
         std=(0.5, 0.5, 0.5),
     ),
+    "siglip_b16": _transformer(
+        ViT(768, 12, 12, patch=16, grid=14, layer_scale=False, siglip=True),
+        "google/siglip-base-patch16-224",
+        mean=(0.5, 0.5, 0.5),
+        std=(0.5, 0.5, 0.5),
+    ),
     "small": _built_in(resnet.small, min_size=8),
 }
 _registered: dict[str, Backbone] = {}

@@ -1,6 +1,6 @@
-"""ViT (Dosovitskiy et al., 2021) and DINOv2 (Oquab et al., 2024), as the transformers library has them.
+"""ViT (Dosovitskiy et al., 2021), DINOv2 (Oquab et al., 2024) and SigLIP's image tower (Zhai et al., 2023).
 
-Blocks pass on tokens, `[N, 1 + patches, width]`, with the class token first.
+They follow the transformers library. Blocks pass on tokens, `[N, tokens, width]`, any class token first.
 """
 
 from dataclasses import dataclass
@@ -28,10 +28,12 @@ class ViT:
     layer_scale: bool = True
     epsilon: float = 1e-6
     concat: bool = False  # the features are the class token and then the mean patch token
+    siglip: bool = False  # no class token, GELU by tanh, and pooling by attention
 
     def __call__(self) -> Chain:
         layers = ((f"layer{i}", partial(Layer, self)) for i in range(self.depth))
-        return Chain((("stem", partial(Stem, self)), *layers, ("pool", partial(Pool, self))))
+        pool = AttentionPool if self.siglip else Pool
+        return Chain((("stem", partial(Stem, self)), *layers, ("pool", partial(pool, self))))
 
 
 def bicubic(source: int, size: int) -> np.ndarray:
@@ -51,13 +53,20 @@ class Stem(nn.Module):
     def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
         width, patch, grid = self.vit.width, self.vit.patch, self.vit.grid
         x = Conv(width, patch, patch, padding=0, name="projection")(x)
+        if self.vit.siglip:
+            return _placed(x, self.param("position_embeddings", _SMALL_NOISE, (width, grid**2)).T, grid)
         token = self.param("cls_token", _SMALL_NOISE, (1, 1, width))
         positions = self.param("position_embeddings", _SMALL_NOISE, (1, 1 + grid**2, width))
-        rows, columns = (bicubic(grid, side) for side in x.shape[1:3])
-        stored = positions[0, 1:].reshape(grid, grid, width)
-        x += jnp.einsum("yh,hwc,xw->yxc", rows, stored, columns, precision="highest").astype(x.dtype)
         first = jnp.broadcast_to(token + positions[:, :1], (x.shape[0], 1, width)).astype(x.dtype)
-        return jnp.concatenate([first, x.reshape(x.shape[0], -1, width)], 1)
+        return jnp.concatenate([first, _placed(x, positions[0, 1:], grid)], 1)
+
+
+def _placed(x: jax.Array, positions: jax.Array, grid: int) -> jax.Array:
+    """Maps as tokens, each plus the embedding of its position."""
+    rows, columns = (bicubic(grid, side) for side in x.shape[1:3])
+    stored = positions.reshape(grid, grid, -1)
+    x += jnp.einsum("yh,hwc,xw->yxc", rows, stored, columns, precision="highest").astype(x.dtype)
+    return x.reshape(x.shape[0], -1, x.shape[-1])
 
 
 class Layer(nn.Module):
@@ -65,22 +74,9 @@ class Layer(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
-        x += self._scaled("1", self._attention(_norm(self.vit, "norm1", x)))
-        hidden = Dense(4 * self.vit.width, name="fc1")(_norm(self.vit, "norm2", x))
-        hidden *= (1 + jax.lax.erf(hidden * 0.5**0.5)) / 2  # the exact GELU
-        return x + self._scaled("2", Dense(self.vit.width, name="fc2")(hidden))
-
-    def _attention(self, x: jax.Array) -> jax.Array:
-        width, heads = self.vit.width, self.vit.heads
-        q, k, v = (
-            Dense(width, name=name)(x).reshape(*x.shape[:2], heads, -1).swapaxes(1, 2)
-            for name in ("query", "key", "value")
-        )
-        scores = jnp.matmul(
-            q * (width // heads) ** -0.5, k.swapaxes(2, 3), preferred_element_type=jnp.float32
-        )
-        mixed = jax.nn.softmax(scores).astype(x.dtype) @ v
-        return Dense(width, name="out")(mixed.swapaxes(1, 2).reshape(x.shape))
+        normed = _norm(self.vit, "norm1", x)
+        x += self._scaled("1", _attention(self.vit, normed, normed))
+        return x + self._scaled("2", _mlp(self.vit, _norm(self.vit, "norm2", x)))
 
     def _scaled(self, suffix: str, y: jax.Array) -> jax.Array:
         if not self.vit.layer_scale:
@@ -97,6 +93,34 @@ class Pool(nn.Module):
             return _norm(self.vit, "norm", x[:, 0])
         x = _norm(self.vit, "norm", x)
         return jnp.concatenate([x[:, 0], x[:, 1:].mean(1)], -1)
+
+
+class AttentionPool(nn.Module):
+    """One learned query attends to every patch."""
+
+    vit: ViT
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
+        probe = self.param("probe", _SMALL_NOISE, (1, 1, self.vit.width)).astype(x.dtype)
+        x = _attention(self.vit, probe, _norm(self.vit, "norm", x))[:, 0]
+        return x + _mlp(self.vit, _norm(self.vit, "norm2", x))
+
+
+def _attention(vit: ViT, asking: jax.Array, x: jax.Array) -> jax.Array:
+    q, k, v = (
+        Dense(vit.width, name=name)(tokens).reshape(*tokens.shape[:2], vit.heads, -1).swapaxes(1, 2)
+        for name, tokens in (("query", asking), ("key", x), ("value", x))
+    )
+    scores = jnp.matmul(q * q.shape[-1] ** -0.5, k.swapaxes(2, 3), preferred_element_type=jnp.float32)
+    mixed = jax.nn.softmax(scores).astype(x.dtype) @ v
+    return Dense(vit.width, name="out")(mixed.swapaxes(1, 2).reshape(x.shape[0], -1, vit.width))
+
+
+def _mlp(vit: ViT, x: jax.Array) -> jax.Array:
+    x = Dense(4 * vit.width, name="fc1")(x)
+    x = jax.nn.gelu(x) if vit.siglip else x * ((1 + jax.lax.erf(x * 0.5**0.5)) / 2)
+    return Dense(vit.width, name="fc2")(x)
 
 
 def _norm(vit: ViT, name: str, x: jax.Array) -> jax.Array:

@@ -46,13 +46,33 @@ _VIT = _TRANSFORMER | {
     "fc1": "intermediate.dense",
     "fc2": "output.dense",
 }
-_RENAMES = {"resnet18": _RESNET, "resnet50": _RESNET, "alexnet": _ALEXNET, "vit_b16": _VIT}
+_SIGLIP = {
+    "^stem.projection": "embeddings.patch_embedding",
+    "^stem.position_embeddings": "embeddings.position_embedding.weight",
+    r"^(layer\d+)\.(query|key|value|out)": r"\1.self_attn.\2_proj",
+    "(q)uery_|(k)ey_|(v)alue_": r"\1\2\3_",
+    r"^(layer\d+)\.norm": r"\1.layer_norm",
+    r"^layer(\d+)": r"encoder.layers.\1",
+    r"^pool\.norm\.": "post_layernorm.",
+    "^pool.norm2": "head.layernorm",
+    "^pool.out": "head.attention.out_proj",
+    "^pool": "head",
+    "fc": "mlp.fc",
+}
+_RENAMES = {
+    "resnet18": _RESNET,
+    "resnet50": _RESNET,
+    "alexnet": _ALEXNET,
+    "vit_b16": _VIT,
+    "siglip_b16": _SIGLIP,
+}
 _RENAMES |= {f"dinov2_{size}{end}": _DINOV2 for size in ("small", "base", "large") for end in ("", "_concat")}
 # What a wrapper puts before every name.
-_PREFIX = re.compile(r"^(module\.)?(vit\.|dinov2\.|resnet\.)?")
-# The heads of pretraining, its mask token, and a counter that batch norm does not use.
+_PREFIX = re.compile(r"^(module\.)?(vit\.|dinov2\.|resnet\.|vision_model\.)?")
+# The heads of pretraining, its mask token, SigLIP's text tower, and a counter that batch norm does not use.
 _UNUSED = re.compile(
     r"(fc|classifier(\.[16])?|pooler\.dense)\.(weight|bias)|embeddings\.mask_token|.*\.num_batches_tracked"
+    r"|text_model\..*|logit_(scale|bias)"
 )
 
 
@@ -83,6 +103,10 @@ def port(backbone: str, tensors: Mapping[str, np.ndarray], source: str) -> dict[
     renames: Mapping[str, Any] = _RENAMES[backbone]
     if renames is _RESNET and any(name.startswith("embedder.") for name in left):
         renames = _TRANSFORMERS_RESNET
+    for kind in ("weight", "bias"):  # SigLIP's pooling stores three layers as one
+        if (joined := left.pop(f"head.attention.in_proj_{kind}", None)) is not None:
+            names = (f"head.{layer}.{kind}" for layer in ("query", "key", "value"))
+            left.update(zip(names, np.array_split(joined, 3), strict=True))
 
     def misfit(problem: str) -> WeightsError:
         return WeightsError(

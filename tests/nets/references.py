@@ -28,6 +28,7 @@ IMAGES = {
     "dinov2_base_concat": noise("images", (2, 70, 70, 3)),
     "dinov2_large_concat": noise("images", (2, 70, 70, 3)),
     "vit_b16": noise("images", (2, 48, 48, 3)),
+    "siglip_b16": noise("images", (2, 48, 48, 3)),
     "unet": noise("images", (3, 22, 20, 3)),
 }
 
@@ -86,6 +87,13 @@ def record():
     found["dinov2_small"] = tokens[:, 0]
     vit = transformers.ViTModel.from_pretrained("google/vit-base-patch16-224", add_pooling_layer=False)
     found["vit_b16"] = vit(x["vit_b16"], interpolate_pos_encoding=True).last_hidden_state[:, 0]
+    siglip = transformers.SiglipVisionModel.from_pretrained("google/siglip-base-patch16-224")
+    found["siglip_b16"] = siglip(x["siglip_b16"], interpolate_pos_encoding=True).pooler_output
+
+    tokens = with_formula_weights("dinov2_small_concat", dinov2)(x["dinov2_small_concat"]).last_hidden_state
+    found["dinov2_small_concat.formula"] = torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1)
+    siglip = with_formula_weights("siglip_b16", siglip)
+    found["siglip_b16.formula"] = siglip(x["siglip_b16"], interpolate_pos_encoding=True).pooler_output
 
     resnet = with_formula_weights("resnet18", torchvision.models.resnet18()).eval()
     resnet.fc = torch.nn.Identity()

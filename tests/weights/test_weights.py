@@ -20,8 +20,9 @@ from dgjax.weights.port import port
 from tests.nets.references import IMAGES, assert_close, formula_weights, recorded
 
 LARGE = pytest.mark.skipif(
-    "DGJAX_TEST_LARGE" not in os.environ, reason="downloads 1.2 GB: set DGJAX_TEST_LARGE=1"
+    "DGJAX_TEST_LARGE" not in os.environ, reason="downloads about 1 GB: set DGJAX_TEST_LARGE=1"
 )
+ON_EVERY_MIRROR = {"timm/resnet18.a1_in1k", "facebook/dinov2-small"}
 
 
 @pytest.fixture(autouse=True)
@@ -65,17 +66,26 @@ def server(file):
         ("dinov2_base_concat", "facebook/dinov2-base", "dinov2_base_concat"),
         pytest.param("dinov2_large_concat", "facebook/dinov2-large", "dinov2_large_concat", marks=LARGE),
         ("vit_b16", "google/vit-base-patch16-224", "vit_b16"),
+        pytest.param("siglip_b16", "google/siglip-base-patch16-224", "siglip_b16", marks=LARGE),
     ],
 )
 def test_pretrained_features_agree_with_timm_and_transformers(name, source, reference):
     try:
         params, stats = load_weights(name, source)
     except WeightsError as error:
-        if "Cannot get" not in str(error):
+        refused = "(HTTP " in str(error)
+        if "Cannot get" not in str(error) or (refused and source in ON_EVERY_MIRROR):
             raise
-        pytest.skip(f"the model hub is unreachable: {error}")
+        pytest.skip(f"{'this mirror lacks the model' if refused else 'the hub is unreachable'}: {error}")
     features, _ = jax.jit(get_backbone(name).apply)(params, stats, IMAGES[name])
     assert_close(features, recorded(reference))
+
+
+@pytest.mark.parametrize("name", ["dinov2_small_concat", "siglip_b16"])
+def test_transformers_agree_on_weights_that_need_no_hub(name):
+    weights = port(name, formula_weights(name), "formula")
+    features, _ = jax.jit(get_backbone(name).apply)(weights["params"], weights["stats"], IMAGES[name])
+    assert_close(features, recorded(f"{name}.formula"))
 
 
 def test_a_file_is_known_by_its_content(file, tensors, cache, tmp_path):
