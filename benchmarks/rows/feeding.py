@@ -9,6 +9,7 @@ from benchmarks.measure import Row, Work
 from benchmarks.photos import photos
 
 IMAGES, BATCH, STEPS = 420, 96, 4
+EPOCH = 35  # batches in the training part of ten times the images
 
 
 def dgjax_host(with_device: bool) -> Work:
@@ -30,6 +31,27 @@ def dgjax_host(with_device: bool) -> Work:
             read(images, index)
     augment = jax.jit(lambda rows: to_batch(jax.random.key(0), rows, plan, 224))
     return lambda: jax.block_until_ready((augment if with_device else jax.device_put)(batches[next(step)]))
+
+
+def dgjax_feed(disk_megabytes: int) -> Work:
+    """Batches up to the device, after the first epoch over a set that is ten times the memory cache."""
+    os.environ.update(DGJAX_PIXEL_CACHE_MB="50", DGJAX_PIXEL_DISK_MB=str(disk_megabytes))
+    import jax
+
+    from dgjax import load_data
+    from dgjax.algorithms import ERM
+    from dgjax.training.feed import Feed
+    from dgjax.training.graph import task_of
+
+    sources = load_data(photos(10 * IMAGES)).sources
+    batches = Feed(sources, ERM(replacement=False).plan(task_of(sources)), 0, None).batches(0)
+
+    def work() -> None:
+        for batch in itertools.islice(batches, EPOCH):
+            jax.block_until_ready(batch)
+
+    work()
+    return work
 
 
 def torchvision_host() -> Work:
@@ -87,6 +109,11 @@ ROWS = [
             "torchvision": torchvision_host,
             "dgjax, with the device's part": partial(dgjax_host, True),
         },
+    ),
+    Row(
+        "feed_224",
+        BATCH * EPOCH,
+        {"dgjax": partial(dgjax_feed, 1000), "dgjax, decoding again": partial(dgjax_feed, 0)},
     ),
     Row(
         "ten_times_the_images",

@@ -14,6 +14,8 @@ from benchmarks.measure import Row, Work
 
 CLASSES = 7
 RATE = 5e-5
+# timm's names for the transformers, whose only convolution is the first layer.
+TIMM = {"dinov2_small_concat": "vit_small_patch14_dinov2", "siglip_b16": "vit_base_patch16_siglip_224"}
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,19 @@ def _jax_network(job: Job) -> tuple[Any, Any, Any]:
     return forward, jax.device_put((params, head)), stats
 
 
+def with_stock_xla(job: Job) -> Work:
+    """dgjax without `nets/cpu.py`."""
+    from dgjax.nets import ops
+
+    work = with_dgjax(job)
+
+    def stock() -> None:
+        with ops.stock():
+            work()
+
+    return stock
+
+
 def with_dgjax(job: Job) -> Work:
     import jax
     import jax.numpy as jnp
@@ -102,7 +117,9 @@ def with_torch(job: Job, channels_last: bool) -> Work:
     torch.backends.cudnn.benchmark = True
     device = "cuda" if job.gpu else "cpu"
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    if isinstance(job.network, str):
+    if job.network in TIMM:
+        model = timm.create_model(TIMM[job.network], num_classes=CLASSES, img_size=job.size)
+    elif isinstance(job.network, str):
         model = timm.create_model(job.network, num_classes=CLASSES, zero_init_last=False)
     else:
         model = UNet(*job.network)
@@ -130,6 +147,8 @@ def _row(name: str, job: Job) -> Row:
     sides = {"dgjax": partial(with_dgjax, job), "torch channels_last": partial(with_torch, job, True)}
     if job.train and not job.gpu:
         sides["torch default"] = partial(with_torch, job, False)
+    if not job.gpu and job.network not in TIMM:
+        sides["stock XLA"] = partial(with_stock_xla, job)
     return Row(name, job.batch, sides, device="gpu" if job.gpu else "cpu", repeats=30 if job.gpu else 6)
 
 
@@ -143,5 +162,7 @@ ROWS = [
     _row("infer_resnet18_112", Job("resnet18", 112, 64, train=False)),
     _row("infer_resnet18_224", Job("resnet18", 224, 32, train=False)),
     _row("infer_resnet50_224", Job("resnet50", 224, 16, train=False)),
+    _row("infer_dinov2_small_224", Job("dinov2_small_concat", 224, 16, train=False)),
+    _row("infer_siglip_224", Job("siglip_b16", 224, 16, train=False)),
     _row("gpu_train_resnet50_224", Job("resnet50", 224, 96, gpu=True)),
 ]
