@@ -40,6 +40,11 @@ _TRANSFORMER = {
     "^pool.norm": "layernorm",
 }
 _DINOV2 = _TRANSFORMER | {"fc": "mlp.fc", r"(layer_scale\d)": r"\1.lambda1"}
+# A state dict of transformers 5 has other names than the files that it saves.
+_DINOV2_IN_MEMORY = _DINOV2 | {
+    r"attention\.(q|k|v|o)(uery|ey|alue|utput\.dense)": r"\1_proj",
+    r"\.o_": ".attention.o_",
+}
 _VIT = _TRANSFORMER | {
     "norm1": "layernorm_before",
     "norm2": "layernorm_after",
@@ -103,6 +108,8 @@ def port(backbone: str, tensors: Mapping[str, np.ndarray], source: str) -> dict[
     renames: Mapping[str, Any] = _RENAMES[backbone]
     if renames is _RESNET and any(name.startswith("embedder.") for name in left):
         renames = _TRANSFORMERS_RESNET
+    if renames is _DINOV2 and any("q_proj" in name for name in left):
+        renames = _DINOV2_IN_MEMORY
     for kind in ("weight", "bias"):  # SigLIP's pooling stores three layers as one
         if (joined := left.pop(f"head.attention.in_proj_{kind}", None)) is not None:
             names = (f"head.{layer}.{kind}" for layer in ("query", "key", "value"))
