@@ -15,6 +15,7 @@ from dgjax.data.batches import Reader, evaluation_batches, prefetch
 from dgjax.data.names import spellings
 from dgjax.errors import ConfigError
 from dgjax.model import Inputs, Model, Outputs
+from dgjax.nets.backbones import get_backbone
 
 Forward = Callable[[Model, Inputs], Any]
 CALIBRATION_BINS = 15
@@ -33,11 +34,14 @@ class Score(NamedTuple):
 def batch_size(model: Model) -> int:
     """Fixed for a model, so that an image's outputs are rounded the same way whichever set it comes in.
 
-    On a CPU each batch transforms the kernels anew, which weighs most on small images. On an accelerator,
-    the paper's U-Net would fill the memory with 128 images.
+    On a CPU each batch transforms the kernels anew, which weighs most on small images, and a transformer is
+    quickest while its tokens fit the cache. On an accelerator, 128 images would fill memory with the U-Net.
     """
-    on_cpu, on_accelerator = 48 if model.spec.image_size <= 128 else 16, 32 if model.spec.mapper else 128
-    return (on_cpu if devices.on_cpu() else on_accelerator) * devices.mesh().size
+    spec = model.spec
+    if not devices.on_cpu():
+        return (32 if spec.mapper else 128) * devices.mesh().size
+    large = 4 if get_backbone(spec.backbone).patch > 1 else 16
+    return (48 if spec.image_size <= 128 else large) * devices.mesh().size
 
 
 @functools.lru_cache(maxsize=32)

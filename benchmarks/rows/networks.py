@@ -16,6 +16,7 @@ CLASSES = 7
 RATE = 5e-5
 # timm's names for the transformers, whose only convolution is the first layer.
 TIMM = {"dinov2_small_concat": "vit_small_patch14_dinov2", "siglip_b16": "vit_base_patch16_siglip_224"}
+ALSO_BFLOAT16 = ("train_resnet18_112", "infer_resnet18_224", "infer_dinov2_small_224", "infer_siglip_224")
 
 
 @dataclass(frozen=True)
@@ -77,19 +78,18 @@ def with_stock_xla(job: Job) -> Work:
     return stock
 
 
-def with_dgjax(job: Job) -> Work:
+def with_dgjax(job: Job, dtype: str = "float32") -> Work:
     import jax
-    import jax.numpy as jnp
     import optax
 
     forward, params, stats = _jax_network(job)
     images, labels = jax.device_put(job.data())
     if not job.train:
-        infer = jax.jit(lambda *args: forward(*args)[0])
+        infer = jax.jit(lambda params, stats, x: forward(params, stats, x.astype(dtype))[0])
         return lambda: infer(params, stats, images).block_until_ready()
 
     def loss(params: Any, stats: Any, x: jax.Array, labels: jax.Array) -> tuple[jax.Array, Any]:
-        y, stats = forward(params, stats, x.astype(jnp.bfloat16 if job.gpu else jnp.float32))
+        y, stats = forward(params, stats, x.astype("bfloat16" if job.gpu else dtype))
         errors = (y - x) ** 2 if y.ndim == 4 else optax.softmax_cross_entropy_with_integer_labels(y, labels)
         return errors.mean(), stats
 
@@ -149,6 +149,8 @@ def _row(name: str, job: Job) -> Row:
         sides["torch default"] = partial(with_torch, job, False)
     if not job.gpu and job.network not in TIMM:
         sides["stock XLA"] = partial(with_stock_xla, job)
+    if name in ALSO_BFLOAT16:
+        sides["dgjax in bfloat16"] = partial(with_dgjax, job, "bfloat16")
     return Row(name, job.batch, sides, device="gpu" if job.gpu else "cpu", repeats=30 if job.gpu else 6)
 
 
@@ -162,7 +164,7 @@ ROWS = [
     _row("infer_resnet18_112", Job("resnet18", 112, 64, train=False)),
     _row("infer_resnet18_224", Job("resnet18", 224, 32, train=False)),
     _row("infer_resnet50_224", Job("resnet50", 224, 16, train=False)),
-    _row("infer_dinov2_small_224", Job("dinov2_small_concat", 224, 16, train=False)),
-    _row("infer_siglip_224", Job("siglip_b16", 224, 16, train=False)),
+    _row("infer_dinov2_small_224", Job("dinov2_small_concat", 224, 4, train=False)),
+    _row("infer_siglip_224", Job("siglip_b16", 224, 4, train=False)),
     _row("gpu_train_resnet50_224", Job("resnet50", 224, 96, gpu=True)),
 ]

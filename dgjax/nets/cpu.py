@@ -15,6 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+CHUNK = 4096
+
 
 class _Grid(NamedTuple):
     """Square windows over a `height` × `width` map, `rows` × `columns` of them. A tap is a place in one."""
@@ -161,23 +163,41 @@ def xla_conv(x: jax.Array, kernel: jax.Array, strides: tuple[int, int], padding:
 
 
 @jax.custom_vjp
-def paired_conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """A 3×3 convolution with stride and padding 1 over an even width, two neighbouring pixels at a time.
-
-    A third more multiplications, but twice the channels for vectors that a narrow layer leaves half empty.
-    """
-    shifted = [jnp.pad(kernel, ((0, 0), margins, (0, 0), (0, 0))) for margins in ((0, 1), (1, 0))]
-    y = xla_conv(x, jnp.concatenate(shifted, axis=-1), (1, 2), 1)
-    return y.reshape(*x.shape[:-1], kernel.shape[-1])
+def narrow_conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """A 3×3 convolution with stride and padding 1, as im2col of so few images that it stays in the cache."""
+    matrix = kernel.reshape(-1, kernel.shape[-1])
+    return _in_chunks(lambda x: _windows(x) @ matrix, x).reshape(*x.shape[:-1], -1)
 
 
-def _paired_backward(inputs: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _narrow_backward(inputs: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Both gradients are products with the windows of `g`, whose taps meet the kernel's in reverse."""
     x, kernel = inputs
-    (kernel_gradient,) = jax.vjp(lambda kernel: xla_conv(x, kernel, (1, 1), 1), kernel)[1](g)
-    return paired_conv(g, kernel[::-1, ::-1].swapaxes(2, 3)), kernel_gradient
+    channels = x.shape[-1]
+    matrix = kernel[::-1, ::-1].swapaxes(2, 3).reshape(-1, channels)
+
+    def gradients(x: jax.Array, g: jax.Array) -> tuple[jax.Array, jax.Array]:
+        windows = _windows(g)
+        return windows @ matrix, x.reshape(-1, channels).T @ windows
+
+    of_x, of_kernel = _in_chunks(gradients, x, g)
+    return of_x.reshape(x.shape), of_kernel.sum(0).reshape(channels, 3, 3, -1).transpose(1, 2, 0, 3)[
+        ::-1, ::-1
+    ]
 
 
-paired_conv.defvjp(lambda x, kernel: (paired_conv(x, kernel), (x, kernel)), _paired_backward)
+narrow_conv.defvjp(lambda x, kernel: (narrow_conv(x, kernel), (x, kernel)), _narrow_backward)
+
+
+def _windows(x: jax.Array) -> jax.Array:
+    x = _unfused(lambda x: jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), x)  # so that the copy tests nothing
+    return _cut(_grid(x, 3, 1, 0, taps_first=False), x).reshape(-1, 9 * x.shape[-1])
+
+
+def _in_chunks(fn: Callable[..., Any], *maps: jax.Array) -> Any:
+    """Stacks `fn` of equal parts of a batch, each of up to `CHUNK` pixels or else one image."""
+    images, height, width, _ = maps[0].shape
+    size = max(n for n in range(1, max(CHUNK // (height * width), 1) + 1) if images % n == 0)
+    return jax.lax.map(lambda parts: fn(*parts), [x.reshape(-1, size, *x.shape[1:]) for x in maps])
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=True)

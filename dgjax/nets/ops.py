@@ -45,11 +45,11 @@ def conv(x: jax.Array, kernel: jax.Array, stride: int, padding: int) -> jax.Arra
         tiled = min(height, width) > 2 and images * height * width >= 256
         if plain and tiled and channels >= 16 and features >= 32:
             return cpu.winograd_conv(x, kernel)
-        # With fewer output channels, copying the windows costs more than the product saves.
+        # With fewer output channels, a whole batch's windows cost more to copy than to multiply.
         if features >= 32 or size == 1:
             return cpu.windowed_conv(x, kernel, stride, padding)
-        if plain and width % 2 == 0 and channels <= 16:
-            return cpu.paired_conv(x, kernel)
+        if plain:
+            return cpu.narrow_conv(x, kernel)
     stem = (*kernel.shape[:3], stride, padding) == (7, 7, 3, 2, 3)
     if _on_gpus() and stem and x.shape[1] % 2 == x.shape[2] % 2 == 0:
         return gpu.stem_conv(x, kernel)

@@ -39,16 +39,23 @@ class UNet:
         return layers.apply(_Network(self), params, stats, x, train_bn, remat)
 
 
-def _doubling(size: int, padded: int) -> np.ndarray:
-    """Linear interpolation as a matrix: row j samples position j·(n − 1)/(2n − 1). Further rows are zero."""
-    distance = np.linspace(0, size - 1, 2 * size)[:, None] - np.arange(size)
-    return np.pad(np.maximum(1 - abs(distance), 0), ((0, padded - 2 * size), (0, 0)))
-
-
 def upsample(x: jax.Array, height: int, width: int) -> jax.Array:
     """Bilinear ×2 with corners aligned, which `jax.image.resize` lacks. An odd side ends in zeros."""
-    x = jnp.einsum("nhwc,jw->nhjc", x, jnp.asarray(_doubling(x.shape[2], width), x.dtype))
-    return jnp.einsum("nhjc,ih->nijc", x, jnp.asarray(_doubling(x.shape[1], height), x.dtype))
+    return _doubled(_doubled(x, 2, width), 1, height)
+
+
+def _doubled(x: jax.Array, axis: int, padded: int) -> jax.Array:
+    """Output j lies at j·(n − 1)/(2n − 1). So pixel k gives two, each leaning towards one neighbour."""
+
+    def pad(x: jax.Array, before: int, after: int) -> jax.Array:
+        margins = [(before, after, 0) if each == axis else (0, 0, 0) for each in range(x.ndim)]
+        return jax.lax.pad(x, jnp.zeros((), x.dtype), margins)
+
+    n = x.shape[axis]
+    k = np.arange(n).reshape(n, *[1] * (x.ndim - axis - 1))
+    back, forth = (jnp.asarray(share / (2 * n - 1), x.dtype) for share in (k, n - 1 - k))
+    pairs = jnp.stack([x + back * (pad(x, 1, -1) - x), x + forth * (pad(x, -1, 1) - x)], axis + 1)
+    return pad(jax.lax.collapse(pairs, axis, axis + 2), 0, padded - 2 * n)
 
 
 class _Block(nn.Module):

@@ -113,7 +113,9 @@ def _attention(vit: ViT, asking: jax.Array, x: jax.Array) -> jax.Array:
         for name, tokens in (("query", asking), ("key", x), ("value", x))
     )
     scores = jnp.matmul(q * q.shape[-1] ** -0.5, k.swapaxes(2, 3), preferred_element_type=jnp.float32)
-    mixed = jax.nn.softmax(scores).astype(x.dtype) @ v
+    # The softmax's division comes after the product, where there are fewer numbers to divide.
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+    mixed = (weights.astype(x.dtype) @ v / weights.sum(-1, keepdims=True)).astype(x.dtype)
     return Dense(vit.width, name="out")(mixed.swapaxes(1, 2).reshape(x.shape[0], -1, vit.width))
 
 

@@ -40,9 +40,11 @@ def test_winograd(height, width):
     assert_same_derivatives(cpu.winograd_conv, lambda x, k: ops.conv(x, k, 1, 1), x, kernel)
 
 
-def test_paired_convolution():
-    x, kernel = normal(2, 5, 6, 4), normal(3, 3, 4, 3)
-    assert_same_derivatives(cpu.paired_conv, lambda x, k: ops.conv(x, k, 1, 1), x, kernel)
+@pytest.mark.parametrize("chunk", [1, 100])
+def test_narrow_convolution(chunk, monkeypatch):
+    monkeypatch.setattr(cpu, "CHUNK", chunk)
+    x, kernel = normal(4, 5, 6, 4), normal(3, 3, 4, 3)
+    assert_same_derivatives(cpu.narrow_conv, lambda x, k: ops.conv(x, k, 1, 1), x, kernel)
 
 
 @pytest.mark.parametrize("size, stride, padding", [(1, 1, 0), (1, 2, 0), (3, 2, 1), (7, 2, 3), (11, 4, 2)])
