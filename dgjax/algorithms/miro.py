@@ -63,7 +63,9 @@ class MIRO(Supervised):
 
     def initial_memory(self, task: Task, start: Weights) -> Weights | None:
         """Without pretrained weights there is no parent to stay near, so the start is kept here."""
-        return None if self.parents(task) else Weights(start.params["encoder"], start.stats["encoder"])
+        if "weights" in self.parents(task):
+            return None
+        return Weights(start.params["encoder"], start.stats["encoder"])
 
     def rate(self, path: tuple[str, ...]) -> float:
         return 10.0 if path[0] == "variances" else super().rate(path)

@@ -101,7 +101,8 @@ def test_saved_model_scores_what_training_validated(trained, data, tmp_path):
 def test_four_devices_agree_with_one(algorithm, trained, data, on_four_devices):
     other = load_stage(stage_of(algorithm, data, on_four_devices))
     assert other.card["hardware"]["devices"] == 4
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=5e-3, atol=5e-3), other, trained[0])
+    # Sums in another order differ by 2e-6 at most here.
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=3e-5, atol=3e-5), other, trained[0])
 
 
 def test_step_lowers_for_accelerators_in_mixed_precision(algorithm, trained, data, workdir):

@@ -7,11 +7,23 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dgjax.algorithms import ERM, MIRO, SMA, SWAD, ERMPlusPlus, Fishr, JiGen, MixStyle, SagNet, optimizers
+from dgjax.algorithms import (
+    ERM,
+    MIRO,
+    SMA,
+    SWAD,
+    ERMPlusPlus,
+    Fishr,
+    JiGen,
+    MixStyle,
+    Probe,
+    SagNet,
+    optimizers,
+)
 from dgjax.algorithms.domain_embedder import prototypical_loss
 from dgjax.algorithms.eoa import ensemble
 from dgjax.algorithms.fishr import gradient_variances
-from dgjax.algorithms.interface import Batch, Learner, State, Task, Validation
+from dgjax.algorithms.interface import Batch, Learner, State, Task, Validation, Weights
 from dgjax.algorithms.jigen import permutations, shuffle_tiles
 from dgjax.algorithms.losses import cross_entropy, logit_gradients, ring
 from dgjax.algorithms.mixstyle import mix_styles
@@ -19,6 +31,7 @@ from dgjax.algorithms.mixup import mixed_loss
 from dgjax.algorithms.network import Network
 from dgjax.algorithms.sagnet import mix_style, swap_content
 from dgjax.algorithms.sma import averaged
+from dgjax.nets.backbones import get_backbone
 from tests.support import QUICK, assert_identical, differ
 
 KEY = jax.random.key(0)
@@ -127,6 +140,39 @@ def test_miro_starts_at_half_the_log_variance_for_each_level_and_moves_it_ten_ti
     np.testing.assert_allclose(
         start.params["variances"]["stem"] - after.params["variances"]["stem"], 1e-2, rtol=1e-3
     )
+
+
+@pytest.mark.parametrize("weights", ["none", "some/weights"])
+def test_miro_weighs_each_channels_distance_from_the_starting_maps_by_its_variance(weights):
+    backbone, rng = get_backbone("small"), np.random.default_rng(1)
+    learner = MIRO(**QUICK | dict(backbone="small", weights=weights, penalty_weight=0.3)).learner(TASK)
+    parents = {} if weights == "none" else {"weights": Weights(*backbone.init(jax.random.key(1), 12))}
+    start = jax.jit(learner.init)(KEY, parents)
+    moved = jax.tree.map(lambda x: x + rng.normal(0, 0.1, x.shape).astype("f"), start.params)
+    _, metrics = jax.jit(learner.step)(KEY, start._replace(params=moved), parents, BATCH)
+    x = (np.reshape(BATCH.images, (8, 12, 12, 3)) - np.float32(backbone.mean)) / np.float32(backbone.std)
+
+    @jax.jit
+    def maps(params):
+        return [backbone.apply(params["encoder"], start.stats["encoder"], x, stop=n)[0] for n in (1, 2, 3, 4)]
+
+    distance = logs = 0.0
+    for block, f, f0 in zip(backbone.blocks, maps(moved), maps(start.params), strict=False):
+        variance = np.log1p(np.exp(np.float64(moved["variances"][block]))) + 1e-5
+        distance += np.mean(np.square(np.float64(f) - f0).mean((0, 1, 2)) / variance) / 2
+        logs += np.log(variance).mean() / 2
+    assert distance > 1
+    assert metrics["penalty"] == pytest.approx(distance + logs, rel=1e-4)
+    assert metrics["loss"] == pytest.approx(float(metrics["risk"]) + 0.3 * (distance + logs), rel=1e-4)
+
+
+def test_miro_from_scratch_with_a_probes_head_stays_near_the_probes_encoder():
+    probe = Probe(backbone="small").learner(TASK)
+    parents = {"head": jax.jit(lambda key: probe.readout(probe.init(key, {}), {}))(jax.random.key(1))}
+    learner = MIRO(**QUICK | dict(backbone="small"), head=Probe()).learner(TASK)
+    state = jax.jit(learner.init)(KEY, parents)
+    assert_identical(state.memory.params, parents["head"].params["encoder"])
+    assert "penalty" in jax.eval_shape(learner.step, KEY, state, parents, BATCH)[1]
 
 
 def test_miro_has_five_levels_on_a_resnet():
