@@ -6,7 +6,6 @@ Reading a config imports no JAX, so that a typo is answered at once. `Config.alg
 from __future__ import annotations
 
 import ast
-import difflib
 import inspect
 import pathlib
 import re
@@ -17,7 +16,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from dgjax import algorithms, settings
-from dgjax.errors import ConfigError, DgjaxError, unknown
+from dgjax.errors import ConfigError, DgjaxError, closest, unknown
 
 if TYPE_CHECKING:
     from dgjax.algorithms.interface import Algorithm
@@ -36,6 +35,7 @@ class Config:
     data_options: Mapping[str, Any]
     algorithm_options: Mapping[str, Any]
     notice: str = ""  # shown with the result
+    overridden: tuple[str, ...] = ()  # the dotted names that flags have set
 
     def data(self) -> Data:
         from dgjax.data import load_data
@@ -44,7 +44,23 @@ class Config:
         return load_data(options.pop("name", None), seed=self.seed, **options)
 
     def algorithm(self) -> Algorithm:
-        return build(self.algorithm_options)
+        algorithm = build(self.algorithm_options)
+        _check_without_data(algorithm, any(name.endswith(".warmup_steps") for name in self.overridden))
+        return algorithm
+
+
+def _check_without_data(algorithm: Algorithm, warm_up_given: bool) -> None:
+    """A config's own warm-up may outlast a run that a flag has shortened. Training warns of that."""
+    from dgjax.algorithms import DISPEL, Probe, Supervised
+    from dgjax.algorithms.gradient import Gradient
+    from dgjax.algorithms.interface import nested
+    from dgjax.nets.backbones import get_backbone
+
+    for each in nested(algorithm):
+        if isinstance(each, Supervised | Probe | DISPEL):
+            get_backbone(each.generator if isinstance(each, DISPEL) else each.backbone)
+        if warm_up_given and isinstance(each, Gradient) and each.steps:
+            each.check_warm_up(each.steps)
 
 
 def load_config(choice: str, overrides: Mapping[str, Any] | None = None) -> Config:
@@ -59,7 +75,8 @@ def load_config(choice: str, overrides: Mapping[str, Any] | None = None) -> Conf
             raise ConfigError(f"config.{name} must be a group of settings, as in configs/demo.py.")
     _catch_typos(fields["algorithm"], "--config.algorithm")
     seed = _typed("--config.seed", fields["seed"], settings.Seed)
-    return Config(seed, _data_options(fields["data"]), fields["algorithm"], str(fields["notice"]))
+    data = _data_options(fields["data"])
+    return Config(seed, data, fields["algorithm"], str(fields["notice"]), tuple(overrides or ()))
 
 
 def _read(choice: str) -> dict[str, Any]:
@@ -134,10 +151,8 @@ def _catch_typos(options: Mapping[str, Any], flag: str) -> None:
     names = set(re.findall(r"^    (\w+): ", sources, re.MULTILINE))
     if _names_only_built_ins(options):
         for name in options.keys() - names:
-            close = "".join(
-                f" Did you mean {flag}.{each}?" for each in difflib.get_close_matches(name, names, 1)
-            )
-            raise ConfigError(f"Unknown option {flag}.{name}.{close} --print-config lists every setting.")
+            hint = f" Did you mean {flag}.{close}?" if (close := closest(name, names)) else ""
+            raise ConfigError(f"Unknown option {flag}.{name}.{hint} --print-config lists every setting.")
     for name, inner in options.items():
         if isinstance(inner, dict):
             _catch_typos(inner, f"{flag}.{name}")

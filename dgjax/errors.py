@@ -3,6 +3,19 @@
 import difflib
 from collections.abc import Iterable
 
+# What other libraries call some settings. By spelling alone, learning_rate is closest to head_rate.
+ELSEWHERE = {
+    "learning_rate": "lr",
+    "wd": "weight_decay",
+    "epochs": "steps",
+    "iterations": "steps",
+    "checkpoint_freq": "eval_every",
+    "dtype": "precision",
+    "pretrained": "weights",
+    "arch": "backbone",
+    "model": "backbone",
+}
+
 
 class DgjaxError(Exception):
     """Base of every expected failure. The command line prints the message alone and exits 2."""
@@ -28,9 +41,17 @@ class TrainingError(DgjaxError):
     """Training cannot go on, as when the loss is not finite."""
 
 
+def closest(name: object, choices: Iterable[str]) -> str | None:
+    """What someone who typed `name` is likely to have meant."""
+    typed, choices = str(name).lower(), list(choices)
+    meant = {each: each for each in choices} | {
+        theirs: ours for theirs, ours in ELSEWHERE.items() if ours in choices and theirs not in choices
+    }
+    return next((meant[each] for each in difflib.get_close_matches(typed, meant, n=1)), None)
+
+
 def unknown(kind: str, name: object, choices: Iterable[str]) -> str:
     """The message for a name that is not among `choices`, with the closest one if there is any."""
     choices = list(choices)
-    close = difflib.get_close_matches(str(name).lower(), choices, n=1)
-    hint = f" Did you mean {close[0]!r}?" if close else ""
+    hint = f" Did you mean {close!r}?" if (close := closest(name, choices)) else ""
     return f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}."

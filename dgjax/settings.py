@@ -1,8 +1,8 @@
 """Types for settings that carry their range, and the check of a value against its type."""
 
-import math
 import numbers
 import os
+import sys
 import types
 import typing
 from collections.abc import Callable
@@ -18,13 +18,15 @@ class Range:
     holds: Callable[[Any], bool]
 
 
-Count = Annotated[int, Range("at least 1", lambda x: x >= 1)]
-Whole = Annotated[int, Range("at least 0", lambda x: x >= 0)]
+_INT32 = Range("at most 2147483647", lambda x: x < 2**31)
+Count = Annotated[int, Range("at least 1", lambda x: x >= 1), _INT32]
+Whole = Annotated[int, Range("at least 0", lambda x: x >= 0), _INT32]
 Positive = Annotated[float, Range("above 0", lambda x: x > 0)]
 NonNegative = Annotated[float, Range("at least 0", lambda x: x >= 0)]
 Probability = Annotated[float, Range("from 0 to 1", lambda x: 0 <= x <= 1)]
 Fraction = Annotated[float, Range("at least 0 and below 1", lambda x: 0 <= x < 1)]
 Seed = Annotated[int, Range("from 0 to 2147483647", lambda x: 0 <= x < 2**31)]
+Replica = Annotated[int, Range("from 0 to 4294967295", lambda x: 0 <= x < 2**32)]
 # A hub id, a file, "default" or "none". Stage keys leave it out, and hold what it points to instead.
 WeightsSource = Annotated[str, Range('a hub id, a file, "default" or "none"', bool)]
 
@@ -36,8 +38,9 @@ def check(name: str, value: Any, kind: Any) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is Annotated:
         value = check(name, value, arguments[0])
-        if not arguments[1].holds(value):
-            raise ConfigError(f"{name} must be {arguments[1].words}, not {value}.")
+        for allowed in arguments[1:]:
+            if not allowed.holds(value):
+                raise ConfigError(f"{name} must be {allowed.words}, not {value}.")
         return value
     if origin is Literal:
         if value not in arguments:
@@ -63,8 +66,8 @@ def _check_any(name: str, value: Any, kinds: tuple[Any, ...]) -> Any:
 
 def _check_plain(name: str, value: Any, kind: Any) -> Any:
     if kind in (int, float):
-        number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
-        if number and (kind is float or value == int(value)):
+        number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if number and abs(value) <= sys.float_info.max and (kind is float or value == int(value)):
             return kind(value)
     elif kind is str and isinstance(value, os.PathLike):
         return os.fspath(value)

@@ -6,7 +6,7 @@ import json
 import os
 import pathlib
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from etils import epath
@@ -14,6 +14,10 @@ from etils import epath
 from dgjax.errors import StorageError
 
 PathLike = str | os.PathLike[str]
+
+
+class Damaged(StorageError):
+    """A file is gone, or was read to its end and is not what it should be. Trying again will not help."""
 
 
 def is_remote(path: PathLike) -> bool:
@@ -64,13 +68,16 @@ def digest(value: Any) -> str:
 
 
 def write_bytes(path: PathLike, content: bytes) -> None:
-    """Replaces a file in one move: by a rename on a disk, by a single upload in a bucket."""
+    """Replaces a file in one move: by a rename on a disk, by a single upload in a bucket.
+
+    A symbolic link stays, and what it points to is written. So is a pipe or a device.
+    """
     file = resolve(path)
     try:
-        if is_remote(file):
+        if is_remote(file) or (os.path.exists(file) and not os.path.isfile(file)):
             file.write_bytes(content)
         else:
-            _write_and_rename(pathlib.Path(file), content)
+            _write_and_rename(pathlib.Path(os.path.realpath(file)), content)
     except Exception as error:
         raise cannot_write(file, error) from error
 
@@ -101,6 +108,23 @@ def cannot_write(path: PathLike, error: Exception) -> StorageError:
     )
 
 
+def cannot_read(path: PathLike, error: BaseException) -> StorageError:
+    return StorageError(
+        f"Cannot read {path}: {getattr(error, 'strerror', None) or error}. Nothing was deleted. "
+        "Check the connection and your permissions, then run the command again."
+    )
+
+
+@contextlib.contextmanager
+def reading(path: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except StorageError:
+        raise
+    except Exception as error:  # a bucket's client has errors of its own, beside OSError
+        raise cannot_read(path, error) from error
+
+
 def write_record(path: PathLike, kind: str, version: int, fields: Mapping[str, Any]) -> None:
     """Writes a JSON object that names its format, `dgjax.<kind>`, and that format's version."""
     record = {"format": f"dgjax.{kind}", "version": version, **fields}
@@ -109,16 +133,25 @@ def write_record(path: PathLike, kind: str, version: int, fields: Mapping[str, A
 
 def read_record(path: PathLike, kind: str, version: int) -> dict[str, Any]:
     """Reads what `write_record` wrote, and refuses a version later than `version`."""
-    try:
-        record = json.loads(resolve(path).read_bytes())
-    except (OSError, ValueError) as error:
-        raise StorageError(f"Cannot read the {kind} file {path}: {error}.") from error
+    with reading(path):
+        try:
+            record = json.loads(resolve(path).read_bytes())
+        except (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError) as error:
+            raise Damaged(f"Cannot read the {kind} file {path}: {error}.") from error
     named = isinstance(record, dict) and record.get("format") == f"dgjax.{kind}"
     if not named or not isinstance(record.get("version"), int):
-        raise StorageError(f"{path} is not a dgjax {kind} file.")
+        raise Damaged(f"{path} is not a dgjax {kind} file.")
     if record["version"] > version:
         raise StorageError(
             f"{path} has {kind} format version {record['version']}, and this dgjax reads up to version "
             f"{version}. Upgrade dgjax to open it."
         )
     return record
+
+
+def sound_record(path: epath.Path, kind: str, version: int) -> dict[str, Any] | None:
+    """The record, or None if it is absent or damaged, and so has to be made again."""
+    try:
+        return read_record(path, kind, version) if exists(path) else None
+    except Damaged:
+        return None

@@ -24,7 +24,7 @@ from dgjax.algorithms.interface import (
 from dgjax.algorithms.network import Network
 from dgjax.model import Model, Tree
 from dgjax.nets.backbones import get_backbone
-from dgjax.settings import Count, NonNegative, Positive, Whole
+from dgjax.settings import Count, NonNegative, Positive, Replica, Whole
 
 Augmentation = Literal["domainbed", "lrdg", "crop", "none"]
 
@@ -67,7 +67,7 @@ class Gradient(Algorithm):
     batch_norm: Literal["frozen", "train"] = "frozen"  # frozen keeps the statistics; scale and shift train
     precision: Literal["auto", "float32", "bfloat16"] = "auto"  # auto is bfloat16 where that is quicker
     remat: bool = False  # recompute activations in the backward pass, to save memory
-    replica: Whole = 0  # another draw of the initial weights and the batches, on the same split
+    replica: Replica = 0  # another draw of the initial weights and the batches, on the same split
 
     def initial(self, key: Array, task: Task, parents: Parents) -> Weights:
         """The weights to train. Keys that are no part of the model, such as a critic, are not saved."""
@@ -164,6 +164,13 @@ class Gradient(Algorithm):
     @staticmethod
     def stats_after(loss: Loss, state: State) -> Tree:
         return {part: loss.net.model.stats[part] for part in state.stats}
+
+    def check_warm_up(self, steps: int) -> None:
+        self.require(
+            self.warmup_steps <= steps,
+            f"would never reach its lr: its warmup_steps of {self.warmup_steps} is above its {steps} steps. "
+            "Lower warmup_steps, or raise steps",
+        )
 
     def check_backbone(self, task: Task, backbone: str) -> None:
         least, patch = get_backbone(backbone).min_size, get_backbone(backbone).patch

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -186,6 +186,14 @@ _hints: Callable[..., dict[str, Any]] = functools.cache(typing.get_type_hints)
 def setting_types(cls: type[Algorithm]) -> dict[str, Any]:
     hints = _hints(cls, include_extras=True)
     return {setting.name: hints[setting.name] for setting in dataclasses.fields(cls)}
+
+
+def nested(algorithm: Algorithm) -> Iterator[Algorithm]:
+    """The algorithm, and every other among its settings."""
+    yield algorithm
+    for setting in dataclasses.fields(algorithm):
+        if isinstance(inner := getattr(algorithm, setting.name), Algorithm):
+            yield from nested(inner)
 
 
 def spec_of(base: Algorithm | Model, task: Task) -> Spec:

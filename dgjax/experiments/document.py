@@ -27,13 +27,21 @@ class Section(NamedTuple):
 
 def sections(tables: Sequence[Table], with_published: bool = False) -> list[Section]:
     """One for each table."""
-    titles, found = [_title(table.setup) for table in tables], []
-    for table, title in zip(tables, titles, strict=True):
+    namesakes, found = group(tables, lambda table: _title(table.setup)), []
+    for table in tables:
+        title = _title(table.setup)
         grids = [_accuracies(table), _differences(table), _costs(table)]
         grids += [_published(table.setup)] * with_published
-        version = f", data {table.setup.fingerprint[:8]}" * (titles.count(title) > 1)
+        version = _version(table.setup, [each.setup for each in namesakes[title]])
         found.append(Section(title + version, [grid for grid in grids if len(grid.rows) > 1 or grid.notes]))
     return found
+
+
+def _version(setup: Setup, namesakes: Sequence[Setup]) -> str:
+    """What tells a table from others of its title."""
+    data = f", data {setup.fingerprint[:8]}" if len({each.fingerprint for each in namesakes}) > 1 else ""
+    networks = {each.network for each in namesakes}
+    return data + (f", network {setup.network[:8] or 'not recorded'}" if len(networks) > 1 else "")
 
 
 def _title(setup: Setup) -> str:
@@ -107,6 +115,10 @@ def _remarks(table: Table) -> Iterator[str]:
         yield "DomainBed prints the same means with smaller errors: its variance divides by n, not n - 1."
     if table.setup.differs_from_published:
         yield "This copy of the data is not the published one, so these figures do not compare with papers'."
+    if table.setup.other_names:
+        yield f"Some runs knew the same data or weights as {', '.join(table.setup.other_names)}."
+    if any(" (code " in row.name for row in table.rows):
+        yield "Each version of your own code has a row, named by the `contents.code` of its results."
     most = {row.name: _most_candidates(row) for row in table.rows}
     if not theirs and max(most.values()) > 1:
         counts = ", ".join(f"{name} {number}" for name, number in most.items() if number)
@@ -189,4 +201,5 @@ def _published(setup: Setup) -> Grid:
         values = values or ["-"] * len(domains)
         rows.append([f"{each.method} (published)", each.backbone, *values, average, each.paper])
     note = "The papers train at full size, each under its own protocol. Compare rows of one paper only."
-    return Grid(caption, rows, [note if figures else f"No published figures are known for {setup.dataset}."])
+    notes = [*published.caveats(setup), note]
+    return Grid(caption, rows, notes if figures else [f"No published figures are known for {setup.dataset}."])

@@ -10,6 +10,7 @@ from dgjax import console
 from dgjax.experiments import published, summary
 from dgjax.experiments.document import Grid, Section
 from dgjax.experiments.results import Setup
+from dgjax.experiments.selection import group
 from dgjax.experiments.summary import Table
 
 LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
@@ -86,8 +87,8 @@ def as_csv(tables: Sequence[Table], with_published: bool = False) -> str:
     writer = csv.DictWriter(out, COLUMNS, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     lines = [line for table in tables for line in _measured(table)]
-    for setup in {table.setup.dataset: table.setup for table in tables if with_published}.values():
-        lines += _published(setup)
+    for setups in group((table.setup for table in tables if with_published), lambda s: s.dataset).values():
+        lines += _published(setups[-1], sorted({each for s in setups for each in published.caveats(s)}))
     for line in lines:
         writer.writerow({k: console.inert(one_line(v)) if isinstance(v, str) else v for k, v in line.items()})
     return out.getvalue().rstrip("\n")
@@ -109,10 +110,10 @@ def _measured(table: Table) -> Iterator[dict[str, Any]]:
         )
 
 
-def _published(setup: Setup) -> Iterator[dict[str, Any]]:
+def _published(setup: Setup, caveats: Sequence[str]) -> Iterator[dict[str, Any]]:
     domains, figures = published.figures_for(setup)
     for each in figures:
         shared = {"dataset": setup.dataset, "algorithm": f"{each.method} (published)", "kind": "published"}
-        shared |= {"backbone": each.backbone, "caveats": f"copied from {each.paper}"}
+        shared |= {"backbone": each.backbone, "caveats": "; ".join([f"copied from {each.paper}", *caveats])}
         for target, percent in [*zip(domains, each.domains, strict=False), (None, each.average)]:
             yield shared | {"target": target, "mean": round(percent / 100, 6)}

@@ -61,6 +61,15 @@ FIGURES = {
 }
 
 
+def caveats(setup: Setup) -> list[str]:
+    """Why the papers' figures cannot stand beside this setup's."""
+    reasons = {
+        "used a subset or another copy of the benchmark": setup.differs_from_published,
+        "trained on fewer domains than the papers": bool(setup.sources),
+    }
+    return [f"Not comparable: the measured runs {reason}." for reason, holds in reasons.items() if holds]
+
+
 def figures_for(setup: Setup) -> tuple[list[str], tuple[Figure, ...]]:
     """The domains and figures of the benchmark that has this setup's domains, if there is one."""
     benchmark = benchmarks.recognise(setup.domains)

@@ -9,7 +9,7 @@ failures/   why a planned run stopped
 import contextlib
 import dataclasses
 import statistics
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -17,8 +17,9 @@ import numpy as np
 from etils import epath
 
 from dgjax import storage
+from dgjax.console import log
+from dgjax.data import benchmarks
 from dgjax.data.splits import PROTOCOLS
-from dgjax.errors import StorageError
 
 RESULT_VERSION = 1
 SWEEP_VERSION = 1
@@ -41,6 +42,8 @@ class Setup:
     fingerprint: str = ""
     domains: tuple[str, ...] = ()
     differs_from_published: bool = False
+    network: str = ""  # a hash of the weights' file, or of the code of a user's backbone
+    other_names: tuple[str, ...] = ()  # under which some of its runs knew the same data or weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +59,7 @@ class Run:
     scores: Mapping[str, float | None] = field(default_factory=dict)  # what each selection rule maximises
     recipe: str = ""  # equal for runs that repeat each other on other seeds
     settings: Mapping[str, Any] = field(default_factory=dict)  # by dotted name
+    code: str = ""  # a hash of the user's own algorithms in it
     stage: str | None = None
     base_stage: str | None = None
     base_accuracy: float | None = None
@@ -84,16 +88,35 @@ def read_runs(workdir: epath.Path, only: Collection[str] | None = None) -> list[
     finished = {f"{RESULTS}/{path.name}" for path in _files(workdir / RESULTS)}
     names = dict.fromkeys([*(name for name in planned if name.startswith(RESULTS)), *sorted(finished)])
     folds = _fold_accuracies(workdir)
-    runs: dict[Any, Run] = {}
+    found: list[Run] = []
     for name in names if only is None else [name for name in only if name in names]:
-        with _complete(workdir / name):
-            entry = planned.get(name, {})
-            found = _finished(workdir / name, entry, folds) if name in finished else _absent(workdir, entry)
-            for run in found:  # one stage may be scored on a target both alone and beside another
-                key = run.setup, run.stage, run.target
-                if key not in runs or runs[key].status != "finished":
-                    runs[key] = run
+        entry, scored = planned.get(name, {}), []
+        with _unless_damaged(workdir / name):
+            scored = list(_finished(workdir / name, entry, folds)) if name in finished else []
+        with _unless_damaged(workdir / SWEEPS):
+            found += list(_absent(workdir, entry)) if entry and not scored else scored
+    runs: dict[Any, Run] = {}
+    for run in _under_one_name(found):  # one stage may be scored on a target both alone and beside another
+        key = run.setup, run.stage, run.target
+        if key not in runs or runs[key].status != "finished":
+            runs[key] = run
     return list(runs.values())
+
+
+def _under_one_name(runs: Sequence[Run]) -> list[Run]:
+    """Gives one setup to the runs whose data or weights differ only in what they were called."""
+
+    def nameless(setup: Setup) -> Setup:
+        return dataclasses.replace(setup, dataset="", weights="" if setup.network else setup.weights)
+
+    setups, merged = sorted({run.setup for run in runs}), {}
+    for setup in setups:
+        first, *others = (each for each in setups if nameless(each) == nameless(setup))
+        names = {name for each in others for name in (each.dataset, each.weights)}
+        merged[setup] = dataclasses.replace(
+            first, other_names=(*sorted(names - {first.dataset, first.weights}),)
+        )
+    return [dataclasses.replace(run, setup=merged[run.setup]) for run in runs]
 
 
 def _files(folder: epath.Path) -> list[epath.Path]:
@@ -101,19 +124,20 @@ def _files(folder: epath.Path) -> list[epath.Path]:
 
 
 @contextlib.contextmanager
-def _complete(path: epath.Path) -> Iterator[None]:
+def _unless_damaged(path: epath.Path) -> Iterator[None]:
+    """One damaged record must not hide all the others."""
     try:
         yield
+    except storage.Damaged:
+        log.warning("%s is damaged, and is left out. Run its command again.", path)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
-        raise StorageError(
-            f"{path} is damaged ({type(error).__name__}: {error}). Delete it, and run its command again."
-        ) from error
+        log.warning("%s is damaged (%r), and is left out. Delete it, and run its command again.", path, error)
 
 
 def _planned(workdir: epath.Path) -> dict[str, Result]:
     entries: dict[str, Result] = {}
     for path in _files(workdir / SWEEPS):
-        with _complete(path):
+        with _unless_damaged(path):
             entries |= {
                 run["result"]: run for run in storage.read_record(path, "sweep", SWEEP_VERSION)["runs"]
             }
@@ -123,7 +147,7 @@ def _planned(workdir: epath.Path) -> dict[str, Result]:
 def _fold_accuracies(workdir: epath.Path) -> dict[tuple[str, frozenset[str], str], float]:
     accuracies = {}
     for path in _files(workdir / FOLDS):
-        with _complete(path):
+        with _unless_damaged(path):
             fold = storage.read_record(path, "result", RESULT_VERSION)
             accuracies[_candidate(fold), frozenset(fold["sources"]), fold["target"]] = fold["accuracy"]
     return accuracies
@@ -131,8 +155,19 @@ def _fold_accuracies(workdir: epath.Path) -> dict[tuple[str, frozenset[str], str
 
 def _candidate(record: Result) -> str:
     """What a run shares with its folds."""
-    shared = [record[name] for name in ("settings", "seed", "protocol", "image_size", "resize")]
-    return storage.digest([shared, record["data"]["fingerprint"]])
+    shared = [record[name] for name in ("seed", "protocol", "image_size", "resize")]
+    return storage.digest(
+        [shared, _settings(record), record.get("contents", {}), record["data"]["fingerprint"]]
+    )
+
+
+def _settings(record: Result) -> Result:
+    """With a hash in the place of each path, since a file can move or be replaced."""
+    return record.get("contents", {}).get("settings", record["settings"])
+
+
+def _innermost(settings: Result) -> Result:
+    return _innermost(settings["base"]) if isinstance(settings.get("base"), dict) else settings
 
 
 def _finished(path: epath.Path, entry: Result, folds: Mapping[Any, float]) -> Iterator[Run]:
@@ -159,7 +194,7 @@ def _finished(path: epath.Path, entry: Result, folds: Mapping[Any, float]) -> It
 
 def _absent(workdir: epath.Path, entry: Result) -> Iterator[Run]:
     path = failure_path(workdir, entry["result"])
-    error = storage.read_record(path, "failure", FAILURE_VERSION)["error"] if path.exists() else None
+    error = (storage.sound_record(path, "failure", FAILURE_VERSION) or {}).get("error")
     for target in entry["targets"]:
         yield dataclasses.replace(
             _run(entry, entry, target), status="failed" if error else "missing", error=error
@@ -172,30 +207,42 @@ def _run(record: Result, entry: Result, target: str) -> Run:
         method_name(record["settings"]),
         target,
         int(record["seed"]),
-        recipe=entry.get("search") or storage.digest(record["settings"]),
-        settings=_flat(record["settings"]),
+        recipe=entry.get("search") or storage.digest(_settings(record)),
+        settings=_flat(_settings(record)),
+        code=record.get("contents", {}).get("code", ""),
         stage=record["stage"],
         command=entry.get("command") or record["command"],
     )
 
 
 def _setup(record: Result, target: str) -> Setup:
-    data, settings = record["data"], record["settings"]
-    while isinstance(settings.get("base"), dict):
-        settings = settings["base"]
+    data = record["data"]
+    weights, content = (
+        _innermost(each).get("weights", "") for each in (record["settings"], _settings(record))
+    )
+    file = content.removeprefix("sha256:") if content != weights else ""
     every_other = {*record["sources"], target} == set(data["counts"])
     return Setup(
         dataset=record["dataset"],
         protocol=record["protocol"],
         backbone=record["backbone"],
-        weights=settings.get("weights", ""),
+        weights=weights,
         image_size=record["image_size"],
         resize=record["resize"],
         sources=() if every_other else tuple(record["sources"]),
         fingerprint=data["fingerprint"],
         domains=tuple(data["counts"]),
-        differs_from_published=bool(data["differs_from_published"]),
+        differs_from_published=bool(data["differs_from_published"]) or _is_partial_benchmark(data),
+        network=record.get("contents", {}).get("backbone", "") + file,
     )
+
+
+def _is_partial_benchmark(data: Result) -> bool:
+    """Data that was given by its path has not been compared with the benchmark whose domains it has."""
+    if (benchmark := benchmarks.recognise(data["counts"])) is None:
+        return False
+    counts = {benchmark.domain(name) or name: images for name, images in data["counts"].items()}
+    return bool(benchmarks.differences(benchmark, counts, data.get("classes", benchmark.class_count)))
 
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -212,11 +259,12 @@ def outcomes(run: Run) -> tuple[np.ndarray, np.ndarray] | None:
     """
     if run.path is None:
         return None
-    with _complete(run.path):
+    with _unless_damaged(run.path):
         result = storage.read_record(run.path, "result", RESULT_VERSION)
         scored = result["targets"][run.target]
         labels, predictions = (np.array(scored[name].split()) for name in ("labels", "predictions"))
         return scored_places(result, run.target, len(labels)), labels == predictions
+    return None
 
 
 def scored_places(result: Result, target: str, images: int) -> np.ndarray:

@@ -1,7 +1,7 @@
 """One scored run: fit on the sources, then score the target once, and keep the result."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from dgjax.evaluation import check_classes
 from dgjax.experiments.results import RESULT_VERSION, RESULTS, Result
 from dgjax.model import Model
 from dgjax.training.features import cached_reader
-from dgjax.training.graph import Stage, stage_of, task_of
+from dgjax.training.graph import Stage, contents, stage_of, task_of
 from dgjax.training.loop import Options
 from dgjax.training.stages import finish, load_stage
 
@@ -40,6 +40,26 @@ def result_name(stage: Stage, data: Data) -> str:
     return f"{stage.folder.name}-{storage.digest([scored, data.record])[:8]}.json"
 
 
+def bases(stage: Stage) -> Iterator[Stage]:
+    while isinstance(base := stage.parents.get("base"), Stage):
+        yield (stage := base)
+
+
+def is_scored(stage: Stage, data: Data, folder: epath.Path) -> bool:
+    """Whether the stage is finished and `folder` has the result of that very model, and none in pieces."""
+    checksum = stage.checksum()
+    result = checksum and storage.sound_record(folder / result_name(stage, data), "result", RESULT_VERSION)
+    if not result or any(_is_damaged(folder / result_name(base, data)) for base in bases(stage)):
+        return False
+    # Early results have neither field. One that needs `contents` is scored again, so that reports pool it.
+    same_model = result.get("model_sha256", checksum) == checksum
+    return same_model and result.get("contents", {}) == contents(stage, task_of(data.sources))
+
+
+def _is_damaged(path: epath.Path) -> bool:
+    return storage.exists(path) and not storage.sound_record(path, "result", RESULT_VERSION)
+
+
 def score_stage(
     stage: Stage, data: Data, folder: epath.Path, options: Options, known: Mapping[str, int] | None = None
 ) -> Result:
@@ -48,13 +68,18 @@ def score_stage(
     `known` names the blocks whose outputs a method on top of this stage has cached.
     """
     path, where = folder / result_name(stage, data), {"model": str(stage.folder / "model")}
-    if devices.on_any_host(stage.finished and storage.exists(path)):
+    sound = devices.on_any_host(stage.checksum(thorough=True) is not None)
+    if sound and devices.on_any_host(is_scored(stage, data, folder)):
         log.info("%s: scored already, in %s", stage.algorithm.name, path)
+        update_card(stage, data, folder)
         return storage.read_record(path, "result", RESULT_VERSION) | where
-    model = load_stage(stage) if devices.on_any_host(stage.finished) else finish(stage, data, options)
+    if _is_damaged(path):
+        log.warning("The result %s is damaged, so it is made again.", path)
+    model = load_stage(stage) if sound else finish(stage, data, options)
     cached = known or stage.algorithm.plan(task_of(data.sources)).cached
     scores = _score(model, data, cached)
     result = {name: model.card[name] for name in FROM_THE_CARD} | _about(model, data) | scores
+    result |= {"model_sha256": stage.checksum(), "contents": contents(stage, task_of(data.sources))}
     if (base := stage.parents.get("base")) is not None:
         theirs = (
             score_stage(base, data, folder, options, cached)
@@ -63,14 +88,27 @@ def score_stage(
         )
         result |= _against(scores, theirs)
     if devices.is_leader():
-        measured = {
-            name: {k: each[k] for k in ("images", "accuracy")} for name, each in scores["targets"].items()
-        }
-        card = saving.load_card(where["model"])
-        card |= {"targets": card.get("targets", {}) | measured, "uses_target": result["uses_target"]}
-        saving.save_card(where["model"], card)
+        _put_on_card(result, stage)
         storage.write_record(path, "result", RESULT_VERSION, result)
     return {"format": "dgjax.result", "version": RESULT_VERSION} | result | where
+
+
+def update_card(stage: Stage, data: Data, folder: epath.Path) -> None:
+    """A target may change and change back, so the card follows whichever result was asked for last."""
+    for each in (stage, *bases(stage)) if devices.is_leader() else ():
+        result = storage.sound_record(folder / result_name(each, data), "result", RESULT_VERSION)
+        if result and (checksum := each.checksum()) and result.get("model_sha256", checksum) == checksum:
+            _put_on_card(result, each)
+
+
+def _put_on_card(result: Result, stage: Stage) -> None:
+    card = saving.load_card(model := stage.folder / "model")
+    scores = dict(card.get("targets", {}))
+    for name, each in result["targets"].items():
+        old, new = scores.get(name, {}), {k: each[k] for k in ("images", "accuracy", "fingerprint")}
+        scores[name] = old if old and old.items() <= new.items() else new
+    if (updated := card | {"targets": scores, "uses_target": result["uses_target"]}) != card:
+        saving.save_card(model, updated)
 
 
 def _about(model: Model, data: Data) -> Result:

@@ -13,6 +13,7 @@ RULES = {
     "oracle": "an oracle that uses the target's labels",
 }
 Key = TypeVar("Key", bound=Hashable)
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -29,17 +30,28 @@ class Cell:
         return sum(run.seed == seed for run in self.runs)
 
 
-def group(runs: Iterable[Run], key: Callable[[Run], Key]) -> dict[Key, list[Run]]:
+def group(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
     groups = defaultdict(list)
-    for run in runs:
-        groups[key(run)].append(run)
+    for item in items:
+        groups[key(item)].append(item)
     return dict(groups)
 
 
 def select(runs: Sequence[Run], rule: str) -> dict[str, dict[str, Cell]]:
     """Cells by row and then target, for runs of one setup. ERM's row comes first."""
     rows: dict[str, dict[str, Cell]] = defaultdict(dict)
-    for (method, target), alike in group(runs, lambda run: (run.method, run.target)).items():
+    versions = {
+        method: {run.code for run in each} for method, each in group(runs, lambda r: r.method).items()
+    }
+
+    def row_name(run: Run) -> str:
+        return (
+            f"{run.method} (code {run.code[:8]})"
+            if run.code and len(versions[run.method]) > 1
+            else run.method
+        )
+
+    for (method, target), alike in group(runs, lambda run: (row_name(run), run.target)).items():
         for suffix, pool in _pools(alike).items():
             best = {seed: choose(each, rule) for seed, each in sorted(group(pool, lambda r: r.seed).items())}
             rows[method + suffix][target] = Cell(pool, {seed: run for seed, run in best.items() if run})

@@ -18,9 +18,9 @@ from dgjax.errors import ConfigError, DgjaxError, TrainingError
 from dgjax.experiments import results
 from dgjax.experiments.candidates import Candidate, Chain, Space
 from dgjax.experiments.results import FOLDS, RESULTS
-from dgjax.experiments.run import result_name, score_stage
+from dgjax.experiments.run import bases, is_scored, result_name, score_stage, update_card
 from dgjax.training import forecast
-from dgjax.training.graph import Stage, describe, stage_of, task_of
+from dgjax.training.graph import Stage, contents, describe, stage_of, task_of
 from dgjax.training.loop import Options
 
 Loader = Callable[..., Data]
@@ -45,7 +45,7 @@ class Job:
         return results.method_name(describe(self.stage.algorithm))
 
     def finished(self, workdir: epath.Path) -> bool:
-        return self.stage.finished and storage.exists(workdir / self.result)
+        return is_scored(self.stage, self.data, workdir / self.kind)
 
     def __str__(self) -> str:
         where = " and ".join(images.name for images in self.data.targets)
@@ -109,7 +109,7 @@ def _tried(space: Space, chain: Chain, seed: int) -> Iterator[tuple[Candidate, C
             seen.append(candidate)
             config = candidate.config()
             if trial == 0:
-                start = storage.digest(["search", describe(config.algorithm())])
+                start = storage.digest(["search", describe(config.algorithm(), by_content=True)])
             yield candidate, config, start if trial else None
 
 
@@ -181,6 +181,7 @@ def _entry(job: Job, workdir: str) -> dict[str, Any]:
         "result": job.result,
         "stage": job.stage.folder.name,
         "settings": describe(job.stage.algorithm),
+        "contents": contents(job.stage, task_of(sources)),
         "search": job.search,
         "seed": data.seed,
         "dataset": data.name,
@@ -195,13 +196,8 @@ def _entry(job: Job, workdir: str) -> dict[str, Any]:
 
 def result_names(jobs: Sequence[Job]) -> list[str]:
     """The results that the jobs leave, those of post-hoc methods' bases included."""
-    bases = (f"{RESULTS}/{result_name(stage, job.data)}" for job in jobs for stage in _bases(job.stage))
-    return list(dict.fromkeys([*(job.result for job in jobs), *bases]))
-
-
-def _bases(stage: Stage) -> Iterator[Stage]:
-    while isinstance(base := stage.parents.get("base"), Stage):
-        yield (stage := base)
+    below = (f"{RESULTS}/{result_name(stage, job.data)}" for job in jobs for stage in bases(job.stage))
+    return list(dict.fromkeys([*(job.result for job in jobs), *below]))
 
 
 def execute(jobs: Sequence[Job], workdir: epath.Path, options: Options) -> dict[Job, str]:
@@ -210,6 +206,7 @@ def execute(jobs: Sequence[Job], workdir: epath.Path, options: Options) -> dict[
     diverged: dict[str, str] = {}
     for number, job in enumerate(jobs, 1):
         if devices.on_any_host(job.finished(workdir)):
+            update_card(job.stage, job.data, workdir / job.kind)
             continue
         log.info("Run %d of %d: %s", number, len(jobs), job)
         try:

@@ -1,10 +1,12 @@
 """A stage's two latest Orbax checkpoints. Each holds arrays by name, and the loop's progress as JSON."""
 
 import functools
+import json
 import logging
 import os
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -52,6 +54,29 @@ def _cause(error: Exception) -> Exception:
     return OSError(os.strerror(int(number[1])) if number else str(error).split(" [")[0])
 
 
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _shows_damage(error: Exception) -> bool:
+    """Whether it complains of what was read. Any other error, known or not, may pass."""
+    kinds = (storage.Damaged, FileNotFoundError, KeyError, json.JSONDecodeError, UnicodeDecodeError)
+    codes = ("DATA_LOSS", "NOT_FOUND", "OUT_OF_RANGE")  # TensorStore's
+    return any(isinstance(each, kinds) or str(each).startswith(codes) for each in _chain(error))
+
+
+def _read_through(path: epath.Path) -> None:
+    if path.is_dir():
+        for inner in path.iterdir():
+            _read_through(inner)
+    else:
+        with path.open("rb") as file:
+            while file.read(2**24):
+                pass
+
+
 class Checkpoints:
     def __init__(self, folder: epath.Path) -> None:
         self.folder = folder
@@ -84,17 +109,32 @@ class Checkpoints:
 
     def restore(self, like: Any) -> tuple[Any, dict[str, Any]] | None:
         """The latest sound checkpoint, on the devices of `like`, whichever devices saved it."""
-        if not devices.on_any_host(self.folder.exists()):
-            return None
-        for step in sorted(self._manager.all_steps(), reverse=True):
+        with storage.reading(self.folder):
+            steps = self._manager.all_steps() if devices.on_any_host(self.folder.exists()) else ()
+        for step in sorted(steps, reverse=True):
+            if restored := self._unless_damaged(step, like):
+                return restored
+            log.warning("The checkpoint %s is damaged, so going back before it.", self.folder / str(step))
+            self._damaged.append(step)
+        return None
+
+    def _unless_damaged(self, step: int, like: Any) -> tuple[Any, dict[str, Any]] | None:
+        """Damage has to show twice, with every file readable in between: a failed look-up can mimic it."""
+        folder = self.folder / str(step)
+        for _ in range(2):
             try:
                 return self._restore(step, like)
-            except StorageError:
-                raise
-            except Exception as error:  # damage shows as many kinds, from Orbax, TensorStore and JSON
+            except Exception as error:  # of many kinds, from Orbax, TensorStore, JSON and a bucket's client
                 log.debug("%r", error)
-                log.warning("The checkpoint %s is damaged, so going back before it.", self.folder / str(step))
-                self._damaged.append(step)
+                if type(error) is StorageError:
+                    raise
+                if not _shows_damage(error):
+                    raise StorageError(
+                        f"Cannot restore {folder}: {_cause(error)}. Nothing was deleted. Run the command "
+                        "again, or delete that folder to go back before it."
+                    ) from error
+            with storage.reading(folder):
+                _read_through(folder)
         return None
 
     def _restore(self, step: int, like: Any) -> tuple[Any, dict[str, Any]]:
@@ -113,6 +153,6 @@ class Checkpoints:
             step, args=ocp.args.Composite(arrays=ocp.args.StandardRestore(shapes))
         ).arrays
         if int(_checksum(arrays)) != record["checksum"]:
-            raise ValueError("wrong checksum")
+            raise storage.Damaged("wrong checksum")
         tree = jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in shapes])
         return tree, record["progress"]

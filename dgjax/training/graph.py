@@ -1,6 +1,8 @@
 """A run as a graph of stages, each named by a hash of all that decides its weights."""
 
 import dataclasses
+import functools
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,17 +10,19 @@ from typing import Any
 from etils import epath
 
 from dgjax import storage
-from dgjax.algorithms.interface import Algorithm, Pretrained, Task, setting_types
+from dgjax.algorithms.interface import Algorithm, Pretrained, Task, nested, setting_types
 from dgjax.console import log
 from dgjax.data import Data, Sources
 from dgjax.errors import ConfigError
 from dgjax.model import Model
 from dgjax.saving import fingerprint
 from dgjax.settings import WeightsSource
+from dgjax.training import soundness, user_code
 from dgjax.training.steps import check_divisible
 from dgjax.weights import weights_identity
 
 REVISION = 1  # of the maths that all stages share: decoding, sampling, augmentation and the networks
+STAGE_VERSION = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +34,14 @@ class Stage:
 
     @property
     def finished(self) -> bool:
-        return storage.exists(self.folder / "done.json")
+        return self.checksum() is not None
+
+    def checksum(self, *, thorough: bool = False) -> str | None:
+        """That of its model, if training has ended and the model is whole."""
+        if not storage.exists(marker := self.folder / "done.json"):
+            return None
+        storage.sound_record(marker, "stage", STAGE_VERSION)  # refuses a later format; being there is enough
+        return soundness.model_checksum(self.folder / "model", thorough=thorough)
 
     def walk(self) -> Iterator["Stage"]:
         """Every stage that this one rests on, parents first and each once, and then itself."""
@@ -61,24 +72,55 @@ def stage_of(algorithm: Algorithm, data: Data, workdir: storage.PathLike) -> Sta
     check_divisible(algorithm.name, algorithm.plan(task))
     lineage = {role: _identity(parent) for role, parent in parents.items()}
     seen = [sources.fingerprint, sources.image_size, sources.resize, data.seed]
-    key = storage.digest([REVISION, describe(algorithm, for_key=True), lineage, seen])
+    networks = [
+        code for name in algorithm.spec(task).towers.values() if (code := user_code.of_backbone(name))
+    ]
+    key = storage.digest([REVISION, describe(algorithm, for_key=True), lineage, seen, *networks])
     return Stage(algorithm, parents, key, storage.resolve(workdir) / "stages" / f"{algorithm.name}-{key}")
 
 
-def describe(value: Any, *, for_key: bool = False) -> Any:
-    """Settings as JSON. For a key, it adds each algorithm's revision and leaves out every path.
+def describe(value: Any, *, for_key: bool = False, by_content: bool = False) -> Any:
+    """Settings as JSON. For a key, it adds each algorithm's revision and code, and leaves out every path.
 
+    `by_content` puts a hash in the place of each path.
     A setting that is None is left out, so an algorithm can gain an optional one and keep its stages.
     """
+    inner = functools.partial(describe, for_key=for_key, by_content=by_content)
     if isinstance(value, Algorithm):
         kinds = setting_types(type(value))
         names = [name for name, kind in kinds.items() if not (for_key and kind == WeightsSource)]
         given = {name: getattr(value, name) for name in names if getattr(value, name) is not None}
-        settings = {name: describe(each, for_key=for_key) for name, each in given.items()}
-        return {"name": value.name, **({"revision": value.revision} if for_key else {}), **settings}
+        if by_content:
+            given |= {name: _content(each) for name, each in given.items() if kinds[name] == WeightsSource}
+        settings = {name: inner(each) for name, each in given.items()}
+        return {"name": value.name, **(_version(value) if for_key else {}), **settings}
     if isinstance(value, Model):
-        return _identity(value) if for_key else value.path or _identity(value)
-    return [describe(item, for_key=for_key) for item in value] if isinstance(value, tuple) else value
+        return _identity(value) if for_key or by_content else value.path or _identity(value)
+    return [inner(item) for item in value] if isinstance(value, tuple) else value
+
+
+def _version(algorithm: Algorithm) -> dict[str, Any]:
+    code = user_code.of_algorithm(algorithm)
+    return {"revision": algorithm.revision} | ({"its code": code} if code else {})
+
+
+def _content(source: str) -> str:
+    is_file = source not in ("default", "none") and os.path.isfile(os.path.expanduser(source))
+    return weights_identity(source) if is_file else source
+
+
+def contents(stage: Stage, task: Task) -> dict[str, Any]:
+    """What the paths and the user's own names in a stage's settings stand for, if there are any."""
+    algorithm, spec = stage.algorithm, stage.algorithm.spec(task)
+    by_content = describe(algorithm, by_content=True)
+    code = [user_code.of_algorithm(inner) for each in stage.walk() for inner in nested(each.algorithm)]
+    code += [user_code.of_backbone(name) for name in spec.towers.values() if name != spec.backbone]
+    found = {
+        "settings": by_content != describe(algorithm) and by_content,
+        "code": any(code) and storage.digest(sorted(set(filter(None, code)))),
+        "backbone": user_code.of_backbone(spec.backbone),
+    }
+    return {name: value for name, value in found.items() if value}
 
 
 def _identity(parent: "Stage | Pretrained | Model") -> str:

@@ -4,6 +4,7 @@ A stage's folder gets `stage.json` first and `done.json` last, so it is absent, 
 """
 
 import contextlib
+import dataclasses
 import importlib.metadata
 import shlex
 import sys
@@ -13,18 +14,17 @@ from etils import epath
 
 import dgjax
 from dgjax import devices, saving, storage
-from dgjax.algorithms.interface import Algorithm, Pretrained, Weights, mean_accuracy
+from dgjax.algorithms.interface import Algorithm, Pretrained, Task, Weights, mean_accuracy
 from dgjax.console import duration, log, show_logs
-from dgjax.data import Data
+from dgjax.data import Data, Images
 from dgjax.errors import StorageError
 from dgjax.model import Model
-from dgjax.training import forecast, locks, memory
-from dgjax.training.graph import Stage, describe, stage_of, task_of
+from dgjax.training import forecast, locks, memory, milestones
+from dgjax.training.graph import STAGE_VERSION, Stage, describe, stage_of, task_of
 from dgjax.training.loop import Loop, Options, Progress, as_validation
 from dgjax.training.steps import compute_dtype
 from dgjax.weights import load_weights
 
-STAGE_VERSION = 1
 LONG_ON_A_CPU = 2e9  # pixels: several times what any cpu preset reads in a stage
 
 
@@ -41,7 +41,31 @@ def fit(
     Whatever `workdir` holds of the run already is reused or resumed. `shard_state` slices weights and
     optimiser state over the devices, for models that do not fit on one.
     """
-    return finish(stage_of(algorithm, data, workdir), data, Options(checkpoint_seconds, shard_state))
+    last = stage_of(algorithm, data, workdir)
+    if not devices.on_any_host(last.finished):
+        for stage in last.walk():
+            milestones.refuse_long_warm_up(stage.algorithm, task_of(data.sources))
+    return _without_stale_scores(finish(last, data, Options(checkpoint_seconds, shard_state)), data)
+
+
+def _without_stale_scores(model: Model, data: Data) -> Model:
+    """The target is no part of a stage's key, so it may have changed since the card got its score."""
+    scores = model.card.get("targets", {})
+    stale = [each.name for each in data.targets if each.name in scores and _is_stale(scores[each.name], each)]
+    if not stale:
+        return model
+    log.warning("The card no longer has a score for %s, whose images have changed.", ", ".join(stale))
+    card = {**model.card, "targets": {name: score for name, score in scores.items() if name not in stale}}
+    if devices.is_leader() and model.path:
+        saving.save_card(model.path, card)
+    return dataclasses.replace(model, card=card)
+
+
+def _is_stale(score: dict[str, Any], target: Images) -> bool:
+    """Early cards have no fingerprint, but only a count."""
+    return (
+        score["images"] != len(target) or score.get("fingerprint", target.fingerprint) != target.fingerprint
+    )
 
 
 def finish(last: Stage, data: Data, options: Options) -> Model:
@@ -50,6 +74,8 @@ def finish(last: Stage, data: Data, options: Options) -> Model:
     if stages:
         devices.keep_compilations()
         _warn_if_long(stages, data)
+    for stage in stages:
+        milestones.warn_of_unreached(stage.algorithm, task_of(data.sources))
     # All weights are fetched first, so that missing ones do not show up after hours of training.
     needed = (
         parent for stage in stages for parent in stage.parents.values() if isinstance(parent, Pretrained)
@@ -63,7 +89,6 @@ def finish(last: Stage, data: Data, options: Options) -> Model:
 
 
 def load_stage(stage: Stage) -> Model:
-    storage.read_record(stage.folder / "done.json", "stage", STAGE_VERSION)
     _drop_checkpoints(stage)  # in case its command was killed just after finishing
     return saving.load(stage.folder / "model")
 
@@ -84,7 +109,7 @@ def _wait_for_leader(file: epath.Path) -> None:
 
 
 def _is_finished(stage: Stage) -> bool:
-    return bool(devices.on_any_host(stage.finished))
+    return bool(devices.on_any_host(stage.checksum(thorough=True) is not None))
 
 
 def _unfinished(last: Stage) -> list[Stage]:
@@ -110,9 +135,14 @@ def _warn_if_long(stages: list[Stage], data: Data) -> None:
 
 def _train(stage: Stage, data: Data, weights: dict[Any, Weights], options: Options) -> None:
     algorithm, task, folder = stage.algorithm, task_of(data.sources), stage.folder
-    if (folder / "stage.json").exists():
-        storage.read_record(folder / "stage.json", "stage", STAGE_VERSION)
-    elif devices.is_leader():
+    begun = storage.sound_record(folder / "stage.json", "stage", STAGE_VERSION)
+    if devices.is_leader() and storage.exists(folder / "done.json"):
+        log.warning("The model in %s is missing or damaged, so it is trained again.", folder)
+        try:
+            (folder / "done.json").unlink()
+        except OSError as error:
+            raise storage.cannot_write(folder, error) from error
+    if devices.is_leader() and not begun:
         about = {"settings": describe(algorithm), "sources": task.sources, "seed": data.seed}
         storage.write_record(folder / "stage.json", "stage", STAGE_VERSION, about)
     _wait_for_leader(folder / "stage.json")
@@ -124,6 +154,10 @@ def _train(stage: Stage, data: Data, weights: dict[Any, Weights], options: Optio
     log.info(
         "%s: training for %d steps on %s, in %s", algorithm.name, plan.steps, ", ".join(task.sources), folder
     )
+    if plan.precision == "bfloat16" and _precision(algorithm, task) != plan.precision:
+        log.warning(
+            "%s trains on cached float32 features, so precision=bfloat16 does nothing.", algorithm.name
+        )
     with memory.explained(algorithm.name):
         learner = algorithm.learner(task)
         loop = Loop(algorithm.name, learner, plan, parents, data.sources, data.seed, folder, options)
@@ -135,6 +169,12 @@ def _train(stage: Stage, data: Data, weights: dict[Any, Weights], options: Optio
         storage.write_record(folder / "done.json", "stage", STAGE_VERSION, {"steps": progress.step})
     _wait_for_leader(folder / "done.json")
     _drop_checkpoints(stage)
+
+
+def _precision(algorithm: Algorithm, task: Task) -> str:
+    """What its steps ran in. Features that are cached whole meet only heads, which are float32."""
+    plan = algorithm.plan(task)
+    return "float32" if plan.cached == algorithm.spec(task).depths or not plan.steps else compute_dtype(plan)
 
 
 def _card(stage: Stage, data: Data, progress: Progress, parents: dict[str, Any]) -> dict[str, Any]:
@@ -161,7 +201,7 @@ def _card(stage: Stage, data: Data, progress: Progress, parents: dict[str, Any])
         "last_validation_accuracy": progress.last and mean_accuracy(as_validation(progress.last)),
         "tables": stage.algorithm.tables(task, {role: model.card for role, model in models.items()}),
         "stage_seconds": seconds | {stage.folder.name: round(progress.seconds, 1)},
-        "hardware": devices.describe() | {"precision": compute_dtype(stage.algorithm.plan(task))},
+        "hardware": devices.describe() | {"precision": _precision(stage.algorithm, task)},
         "versions": {"dgjax": dgjax.__version__}
         | {name: importlib.metadata.version(name) for name in ("jax", "flax", "optax")},
         "command": shlex.join(["python", *sys.orig_argv[1:]]),

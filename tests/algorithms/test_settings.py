@@ -1,6 +1,8 @@
 """Settings that cannot work are refused before anything trains."""
 
 import dataclasses
+import re
+from unittest import mock
 
 import pytest
 
@@ -21,6 +23,8 @@ from dgjax.algorithms import (
     MixStyle,
 )
 from dgjax.errors import ConfigError
+from dgjax.main import main
+from tests.experiments.records import command
 from tests.support import QUICK
 
 NEED_DOMAINS = "lrdg irm group_dro mixup mldg coral mmd dann cdann da_erm fishr vrex".split()  # noqa: SIM905
@@ -50,6 +54,8 @@ def test_one_source_is_too_few(name, folder, tmp_path):
         (LRDG(**QUICK, depth=1, specific=DomainSpecific(backbone="small")), "cannot use small"),
         (LRDG(backbone="small", depth=1, reconstruction="perceptual"), "pretrained weights"),
         (ERM, "such as ERM"),
+        (ERM(**QUICK, warmup_steps=21), "warmup_steps of 21 is above its 20 steps"),
+        (DISPEL(base=SWAD(base=ERM(**QUICK, warmup_steps=21)), generator="tiny"), "warmup_steps of 21"),
     ],
 )
 def test_refused_with_the_data(algorithm, message, data, tmp_path):
@@ -66,6 +72,10 @@ def test_refused_with_the_data(algorithm, message, data, tmp_path):
         (dict(steps=2.5), "whole number"),
         (dict(steps=True), "whole number"),
         (dict(target="sof"), "Did you mean 'soft'"),
+        (dict(learning_rate=1), "Did you mean 'lr'"),
+        (dict(replica=2**32), "replica must be from 0 to 4294967295"),
+        (dict(replica=10**400), "whole number"),
+        (dict(warmup_steps=2**31), "at most 2147483647"),
         (dict(taux=1), "Did you mean 'tau'"),
         (dict(base="erm"), "of type Algorithm"),
     ],
@@ -73,6 +83,45 @@ def test_refused_with_the_data(algorithm, message, data, tmp_path):
 def test_refused_on_construction(settings, message):
     with pytest.raises(ConfigError, match=message):
         DISPEL(**settings)
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("base.backbone=resnet81", "Did you mean 'resnet18'"),
+        ("generator=smal", "Did you mean 'small'"),
+        ("base.warmup_steps=301", "warmup_steps of 301 is above its 300 steps"),
+        ("base.learning_rate=1", "Did you mean --config.algorithm.base.lr?"),
+    ],
+)
+def test_print_config_refuses_what_training_would(flag, message, capsys):
+    flags = "--config=configs/demo.py", "--print-config", f"--config.algorithm.{flag}"
+    assert message in command(capsys, *flags, status=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "steps", "unreached"),
+    [
+        ("erm", 20, []),
+        ("erm", 19, ["warmup_steps"]),
+        ("irm", 99, ["anneal_steps"]),
+        ("sma", 5, ["warmup_steps"]),
+    ],
+)
+def test_a_shortened_preset_runs_and_names_what_it_never_reaches(
+    name, steps, unreached, folder, tmp_path, capsys
+):
+    flags = [f"--config=configs/folder.py:cpu,algorithm={name},backbone=small", f"--workdir={tmp_path}"]
+    flags += [f"--config.data.root={folder}", f"--config.algorithm.steps={steps}"]
+    with mock.patch("dgjax.training.stages._train", side_effect=KeyboardInterrupt):
+        assert main(flags) == 130
+    assert re.findall(r"'s (\w+) of \d+ is past its last step", capsys.readouterr().err) == unreached
+
+
+def test_the_card_does_not_claim_a_precision_that_nothing_ran_in(data, tmp_path, capsys):
+    model = dgjax.fit(ERM(**QUICK | dict(steps=1), frozen_blocks=1, precision="bfloat16"), data, tmp_path)
+    assert model.card["hardware"]["precision"] == "float32"
+    assert "precision=bfloat16 does nothing" in capsys.readouterr().err
 
 
 def test_an_algorithm_is_a_frozen_value():

@@ -10,8 +10,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from dgjax.algorithms import ERM
 from dgjax.data import benchmarks
 from dgjax.experiments import published
+from dgjax.main import main
+from dgjax.training.graph import contents, describe, stage_of, task_of
 from tests.experiments.records import cells, command, right, write_result
 from tests.support import python
 
@@ -44,6 +47,7 @@ def test_means_errors_and_the_worst_domain(tmp_path, capsys):
         dict(fingerprint="0" * 16),
         dict(sources=["b"]),
         dict(settings={"weights": "none"}),
+        dict(contents={"backbone": "0" * 16}),
     ],
 )
 def test_unlike_runs_are_neither_averaged_nor_paired(tmp_path, capsys, change):
@@ -177,10 +181,76 @@ def test_bad_folders_and_records_are_named(tmp_path, capsys):
     assert "no folder" in command(capsys, "report", tmp_path / "absent", status=2)
     assert "holds no run" in command(capsys, "report", tmp_path, status=2)
     path = tmp_path / "results" / f"{write_result(tmp_path)}.json"
-    for content, message in {"{": "Cannot read", "1}": "is damaged", "2}": "Upgrade dgjax"}.items():
-        path.write_text('{"format": "dgjax.result", "version": ' + content)
-        error = command(capsys, "report", tmp_path, status=2)
-        assert message in error and path.name in error
+    path.write_text('{"format": "dgjax.result", "version": 2}')
+    error = command(capsys, "report", tmp_path, status=2)
+    assert "Upgrade dgjax" in error and path.name in error
+
+
+@pytest.mark.parametrize("folder", ["results", "folds", "sweeps"])
+@pytest.mark.parametrize("ending", ["", "1}"])
+def test_a_damaged_record_is_named_and_the_rest_reported(folder, ending, tmp_path, capsys):
+    write_result(tmp_path, correct=right(7))
+    (tmp_path / folder).mkdir(exist_ok=True)
+    kind = "sweep" if folder == "sweeps" else "result"
+    (tmp_path / folder / "cut.json").write_text(f'{{"format": "dgjax.{kind}", "version": {ending}')
+    assert main(["report", str(tmp_path), "--json"]) == 0
+    printed = capsys.readouterr()
+    assert [entry["mean"] for entry in json.loads(printed.out)] == [0.7]
+    assert "cut.json is damaged" in printed.err
+
+
+def test_renamed_data_stays_in_one_table(tmp_path, capsys):
+    write_result(tmp_path, seed=0, correct=right(2), dataset="toy")
+    write_result(tmp_path, seed=1, correct=right(8), dataset="toy_copy")
+    (entry,) = json.loads(command(capsys, "report", tmp_path, "--json"))
+    assert (entry["mean"], entry["seeds"]) == (0.5, 2)
+    assert "the same data or weights as toy_copy" in command(capsys, "report", tmp_path)
+
+
+def test_weights_are_told_apart_by_content_and_not_by_path(data, tmp_path, capsys):
+    for seed, (name, content) in enumerate([("w.pth", b"1"), ("moved.pth", b"1"), ("w.pth", b"2")]):
+        (tmp_path / name).write_bytes(content)
+        algorithm = ERM(backbone="small", weights=tmp_path / name)
+        about = contents(stage_of(algorithm, data, tmp_path), task_of(data.sources))
+        write_result(
+            tmp_path, seed=seed, correct=right(2 * seed), settings=describe(algorithm), contents=about
+        )
+    entries = json.loads(command(capsys, "report", tmp_path, "--json"))
+    assert sorted((entry["mean"], entry["seeds"]) for entry in entries) == [(0.1, 2), (0.4, 1)]
+    assert len(set(re.findall("^toy: .*", command(capsys, "report", tmp_path), re.MULTILINE))) == 2
+
+
+def test_a_subclass_that_keeps_a_built_in_name_is_not_that_method(data, tmp_path, capsys):
+    class Mine(ERM):
+        def rate(self, path):
+            return 2.0
+
+    for cls, count in {ERM: 2, Mine: 8}.items():
+        about = contents(stage_of(cls(backbone="small"), data, tmp_path), task_of(data.sources))
+        write_result(tmp_path, correct=right(count), contents=about)
+    means = {name: entry["mean"] for (name, _), entry in cells(capsys, tmp_path).items()}
+    assert means == {"erm": 0.2, f"erm (code {about['code'][:8]})": 0.8}
+
+
+def test_out_writes_through_a_symbolic_link(tmp_path, capsys):
+    write_result(tmp_path)
+    (tmp_path / "paper.txt").write_text("old")
+    (tmp_path / "link.txt").symlink_to("paper.txt")
+    command(capsys, "report", tmp_path, f"--out={tmp_path / 'link.txt'}")
+    assert (tmp_path / "link.txt").is_symlink()
+    assert (tmp_path / "paper.txt").read_text("utf-8") == command(capsys, "report", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("fewer", "sources", "caveat"), [(0, 3, None), (1, 3, "a subset"), (0, 2, "fewer domains")]
+)
+def test_published_figures_beside_part_of_a_benchmark_say_so(fewer, sources, caveat, tmp_path, capsys):
+    counts = {name: images - fewer for name, images in benchmarks.PACS.counts.items()}
+    record = dict(counts=counts, classes=7, fingerprint="f", differs_from_published=None)
+    write_result(tmp_path, target="sketch", data=record, sources=[*counts][:sources])
+    for kind in ("text", "csv"):
+        text = command(capsys, "report", tmp_path, "--published", f"--format={kind}")
+        assert re.search(f"Not comparable.*{caveat}", text) if caveat else "Not comparable" not in text
 
 
 def test_a_report_needs_no_jax(awkward):

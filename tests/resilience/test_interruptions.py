@@ -11,6 +11,7 @@ import jax
 import pytest
 
 from dgjax.training import locks, stages
+from dgjax.training.checkpoints import Checkpoints
 from dgjax.training.feed import Feed
 from dgjax.training.interrupts import Interrupts
 from tests.scale.processes import Process, assert_same_run, at_step, train
@@ -107,7 +108,19 @@ def swap_in_older_arrays(checkpoint):
     shutil.copytree(checkpoint.with_name("5") / "arrays", checkpoint / "arrays")
 
 
-@pytest.mark.parametrize("damage", [empty_every_file, flip_bits, swap_in_older_arrays])
+def truncate_arrays(checkpoint):
+    for file in checkpoint.glob("arrays/**/d/*"):
+        file.write_bytes(file.read_bytes()[:50])
+
+
+def lose_arrays(checkpoint):
+    for file in checkpoint.glob("arrays/**/d/*"):
+        file.unlink()
+
+
+@pytest.mark.parametrize(
+    "damage", [empty_every_file, flip_bits, swap_in_older_arrays, truncate_arrays, lose_arrays]
+)
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, plain, folder, stage, tmp_path):
     damage(stage / "checkpoints/7")
     with at_step(7, lambda: signal.raise_signal(signal.SIGINT)):
@@ -117,6 +130,34 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, plain, folder,
     resumed = train("coral", folder, tmp_path)
     assert "resuming at step 7" in resumed["said"]  # the damaged one has been replaced
     assert_same_run(plain, resumed)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        ValueError("UNAVAILABLE: Error reading: HTTP response code: 503"),
+        OSError(errno.EIO, "I/O"),
+        MemoryError(),
+    ],
+)
+def test_a_checkpoint_that_cannot_be_read_is_neither_skipped_nor_deleted(error, folder, stage, tmp_path):
+    with mock.patch("orbax.checkpoint.CheckpointManager.restore", side_effect=error):
+        failed = train("coral", folder, tmp_path, EVERY_STEP)
+    assert failed["status"] == 2 and "Nothing was deleted" in failed["said"]
+    assert sorted(path.name for path in (stage / "checkpoints").iterdir()) == ["5", "7"]
+
+
+def test_a_file_that_seems_missing_for_a_moment_is_not_damage(folder, stage, tmp_path):
+    restore, errors = Checkpoints._restore, [FileNotFoundError()]
+
+    def flaky(*arguments):
+        if errors:
+            raise errors.pop()
+        return restore(*arguments)
+
+    (stage / "stage.json").write_text("{")  # this one is damage, and is written again
+    with mock.patch.object(Checkpoints, "_restore", flaky):
+        assert "resuming at step 7" in train("coral", folder, tmp_path)["said"]
 
 
 def with_a_full_disk(step, *command):

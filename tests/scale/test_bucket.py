@@ -56,6 +56,20 @@ def test_a_run_in_a_bucket_survives_its_machine_and_a_half_written_checkpoint(se
     assert not [name for name in server.objects if "/checkpoints" in name or "/lease-" in name]
 
 
+def test_a_checkpoint_that_the_bucket_withholds_is_kept(server, folder, monkeypatch):
+    """It answers 403 and not 503, which the clients would try again for minutes."""
+    assert in_the_bucket(server, prepare_and_begin, folder)["status"] == 143
+    before, read = {name for name in server.objects if "/checkpoints/" in name}, bucket.Handler.read
+
+    def withholding(handler, name):
+        return (403, {}, {}) if "/checkpoints/3/" in name and "/d/" in name else read(handler, name)
+
+    monkeypatch.setattr(bucket.Handler, "read", withholding)
+    failed = in_the_bucket(server, train, "coral", f"{HOME}/data", f"{HOME}/runs", "--checkpoint-seconds=0")
+    assert failed["status"] == 2 and "Nothing was deleted" in failed["said"], failed["said"]
+    assert before <= server.objects.keys()
+
+
 def name_the_client():
     path = storage.resolve(f"{HOME}/file")
     storage.write_bytes(path, b"")

@@ -1,0 +1,35 @@
+"""Settings that count steps, and would never take their effect in a run that is shorter."""
+
+from dgjax.algorithms.erm_plus_plus import ERMPlusPlus
+from dgjax.algorithms.gradient import Gradient
+from dgjax.algorithms.interface import Algorithm, Task
+from dgjax.algorithms.supervised import Annealed
+from dgjax.algorithms.wrapper import Wrapper
+from dgjax.console import log
+
+NEVER_REACHED = (
+    (Gradient, "warmup_steps", "its lr is never reached"),
+    (Annealed, "anneal_steps", "its penalty_weight is never used"),
+    (ERMPlusPlus, "head_steps", "only its head trains"),
+    (ERMPlusPlus, "average_from", "nothing is averaged"),
+)
+
+
+def refuse_long_warm_up(algorithm: Algorithm, task: Task) -> None:
+    if isinstance(trained := _unwrapped(algorithm), Gradient):
+        trained.check_warm_up(trained.length(task))
+
+
+def warn_of_unreached(algorithm: Algorithm, task: Task) -> None:
+    """These come from a default or a config, when someone shortens a run to try it out."""
+    trained = _unwrapped(algorithm)
+    for cls, setting, effect in NEVER_REACHED:
+        if isinstance(trained, cls) and (milestone := getattr(trained, setting)) > trained.length(task):
+            log.warning(
+                "%s's %s of %d is past its last step, %d, so %s. Lower %s, or raise steps.",
+                *(trained.name, setting, milestone, trained.length(task), effect, setting),
+            )
+
+
+def _unwrapped(algorithm: Algorithm) -> Algorithm:
+    return algorithm.base if isinstance(algorithm, Wrapper) else algorithm
