@@ -1,4 +1,4 @@
-"""Kills DISPEL and LRDG runs at random moments, and checks that they end as if nothing had happened.
+"""Kills DISPEL runs, LRDG runs and sweeps at random moments. They must end as if nothing had happened.
 
     python -m tests.resilience.kills --kills=50
 
@@ -7,19 +7,41 @@ Every step is saved, so that most kills land in the middle of a save.
 
 import argparse
 import collections
+import contextlib
+import io
 import itertools
+import json
 import os
 import pathlib
 import random
+import shutil
 import signal
 import tempfile
 import time
 
-from tests.scale.processes import Process, assert_same_run, train
+from dgjax import load
+from dgjax.main import main
+from dgjax.saving import fingerprint
+from tests.scale.processes import CONFIG, Process, assert_same_run, train
 from tests.scale.tiny import STEPS
 from tests.support import write_folder
 
-STAGES = {"dispel": 2, "lrdg": 3}
+STAGES = {"dispel": 2, "lrdg": 3, "sweep": 4}
+
+
+def run(name, data, workdir, *flags):
+    """A sweep is DISPEL on two seeds and two targets. It gives its figures, weights and cards."""
+    if name != "sweep":
+        return train(name, data, workdir, *flags)
+    argv = [f"--config={CONFIG}:dispel", f"--config.data.root={data}", f"--workdir={workdir}", "--seeds=0,1"]
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        assert main(["sweep", *argv, "--json", *flags]) == 0
+    fields = ("algorithm", "target", "mean", "stderr", "seeds", "difference", "missing", "failed")
+    models = {path.parent.name: load(path) for path in workdir.glob("stages/*/model")}
+    return {
+        "report": [[entry[field] for field in fields] for entry in json.loads(out.getvalue())["report"]],
+        "models": {stage: [fingerprint(model), model.card["targets"]] for stage, model in models.items()},
+    }
 
 
 def where(workdir):
@@ -44,7 +66,7 @@ def saved_steps(workdir):
 def killed_run(name, data, root, kills, rng):
     """Runs one command until it finishes, killing it up to `kills` times. Says where each kill landed."""
     workdir, landed = root / "runs", []
-    command = (train, name, data, workdir, "--checkpoint-seconds=0")
+    command = (run, name, data, workdir, "--checkpoint-seconds=0")
     caches = {"DGJAX_CACHE": str(root / "cache")}  # so that kills also hit the index and the features
     for mark in sorted(rng.randrange(STAGES[name] * STEPS + 1) for _ in range(kills)):
         victim, before = Process(*command, **caches), saved_steps(workdir)
@@ -55,20 +77,24 @@ def killed_run(name, data, root, kills, rng):
         assert saved_steps(workdir) >= before, "saved work was lost"
         if victim.process.exitcode != -signal.SIGKILL:
             return victim.result(), landed
-        landed.append(where(workdir)[1])
+        landed.append(where(workdir)[1] + (" of a sweep" if name == "sweep" else ""))
     return Process(*command, **caches).result(), landed
 
 
-def check(data, root, kills, per_run, seed):
+def check(data, root, kills, per_run, seed, names=tuple(STAGES)):
     """Returns how many kills landed in each stage."""
     rng, landed = random.Random(seed), collections.Counter()
-    plain = {name: Process(train, name, data, root / "plain").result() for name in STAGES}
-    for number, name in enumerate(itertools.cycle(STAGES)):
+    plain = {name: Process(run, name, data, root / "plain" / name).result() for name in names}
+    for number, name in enumerate(itertools.cycle(names)):
         result, hits = killed_run(name, data, root / str(number), per_run, rng)
-        assert_same_run(plain[name], result)
+        if name == "sweep":
+            assert result == plain[name]
+        else:
+            assert_same_run(plain[name], result)
         left = [path for path in (root / str(number)).glob("runs/stages/*/*") if path.name == "checkpoints"]
         assert not left, left
         landed.update(hits)
+        shutil.rmtree(root / str(number))
         if landed.total() >= kills:
             return landed
 
