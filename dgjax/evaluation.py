@@ -41,6 +41,7 @@ def evaluate(model: Model, images: Labelled, *, context: Any = None) -> dict[str
     """Scores a model on labelled images, or on a path to some, matching classes by name.
 
     Returns the fields of `Score` over all images, and the same for each of the `domains`.
+    For a table with columns of other names, give what `dgjax.data.load_images` returns.
     `context` is for DA-ERM: files or folders of unlabelled images from the domain.
     """
     domains, context = as_domains(images), read_context(model, context)

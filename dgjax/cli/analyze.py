@@ -34,11 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--seed", type=int, default=0, help="seeds the sample and t-SNE (default: 0)")
     parser.add_argument("--skip-unreadable", action="store_true", help="leave out files that cannot be read")
+    options.add_tables(parser)
 
 
 def run(args: argparse.Namespace) -> tuple[Any, str]:
     from dgjax.analysis.run import RECORD, analyze, check_options
-    from dgjax.data import load_images
     from dgjax.saving import load
 
     model = options.load_model(args)
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
         seed=args.seed,
     )
     check_options(model, **chosen)  # before the images are indexed, which can take minutes
-    record = analyze(model, load_images(args.path, skip_unreadable=args.skip_unreadable), **chosen)
+    record = analyze(model, options.load_labelled(args), **chosen)
     results = record["results"]
     lines = {name + "*" * each["uses_target"]: each["summary"] for name, each in results.items()}
     lines |= {name: f"skipped: {reason}" for name, reason in record["skipped"].items()}

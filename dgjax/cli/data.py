@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from dgjax.cli import options
 from dgjax.console import table
 
 if TYPE_CHECKING:
@@ -27,9 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--root", metavar="DIR", help="where a named benchmark is, or the images of a CSV or list"
     )
-    parser.add_argument(
-        "--lists", metavar="PATH", help="a list, or a folder of lists, that says which images to use"
-    )
     parser.add_argument("--sheet", metavar="FILE", help="draw a contact sheet as .png, .jpg or .pdf")
     parser.add_argument(
         "--prepare", metavar="DIR", help="write the images as ArrayRecord, to a new folder or gs://"
@@ -37,15 +35,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--skip-unreadable", action="store_true", help="let --prepare leave out unusable files"
     )
+    options.add_tables(parser)
 
 
 def run(args: argparse.Namespace) -> tuple[Any, str]:
     from dgjax.data import catalog, load, prepare, sheet
+    from dgjax.data.columns import TableOptions
     from dgjax.data.listing import count
 
     if args.sheet:
         sheet.format_for(args.sheet)  # before the wait
-    found, benchmark = load.open_catalog(args.path, root=args.root, lists=args.lists)
+    reading = TableOptions(**options.table_options(args))
+    found, benchmark = load.open_catalog(args.path, root=args.root, lists=args.lists, table=reading)
     domains = catalog.unify(list(found.domains.values()))
     problems = load.all_problems(found, benchmark)
     result = {

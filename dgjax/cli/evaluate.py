@@ -17,16 +17,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     options.add_context(parser)
     parser.add_argument("--skip-unreadable", action="store_true", help="leave out files that cannot be read")
+    options.add_tables(parser)
 
 
 def run(args: argparse.Namespace) -> tuple[Any, str]:
-    from dgjax.data import load_images
     from dgjax.evaluation import evaluate
 
     model = options.load_model(args)
-    scores = evaluate(
-        model, load_images(args.path, skip_unreadable=args.skip_unreadable), context=args.context
-    )
+    scores = evaluate(model, options.load_labelled(args), context=args.context)
     sources = [name for name in scores["domains"] if name in model.spec.sources]
     named = {name + " (a source)" * (name in sources): each for name, each in scores["domains"].items()}
     lines = [*named.items(), *([("all", scores)] if len(named) > 1 else [])]

@@ -12,6 +12,7 @@ from dgjax.config import Text, run_file
 from dgjax.errors import ConfigError
 
 if TYPE_CHECKING:
+    from dgjax.data import Images
     from dgjax.model import Model
     from dgjax.training.loop import Options
 
@@ -93,6 +94,38 @@ def _join(cluster: str) -> None:
         ) from error
     if jax.process_index():
         log.setLevel("WARNING")
+
+
+_TABLE_OPTIONS = {
+    "path_column": ("NAME", "the column of paths, or a pattern of columns such as {site}/{number}.png"),
+    "label_column": ("NAME", "the column of labels, or none if the folders give the classes"),
+    "domain_column": ("NAME", "the column of domains, or none"),
+    "split_column": ("NAME", "the column of the data's own split, or none"),
+    "group_column": ("NAME", "the column of patients or objects, which no split divides"),
+    "split_names": ("VALUE=PART,…", "what the split's values mean, such as 0=train,1=val,2=test,3=skip"),
+    "encoding": ("NAME", "the encoding of the text, such as cp932 (default: inferred)"),
+}
+
+
+def add_tables(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("tables and lists")
+    group.add_argument(
+        "--lists", metavar="PATH", help="a list or table, or a folder of them, that says which images to use"
+    )
+    for name, (metavar, text) in _TABLE_OPTIONS.items():
+        group.add_argument(f"--{name.replace('_', '-')}", default="", metavar=metavar, help=text)
+
+
+def table_options(args: argparse.Namespace) -> dict[str, str]:
+    return {name: getattr(args, name) for name in _TABLE_OPTIONS}
+
+
+def load_labelled(args: argparse.Namespace) -> tuple[Images, ...]:
+    from dgjax.data import load_images
+
+    return load_images(
+        args.path, skip_unreadable=args.skip_unreadable, lists=args.lists, **table_options(args)
+    )
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

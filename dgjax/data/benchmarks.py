@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable, Mapping
 
-from dgjax.data.listing import Listing, Problem, Row, count
+from dgjax.data.listing import Listing, Problem, count, some
 from dgjax.data.names import loose_key
 
 
@@ -105,12 +105,17 @@ def standardise(listing: Listing, benchmark: Benchmark) -> Listing:
     if all(domains.get(name) == name for name in found) and all(old == new for old, new in classes.items()):
         return listing
     rows = [
-        Row(domains[d], classes[label], name, part) for d, label, name, part in listing.rows if d in domains
+        row._replace(domain=domains[row.domain], label=classes[row.label])
+        for row in listing.rows
+        if row.domain in domains
     ]
     strays = [
         Problem(name, f"left out: not a domain of {benchmark.name}") for name in found if name not in domains
     ]
-    return dataclasses.replace(listing, rows=rows, problems=listing.problems + strays)
+    pairs = [*domains.items(), *sorted(classes.items())]
+    renamed = [f"{old or listing.holder} is {new}" for old, new in pairs if old != new]
+    lines = [f"Names as in {benchmark.name}: {some(renamed, 16)}"] if renamed else []
+    return dataclasses.replace(listing, rows=rows).noting(*lines, problems=strays)
 
 
 def _usual_classes(labels: set[str], benchmark: Benchmark) -> dict[str, str]:

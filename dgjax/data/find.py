@@ -1,7 +1,6 @@
 """Chooses the reader for whatever a path holds."""
 
 import dataclasses
-import functools
 import glob
 import os
 from collections.abc import Sequence
@@ -9,17 +8,18 @@ from collections.abc import Sequence
 from dgjax import storage
 from dgjax.data import terra, tfds
 from dgjax.data.benchmarks import BENCHMARKS, Benchmark
+from dgjax.data.columns import TableOptions
+from dgjax.data.combine import folders_and_tables, has_domains, no_table, with_unlisted
 from dgjax.data.folders import read_folders
-from dgjax.data.listing import Files, LayoutError, Listing, Problem, some
+from dgjax.data.listing import Files, LayoutError, Listing, Problem, bullets, some
 from dgjax.data.lists import read_lists
 from dgjax.data.parquet import read_parquet
-from dgjax.data.tables import TABLE_SUFFIXES, labels_images
+from dgjax.data.survey import WORKBOOK_SUFFIXES, Survey, survey
 from dgjax.data.unpack import is_archive, mirror, unpack_archives
 from dgjax.data.walk import IMAGE_SUFFIXES, Tree, scan
 from dgjax.errors import DataError, unknown
 
 _LIST_FOLDERS = ("splits", "lists", "image_list", "txt")
-_MAX_LISTS = 500
 _PREVIEWS = 10  # pictures for a README, which do not make a folder of archives a folder of images
 
 
@@ -31,6 +31,7 @@ class Request:
     lists: str = ""  # the lists that say which images to use
     root: str = ""  # where the images are, if the path is a table, or the folder of prepared sets
     official: bool = False  # whether the data's own split is wanted, so that lists outrank folders
+    table: TableOptions = dataclasses.field(default_factory=TableOptions)
 
 
 def find(path: str, request: Request) -> Listing:
@@ -40,22 +41,27 @@ def find(path: str, request: Request) -> Listing:
     if folders := tfds.prepared_folders(path):
         return _read_prepared(folders, request)
     if request.root and not request.lists:
-        return read_lists(_lists_at(path), [_local(request.root)])
+        return _read_given(path, [_local(request.root)], request)
     if os.path.isdir(path) and not request.root:
         if request.lists and not _holds_packed(path):  # no need to list every image first
-            return read_lists(_lists_at(_local(request.lists)), [path])
+            return _read_given(_local(request.lists), [path], request)
         return _read_folder(scan(path), request)
     if (is_archive(path) or _is_parquet(path)) and not request.root:
-        return _read_packed([path], [], request)
+        return _read_packed([path], Survey(), request)
     if request.lists:
         raise DataError(f"With data.lists, give one path for the images, and nothing else. {path} is extra.")
-    return read_lists(_lists_at(path), _around(os.path.dirname(path)))
+    return _read_given(path, _around(os.path.dirname(path)), request)
 
 
 def _read_prepared(folders: Sequence[str], request: Request) -> Listing:
     if request.lists:
         raise DataError(
             f"data.lists cannot choose among the records of {folders[0]}. Prepare it with --lists."
+        )
+    if request.table.given:
+        raise DataError(
+            f"{folders[0]} is a prepared set and has no table, so {some(request.table.given)} would do "
+            "nothing. Give that when preparing it."
         )
     return tfds.read_prepared(folders)
 
@@ -118,50 +124,45 @@ def _narrow(path: str, benchmark: Benchmark | None) -> str:
     return unpacked[0].path if unpacked and not has_lists else path
 
 
-def _read_folder(
-    tree: Tree, request: Request, outside: Sequence[str] = (), unpacked: bool = False
-) -> Listing:
-    """Folders of domains and classes outrank the other files there, unless lists are asked for."""
-    folders = _try_folders(tree)
-    lists = [*outside, *_lists_among(tree)]
+def _read_folder(tree: Tree, request: Request, outside: Survey | None = None) -> Listing:
+    """Folders of domains and classes outrank the other files there, unless lists are asked for.
+
+    For an unpacked archive, `outside` has the tables beside it.
+    """
+    folders, options = _try_folders(tree), request.table
+    tables = (outside or Survey()) + survey(tree, options)
     others = [os.path.join(tree.root, path) for path in tree.others]
-    packed = [*filter(_is_parquet, others)] or ([] if unpacked else [*filter(is_archive, others)])
-    if packed and not _has_domains(folders) and sum(map(len, tree.images.values())) < _PREVIEWS:
-        return _read_packed(packed, lists, request)
+    packed = [*filter(_is_parquet, others)] or ([] if outside else [*filter(is_archive, others)])
+    if packed and not has_domains(folders) and sum(map(len, tree.images.values())) < _PREVIEWS:
+        return _read_packed(packed, tables, request)
     if request.lists:
-        return read_lists(_lists_at(_local(request.lists)), [tree.root])
-    if terra.has_annotations(tree) and not _has_domains(folders):
+        return _read_given(_local(request.lists), [tree.root], request)
+    if terra.has_annotations(tree) and not has_domains(folders) and not options.given:
         return terra.read_terra(tree)
     if folders:
-        return _folders_or_lists(folders, lists, request)
-    if lists:
-        return read_lists(lists, [tree.root] if tree.images else _around(tree.root))
+        return _folders_or_lists(folders, tables, tree, request)
+    if tables.lists:
+        return with_unlisted(
+            _read_surveyed(tables, [tree.root] if tree.images else _around(tree.root), request), tree
+        )
+    if tables.unclear or (options.given and tree.images):
+        raise no_table(tree, tables, options)
     if not tree.images:
         raise DataError(_nothing_in(tree))
-    return read_folders(tree)  # which says what is wrong with them
+    try:
+        return read_folders(tree)  # which says what is wrong with them
+    except LayoutError as error:
+        raise LayoutError(f"{error}{bullets(tables.unused) if tables.unused else ''}") from error
 
 
-def _folders_or_lists(folders: Listing, lists: Sequence[str], request: Request) -> Listing:
-    root = folders.store.root
+def _folders_or_lists(folders: Listing, tables: Survey, tree: Tree, request: Request) -> Listing:
     if request.official and not any(row.part for row in folders.rows):
-        lists = lists or _lists_beside(root)
-        return read_lists(lists, [root]) if lists else folders
-    if lists and request.benchmark and request.benchmark.defined_by_lists:
-        return read_lists(lists, [root])
-    if lists and not _has_domains(folders):
-        listed = read_lists(lists, [root])
-        # A table that only repeats the folders' classes may be a file of predictions.
-        if _has_domains(listed) or not {row.label for row in listed.rows} <= {
-            row.label for row in folders.rows
-        }:
-            return listed
-    reason = "not used, since the folders give the labels; give its path to use it"
-    unused = [Problem(file, reason) for file in lists if not file.lower().endswith(".txt")]
-    return dataclasses.replace(folders, problems=folders.problems + unused)
-
-
-def _has_domains(listing: Listing | None) -> bool:
-    return listing is not None and bool(listing.rows[0].domain)
+        own = tables if tables.lists else _lists_beside(tree.root, request) + tables
+        if own.lists:
+            return _read_surveyed(own, [tree.root], request)
+    if tables.lists and request.benchmark and request.benchmark.defined_by_lists:
+        return _read_surveyed(tables, [tree.root], request)
+    return folders_and_tables(folders, tables, tree, request.table)
 
 
 def _try_folders(tree: Tree) -> Listing | None:
@@ -179,22 +180,25 @@ def _nothing_in(tree: Tree) -> str:
     )
 
 
-def _read_packed(files: Sequence[str], lists: Sequence[str], request: Request) -> Listing:
+def _read_packed(files: Sequence[str], tables: Survey, request: Request) -> Listing:
     if not _is_parquet(files[0]):
-        return _read_archives(files, lists, request)
-    listing = read_parquet(files)
-    given = _lists_at(_local(request.lists)) if request.lists else lists if request.official else []
-    return read_lists(given, [listing.store.root]) if given else listing
+        return _read_archives(files, tables, request)
+    if request.lists:
+        return _read_given(_local(request.lists), [read_parquet(files, TableOptions()).store.root], request)
+    if request.official and tables.lists:
+        return _read_surveyed(tables, [read_parquet(files, TableOptions()).store.root], request)
+    unused = [Problem(file, "not used, since the parquet files give the labels") for file in tables.lists]
+    return read_parquet(files, request.table).noting(problems=unused + tables.unused)
 
 
-def _read_archives(files: Sequence[str], lists: Sequence[str], request: Request) -> Listing:
+def _read_archives(files: Sequence[str], tables: Survey, request: Request) -> Listing:
     folder, left_out = unpack_archives(files)
 
     def shown(text: str) -> str:  # people know the archive, not the cache
         return text.replace(folder, os.path.commonpath(files))
 
     try:
-        listing = _read_folder(scan(folder), request, lists, unpacked=True)
+        listing = _read_folder(scan(folder), request, tables)
     except DataError as error:
         raise DataError(shown(str(error))) from error
     store = listing.store
@@ -214,35 +218,30 @@ def _is_parquet(path: str) -> bool:
     return path.lower().endswith(".parquet")
 
 
-def _lists_among(tree: Tree) -> list[str]:
-    @functools.cache
-    def ids() -> set[str]:
-        return {os.path.splitext(name)[0] for names in tree.images.values() for name in names}
-
-    def is_caption(path: str) -> bool:  # or boxes: there may be one for every image
-        return path.lower().endswith(".txt") and "/" in path and os.path.dirname(path) in tree.images
-
-    tables = [path for path in tree.others if path.lower().endswith(TABLE_SUFFIXES) and not is_caption(path)]
-    nearest = sorted(tables, key=lambda path: (path.count("/"), path))[:_MAX_LISTS]
-    files = (os.path.join(tree.root, path) for path in nearest)
-    return [file for file in files if labels_images(file, lambda path: os.path.basename(path) in ids())]
-
-
-def _lists_beside(folder: str) -> list[str]:
+def _lists_beside(folder: str, request: Request) -> Survey:
     """Lists next to the folder of images: `splits/` beside `images/`, or `PACS_lists/` beside `PACS/`."""
     parent, name = os.path.split(folder)
     places = [os.path.join(parent, other) for other in (f"{name}_lists", f"{name}_splits", *_LIST_FOLDERS)]
-    return next((_lists_among(scan(place)) for place in places if os.path.isdir(place)), [])
+    return next((survey(scan(place), request.table) for place in places if os.path.isdir(place)), Survey())
 
 
-def _lists_at(path: str) -> list[str]:
+def _read_surveyed(tables: Survey, starts: Sequence[str], request: Request) -> Listing:
+    return read_lists(tables.lists, starts, request.table).noting(problems=tables.unused)
+
+
+def _read_given(path: str, starts: Sequence[str], request: Request) -> Listing:
+    return _read_surveyed(_lists_at(path, request), starts, request)
+
+
+def _lists_at(path: str, request: Request) -> Survey:
     if os.path.isdir(path):
-        if lists := _lists_among(scan(path)):
-            return lists
+        if (tables := survey(scan(path), request.table)).lists:
+            return tables
         raise DataError(
             f"{path} holds no list or table of labelled images. To read images there, give no other root."
+            + (bullets(tables.unused) if tables.unused else "")
         )
-    if path.lower().endswith((".xlsx", ".xls", ".ods", ".numbers")):
+    if path.lower().endswith(WORKBOOK_SUFFIXES):
         raise DataError(f"{path} is a workbook. Save the sheet as CSV, and give that file.")
     if path.lower().endswith(
         (*IMAGE_SUFFIXES, ".rar", ".7z", ".gz", ".json", ".npz", ".h5", ".hdf5", ".pt", ".pkl")
@@ -250,7 +249,7 @@ def _lists_at(path: str) -> list[str]:
         raise DataError(
             f"{path} is not a data set that dgjax reads. Give a folder, zip, tar, parquet, CSV or list."
         )
-    return [path]
+    return Survey([path])
 
 
 def _around(folder: str) -> list[str]:

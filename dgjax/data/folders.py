@@ -10,11 +10,10 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from dgjax.data.listing import Files, LayoutError, Listing, Problem, Row, count, some
-from dgjax.data.names import class_key, clean, loose_key, part_of
+from dgjax.data.listing import Files, LayoutError, Listing, Problem, Row, count, merges, some
+from dgjax.data.names import class_key, clean, is_filler, loose_key, part_of
 from dgjax.data.walk import Tree
 
-_FILLERS = ("images", "image", "imgs", "img", "jpegimages", "kfold", "data")
 _EXPECTED = "Arrange the images as <domain>/<class>/<image>, or list them in a CSV of path, label and domain."
 _PICTURES_UNREAD = (".dcm", ".svg", ".pdf", ".eps", ".psd", ".cr2", ".nef", ".arw", ".dng", ".exr", ".jxl")
 
@@ -44,6 +43,7 @@ def read_folders(tree: Tree) -> Listing:
     top = _simplified(tree)
     domains = _find_domains(top, tree) or {"": _find_classes(top, tree)}
     labelled = _labelled(domains)
+    _require_classes({place.label for place in labelled.values()}, tree)
     rows = [
         Row(domain, label, f"{folder}/{name}", part)
         for folder, (domain, label, part) in labelled.items()
@@ -51,9 +51,30 @@ def read_folders(tree: Tree) -> Listing:
     ]
     strays = [_stray(tree, folder) for folder, _ in top.folders() if folder not in labelled]
     problems = [*tree.problems, *strays, *_other_pictures(tree, set(labelled))]
+    problems += merges(tree.root, "domain", {name: clean(name) for name in domains})
+    problems += merges(
+        tree.root, "class", {name: clean(name) for node in domains.values() for name in node.children}
+    )
     holder = os.path.basename(domains[""].path) if "" in domains else ""
     layout = f"folders, {_pattern(rows[0])}"
-    return Listing(layout, Files(tree.root), rows, problems, "" if part_of(holder) else clean(holder))
+    listing = Listing(layout, Files(tree.root), rows, problems, "" if part_of(holder) else clean(holder))
+    return listing.noting(*_repeats(tree, {folder for folder, _ in top.folders()}))
+
+
+def _require_classes(classes: set[str], tree: Tree) -> None:
+    parts = sorted(name for name in classes if part_of(name))
+    if "train" in map(part_of, parts) and len(parts) > max(1, len(classes) / 2):
+        raise LayoutError(
+            f"The folders {some(parts)} in {tree.root} are a split, and hold no class folders, so the images "
+            f"have no labels. {_EXPECTED}"
+        )
+
+
+def _repeats(tree: Tree, seen: set[str]) -> list[str]:
+    dropped = [folder for folder in tree.images if folder not in seen]
+    return (
+        [f"Left out, as a repeat of the training and validation parts: {some(dropped, 3)}"] if dropped else []
+    )
 
 
 def places(names: Iterable[str]) -> dict[str, Place]:
@@ -126,7 +147,7 @@ def _has_filler(node: _Node) -> bool:
         return False
     ((name, child),) = node.children.items()
     repeats = loose_key(name) == loose_key(os.path.basename(node.path))
-    return loose_key(name) in _FILLERS or (repeats and bool(child.children))
+    return is_filler(name) or (repeats and bool(child.children))
 
 
 def _merge(into: _Node, node: _Node, part: str) -> None:

@@ -1,8 +1,9 @@
 """What every reader returns: rows that name files, the store that holds them, and what was wrong."""
 
+import collections
 import dataclasses
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from dgjax.errors import DataError
@@ -13,6 +14,7 @@ class Row(NamedTuple):
     label: str
     name: str  # what the store calls the file
     part: str = ""  # "train", "validation" or "test", if the data came with a split
+    group: str = ""  # images of one group, such as a patient, stay on one side of a split
 
 
 class Problem(NamedTuple):
@@ -63,11 +65,48 @@ class Files:
 
 @dataclasses.dataclass(frozen=True)
 class Listing:
-    layout: str  # what was recognised, in words
+    layout: str  # what was recognised, in words, and then a line for each thing inferred
     store: Store
     rows: list[Row]
     problems: list[Problem] = dataclasses.field(default_factory=list)
     holder: str = ""  # the folder that holds the classes, which names data that has no domain labels
+
+    def noting(self, *inferred: str, problems: Sequence[Problem] = ()) -> "Listing":
+        layout = "\n  ".join([self.layout, *inferred])
+        return dataclasses.replace(self, layout=layout, problems=[*self.problems, *problems])
+
+
+class Notes:
+    """What a reader inferred or left out, gathered while it reads."""
+
+    def __init__(self) -> None:
+        self.inferred: list[str] = []
+        self.problems: list[Problem] = []
+        self.typed: dict[str, dict[str, str]] = collections.defaultdict(dict)  # role -> cell -> its value
+
+    def say(self, line: str) -> None:
+        if line not in self.inferred:
+            self.inferred.append(line)
+
+    def warn(self, path: str, reason: str) -> None:
+        self.problems.append(Problem(path, reason))
+
+    def add_to(self, listing: Listing) -> Listing:
+        return listing.noting(*self.inferred, problems=self.problems)
+
+
+def merges(where: str, role: str, names: Mapping[str, str]) -> list[Problem]:
+    """A note for each name that several spellings become. `names` maps each spelling to its name."""
+    spelled = collections.defaultdict(list)
+    for typed, name in sorted(names.items()):
+        spelled[name].append(repr(typed))
+    return [
+        Problem(
+            where, f"{some(typed, 5, ' and ')} are taken as one {role}, {name!r}. If they differ, rename one"
+        )
+        for name, typed in spelled.items()
+        if len(typed) > 1
+    ]
 
 
 class LayoutError(DataError):

@@ -1,20 +1,21 @@
-"""Turns split lists and tables into rows: where the files are, and what their numbers and names mean."""
+"""Turns split lists and tables into rows: where the files are, and which domain, class and part each has."""
 
 import collections
-import dataclasses
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from dgjax.data.columns import SKIP, TableOptions, parts_of
 from dgjax.data.folders import Place, places
-from dgjax.data.listing import Files, Listing, Problem, Row, bullets, count, some
-from dgjax.data.locate import Locator
+from dgjax.data.labels import AGREEMENT, Located, classes_by_folder, classes_by_number
+from dgjax.data.listing import Files, Listing, Notes, Problem, Row, bullets, count, merges, some
+from dgjax.data.locate import Clues, Locator
 from dgjax.data.names import class_key, clean, loose_key, part_of, spellings
-from dgjax.data.tables import Entry, read_entries, to_text
+from dgjax.data.tables import Entry, read_entries
 from dgjax.errors import DataError
 
 _RANK = {"train": 0, "full": 0, "validation": 1, "test": 2, "": 3}
-_AGREEMENT = 0.8  # the share of lines on which a label and its folder must go together
+_GAPS = ("no label", "no domain", "no group")
 _IDLE_WORDS = (
     "kfold",
     "list",
@@ -29,65 +30,97 @@ _IDLE_WORDS = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class _List:
-    file: str
-    entries: list[Entry]
-    names: list[str]  # each entry's file, as the store calls it
+_Rows = dict[tuple[str, str, str], Row]  # by domain, label and name
 
 
-def read_lists(files: Sequence[str], starts: Sequence[str]) -> Listing:
+def read_lists(files: Sequence[str], starts: Sequence[str], options: TableOptions) -> Listing:
     """The images that `files` name. Their paths start in or below one of the folders `starts`."""
-    root, lists, problems = _locate(files, starts)
+    notes = Notes()
+    root, lists = _locate(_read(files, options, notes), starts, notes)
     place = places(name for one in lists for name in one.names)
-    folder_classes = _classes_by_folder(lists, place)
-    classes = folder_classes or _classes_by_number(lists)
+    folder_classes = classes_by_folder(lists, place, options, notes)
+    classes = folder_classes or classes_by_number(lists, options, notes)
     by_folder = bool(folder_classes) and any(domain for domain, _, _ in place.values())
     domains = [None] * len(lists) if by_folder else _domains_by_name(lists)
-    parts: dict[tuple[str, str, str], str] = {}
+    _require_agreement(lists, classes)
+    _note_domains(lists, domains, notes)
+    rows: _Rows = {}
     for one, class_of, domain in zip(lists, classes, domains, strict=True):
         for entry, row, fault in _rows(one, class_of, domain, place, bool(folder_classes)):
-            usable = fault not in ("no label", "no domain")
-            if reason := (_add(parts, row) if usable else "") or fault:
+            usable = fault not in _GAPS
+            if reason := (_add(rows, row) if usable else "") or fault:
                 reason, kind = f"{reason} ({one.file}, line {entry.line})", "note" if usable else "unusable"
-                problems.append(Problem(os.path.join(root, row.name), reason, kind, row.domain))
-    if not parts:
-        raise DataError(f"No line of {some(files)} is complete:{bullets(problems)}")
-    source = files[0] if len(files) == 1 else f"{count(len(files), 'list')} in {os.path.commonpath(files)}"
-    layout = f"{source}, naming images in {root}{_numbering(classes)}"
-    return Listing(layout, Files(root), _as_rows(parts), problems, _name_and_part(files[0])[0])
+                notes.problems.append(Problem(os.path.join(root, row.name), reason, kind, row.domain))
+    if not rows:
+        raise DataError(f"No line of {some(files)} is complete:{bullets(notes.problems)}")
+    if any(row.part for row in rows.values()) and not any(e.split for one in lists for e in one.entries):
+        notes.say("The split is taken from the names of the lists or of the folders")
+    where = os.path.commonpath(files)
+    source = files[0] if len(files) == 1 else f"{count(len(files), 'list')} in {where}"
+    layout = f"{source}, naming images in {root}"
+    named = [f"Lists: {some((os.path.relpath(file, where) for file in files), 12)}"] if len(files) > 1 else []
+    listing = Listing(layout, Files(root), _spelled(rows, where, notes), [], _name_and_part(files[0])[0])
+    return notes.add_to(listing.noting(*named))
 
 
 def _rows(
-    one: _List, class_of: Mapping[str, str], domain: str | None, place: Mapping[str, Place], in_classes: bool
+    one: Located,
+    class_of: Mapping[str, str],
+    domain: str | None,
+    place: Mapping[str, Place],
+    in_classes: bool,
 ) -> Iterator[tuple[Entry, Row, str]]:
     """Each line's row, and any fault in it. With no column and no `domain`, the folders give the domain."""
-    part = _name_and_part(one.file)[1]
+    part, beside = _name_and_part(one.file)[1], part_of(os.path.basename(os.path.dirname(one.file)))
     for entry, name in zip(one.entries, one.names, strict=True):
         folder = place[name.rpartition("/")[0]]
-        label = class_of.get(entry.label, "") if class_of else folder.label
+        label = class_of.get(entry.label, "") if class_of or not in_classes else folder.label
         own = entry.domain if entry.domain is not None else folder.domain if domain is None else domain
         fault = ""
         if not label or (not own and (entry.domain is not None or domain is None)):
             fault = "no domain" if label else "no label"
+        elif entry.group == "":
+            fault = "no group"
         elif in_classes and label != folder.label and class_key(label) != class_key(folder.label):
             fault = f"labelled {label!r}, unlike its folder; the label is followed"
-        yield entry, Row(own, label, name, entry.part or part or folder.part), fault
+        yield (
+            entry,
+            Row(own, label, name, entry.split or part or folder.part or beside, entry.group or ""),
+            fault,
+        )
 
 
-def _locate(files: Sequence[str], starts: Sequence[str]) -> tuple[str, list[_List], list[Problem]]:
-    locator, located, problems = Locator(), [], []
-    for file in files:
-        every = read_entries(file)
-        problems += [Problem(file, f"left out: line {e.line} has no path") for e in every if not e.path]
-        if entries := [entry for entry in every if entry.path]:
-            hint = _name_and_part(file)[0] or os.path.basename(os.path.dirname(file))
-            located.append((file, entries, *locator.resolve(file, [e.path for e in entries], starts, hint)))
-    if not located:
-        raise DataError(f"The column of paths in {some(files)} is empty.")
-    root = os.path.commonpath([base for _, _, base, _ in located])
-    lists = [_List(file, entries, _rebased(names, base, root)) for file, entries, base, names in located]
-    return root, lists, problems
+def _read(files: Sequence[str], options: TableOptions, notes: Notes) -> dict[str, list[Entry]]:
+    """Each file's entries that have a path and are wanted, with the part that their split stands for."""
+    tables = {file: read_entries(file, options, notes) for file in files}
+    values = collections.Counter(entry.split for entries in tables.values() for entry in entries)
+    parts = parts_of(values, options, os.path.commonpath(files), notes)
+    for file, entries in tables.items():
+        notes.problems += [
+            Problem(file, f"left out: line {e.line} has no path") for e in entries if not e.path
+        ]
+        wanted = (entry for entry in entries if entry.path and parts[entry.split] != SKIP)
+        tables[file] = [
+            entry._replace(split=parts[entry.split]) if entry.split else entry for entry in wanted
+        ]
+    if not any(tables.values()):
+        raise DataError(f"The column of paths in {some(files)} is empty, or every row is skipped.")
+    return {file: entries for file, entries in tables.items() if entries}
+
+
+def _locate(
+    tables: Mapping[str, list[Entry]], starts: Sequence[str], notes: Notes
+) -> tuple[str, list[Located]]:
+    locator, found = Locator(), {}
+    for file, entries in tables.items():
+        name, part = _name_and_part(file)
+        column = {entry.domain or "" for entry in entries}
+        clues = Clues(file, {name, *(column if len(column) == 1 else ())} - {""}, part)
+        found[file] = locator.resolve([entry.path for entry in entries], starts, clues, notes)
+    root = os.path.commonpath([base for base, _ in found.values()])
+    return root, [
+        Located(file, tables[file], _rebased(names, base, root)) for file, (base, names) in found.items()
+    ]
 
 
 def _rebased(names: list[str], base: str, root: str) -> list[str]:
@@ -103,11 +136,11 @@ def _name_and_part(file: str) -> tuple[str, str]:
     return clean(name.lstrip(" _.-")), parts[-1] if parts else ""
 
 
-def _domains_by_name(lists: list[_List]) -> Sequence[str | None]:
+def _domains_by_name(lists: list[Located]) -> Sequence[str | None]:
     """Each list's domain, if the lists' names or else their folders' names differ."""
     names = [_name_and_part(one.file)[0] for one in lists]
-    folders = [clean(os.path.basename(os.path.dirname(one.file))) for one in lists]
-    domains = names if len(set(names)) > 1 or all(map(part_of, folders)) else folders
+    folders = [_holder(one.file) for one in lists]
+    domains = names if len(set(names)) > 1 else folders
     has_column = [one.entries[0].domain is not None for one in lists]
     if all(has_column) or (len(set(domains)) == 1 and not any(has_column)):
         return [""] * len(lists)
@@ -123,106 +156,69 @@ def _domains_by_name(lists: list[_List]) -> Sequence[str | None]:
     return domains
 
 
-def _classes_by_folder(lists: list[_List], place: Mapping[str, Place]) -> list[dict[str, str]]:
-    """What each list's labels mean, if the images lie in class folders; if not, nothing.
+def _holder(file: str) -> str:
+    """The name of a list's folder, or of the one above `train/`."""
+    above, name = os.path.split(os.path.dirname(file))
+    return clean(os.path.basename(above) if part_of(name) else name)
 
-    Each list is matched to the folders by itself, so neither its base nor its order of classes matters.
-    """
-    votes = [_votes(one, place) for one in lists]
-    matches = [_match_folders(own) for own in votes]
-    agreed = [match for match in matches if match is not None]
-    known = {name for match in agreed if len(match) > 1 for name in match.values()}
-    domains = any(domain for domain, _, _ in place.values())
-    for one, own, match in zip(lists, votes, matches, strict=True):
-        folders = {folder for _, folder in own}
-        numbered = all(label.isdecimal() for label, _ in own) and len(folders) == len({n for n, _ in own})
-        if match is None and numbered and len(folders) > 1 and folders <= known:
-            raise DataError(
-                f"The labels in {one.file} do not follow the class folders, as those of the other lists do. "
-                "Correct that list, or leave the lists out to use the folders."
+
+def _note_domains(lists: list[Located], domains: Sequence[str | None], notes: Notes) -> None:
+    for one, domain in zip(lists, domains, strict=True):
+        if one.entries[0].domain is None and domain != "":
+            source = (
+                "the folders in the paths" if domain is None else "the names of the lists or of their folders"
             )
-    # With one class in each list, only the domains' agreement shows that folders are classes.
-    return agreed if len(agreed) == len(lists) and (known or domains or _only_paths(lists, place)) else []
+            notes.say(f"Domains are taken from {source}")
 
 
-def _only_paths(lists: list[_List], place: Mapping[str, Place]) -> bool:
-    bare = not any(entry.label or entry.domain for one in lists for entry in one.entries)
-    return bare and len({folder.label for folder in place.values()}) > 1
-
-
-def _votes(one: _List, place: Mapping[str, Place]) -> collections.Counter[tuple[str, str]]:
-    """How often each label meets each class folder."""
-    folders = (place[name.rpartition("/")[0]].label for name in one.names)
-    return collections.Counter(zip((entry.label for entry in one.entries), folders, strict=True))
-
-
-def _match_folders(votes: collections.Counter[tuple[str, str]]) -> dict[str, str] | None:
-    """The class of each label, if labels and folders pair off but for a few slips. Empty for bare paths."""
-    labelled = [(label, folder, times) for (label, folder), times in votes.most_common() if label]
-    class_of: dict[str, str] = {}
-    for label, folder, _ in labelled:
-        if not label.isdecimal():
-            class_of[label] = clean(label)
-        elif label not in class_of and folder and folder not in class_of.values():
-            class_of[label] = folder
-    if any(label not in class_of for label, _, _ in labelled):
-        return None
-    agreeing = sum(n for label, folder, n in labelled if class_key(class_of[label]) == class_key(folder))
-    return class_of if agreeing >= _AGREEMENT * sum(n for _, _, n in labelled) else None
-
-
-def _classes_by_number(lists: list[_List]) -> list[dict[str, str]]:
-    """Labels stand for themselves, unless they are numbers and a `classes.txt` names them."""
-    labels = [{entry.label for entry in one.entries} for one in lists]
-    numbers = [sorted(int(label) for label in own if label.isdecimal()) for own in labels]
-    for one, own in zip(lists, numbers, strict=True):
-        for other, theirs in zip(lists, numbers, strict=True):
-            if len(own) > 1 and own[0] == 0 and theirs == [number + 1 for number in own]:
+def _require_agreement(lists: list[Located], classes: Sequence[Mapping[str, str]]) -> None:
+    """Two files that label an image differently cannot both be true. The parts of a split may have slips."""
+    if len(lists) < 2:
+        return
+    first: dict[str, tuple[int, str]] = {}
+    for i, (one, class_of) in enumerate(zip(lists, classes, strict=True)):
+        shared: collections.Counter[int] = collections.Counter()
+        differing = collections.defaultdict(list)
+        for entry, name in zip(one.entries, one.names, strict=True):
+            if label := class_of.get(entry.label):
+                owner, theirs = first.setdefault(name, (i, label))
+                if owner != i:
+                    shared[owner] += 1
+                    if class_key(theirs) != class_key(label):
+                        differing[owner].append(f"{name} ({theirs!r} and {label!r})")
+        for owner, images in differing.items():
+            parts = {_name_and_part(each.file)[1] for each in (lists[owner], one)} - {""}
+            if len(parts) < 2 or len(images) > (1 - AGREEMENT) * shared[owner]:
                 raise DataError(
-                    f"{one.file} counts labels from 0 and {other.file} from 1, and no class folders show "
-                    "whether they mean the same classes. Number them alike, or write class names."
+                    f"{lists[owner].file} and {one.file} disagree on {count(len(images), 'label')}: "
+                    f"{some(images, 3)}. Set data.lists (or --lists) to the one to use, or correct the other."
                 )
-    every = set().union(*labels)
-    file = os.path.join(os.path.dirname(lists[0].file), "classes.txt")
-    numbered = all(label.isdecimal() for label in every - {""}) and any(numbers) and os.path.isfile(file)
-    names = _class_file(file, {number for own in numbers for number in own}) if numbered else {}
-    return [{label: names.get(label, clean(label)) for label in every}] * len(lists)
 
 
-def _class_file(file: str, numbers: set[int]) -> dict[str, str]:
-    with open(file, "rb") as opened:
-        names = [clean(line) for line in to_text(opened.read()).splitlines() if line.strip()]
-    bases = [base for base in (0, 1) if min(numbers) >= base and max(numbers) < len(names) + base]
-    if len(bases) != 1:
-        raise DataError(
-            f"Labels run from {min(numbers)} to {max(numbers)}, which fits the {len(names)} names in {file} "
-            f"counted from {'either 0 or 1' if bases else 'neither 0 nor 1'}. Write class names as labels."
-        )
-    return {str(i): name for i, name in enumerate(names, bases[0])}
-
-
-def _add(parts: dict[tuple[str, str, str], str], row: Row) -> str:
+def _add(rows: _Rows, row: Row) -> str:
     """Adds an image once, and says so if it was there. PACS's test lists repeat its other two by design."""
-    earlier = parts.get(row[:3])
-    parts[row[:3]] = row.part if earlier is None else min(earlier, row.part, key=_RANK.__getitem__)
-    if earlier == row.part:
+    earlier = rows.get(row[:3])
+    if earlier is None or _RANK[row.part] < _RANK[earlier.part]:
+        rows[row[:3]] = row
+    if earlier is None:
+        return ""
+    if earlier.part == row.part:
         return "duplicate: listed again, and used once"
-    both = earlier is not None and {earlier, row.part} == {"train", "validation"}
+    both = {earlier.part, row.part} == {"train", "validation"}
     return "duplicate: listed for training and for validation, and used for training" if both else ""
 
 
-def _as_rows(rows: Mapping[tuple[str, str, str], str]) -> list[Row]:
+def _spelled(rows: _Rows, where: str, notes: Notes) -> list[Row]:
+    """The rows with one spelling for each domain, and a note wherever that merges two."""
     domain_of = spellings([[domain] for domain in {domain for domain, _, _ in rows}])
     domain_of = {typed: clean(domain) for typed, domain in domain_of.items()}
     label_of = {label: clean(label) for label in {label for _, label, _ in rows}}
+    for role, noun, name_of in (("domain", "domain", domain_of), ("label", "class", label_of)):
+        cells = notes.typed[role]
+        spelled = {value: name_of[value] for value in name_of.keys() - set(cells.values())}
+        spelled |= {typed: name_of[value] for typed, value in cells.items() if value in name_of}
+        notes.problems += merges(where, noun, spelled)
     return [
-        Row(domain_of[domain], label_of[label], name, "train" if part == "full" else part)
-        for (domain, label, name), part in rows.items()
+        Row(domain_of[domain], label_of[label], name, "train" if part == "full" else part, group)
+        for domain, label, name, part, group in rows.values()
     ]
-
-
-def _numbering(classes: list[dict[str, str]]) -> str:
-    numbers = [
-        int(label) for own in classes for label, name in own.items() if label.isdecimal() and label != name
-    ]
-    return f", with labels counted from {min(numbers)}" if numbers else ""

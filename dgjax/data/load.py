@@ -15,12 +15,15 @@ from dgjax.console import log
 from dgjax.data import benchmarks, catalog
 from dgjax.data.benchmarks import Benchmark
 from dgjax.data.catalog import Catalog, Copies
+from dgjax.data.columns import TableOptions, option
 from dgjax.data.decode import RESIZE_MODES
+from dgjax.data.divide import remarks, split, split_sources
 from dgjax.data.find import Request, find
+from dgjax.data.groups import GroupedCatalog, with_groups
 from dgjax.data.images import Data, Images, Sources
 from dgjax.data.listing import Problem, bullets, count, some
 from dgjax.data.names import clean, loose_key, part_of
-from dgjax.data.splits import PROTOCOLS, require_both_parts
+from dgjax.data.splits import PROTOCOLS
 from dgjax.errors import ConfigError, DataError, unknown
 from dgjax.storage import PathLike
 
@@ -41,6 +44,13 @@ def load_data(
     resize: str = "squash",
     lists: PathLike | None = None,
     skip_unreadable: bool = False,
+    path_column: str = "",
+    label_column: str = "",
+    domain_column: str = "",
+    split_column: str = "",
+    group_column: str = "",
+    split_names: str = "",
+    encoding: str = "",
 ) -> Data:
     """Finds, checks and splits a data set.
 
@@ -56,27 +66,39 @@ def load_data(
         resize: How images become square: "squash", or "crop" to keep the centre.
         lists: A folder of split lists, or one list, that says which images to use.
         skip_unreadable: Leaves out and counts files that cannot be used, instead of stopping.
+        path_column: A table's column of paths, or a pattern of columns such as "{site}/{number}.png".
+        label_column: Its column of labels, or "none" if the folders give the classes.
+        domain_column: Its column of domains, or "none" to ignore one that has a usual name.
+        split_column: Its column of the data's own split, or "none".
+        group_column: Its column of patients or objects. Each stays on one side of every split.
+        split_names: What the split column's values mean, such as "0=train,1=val,2=test,3=skip".
+        encoding: The encoding of tables and lists, such as "cp932". By default it is inferred.
     """
     _check_options(protocol, seed, image_size, resize, skip_unreadable)
-    found, benchmark = open_catalog(source, root=root, lists=lists, official=protocol == "official")
+    table = TableOptions(
+        path_column, label_column, domain_column, split_column, group_column, split_names, encoding
+    )
+    found, benchmark = open_catalog(
+        source, root=root, lists=lists, official=protocol == "official", table=table
+    )
     if not found.labelled_domains and _names_parts([*_as_names(target, ()), *_as_names(sources, ())], found):
         found = _parts_as_domains(found)
-    _say_once(f"{found.name}: {found.layout}.", logging.INFO)
+    _say_how_it_was_read(found)
     source_names, target_names = _choose(found, benchmark, sources, target)
     skipped = require_usable(
         found, source_names + target_names, skip_unreadable, "--config.data.skip_unreadable"
     )
     whole = catalog.unify([found.domains[n] for n in source_names], [found.domains[n] for n in target_names])
     seen, unseen = whole[: len(source_names)], whole[len(source_names) :]
-    train, validation = zip(*(_split(found, images, protocol, seed) for images in seen), strict=True)
-    for images, kept, held_out in zip(seen, train, validation, strict=True):
-        require_both_parts(protocol, images.name, len(images), len(kept), len(held_out))
+    train, validation = zip(*split_sources(found, seen, protocol, seed), strict=True)
     if len(seen[0].classes) < 2:
         raise DataError(
             f"The sources of {found.name} hold one class, {seen[0].classes[0]!r}. Training needs two."
         )
+    for remark in remarks(found, seen, unseen, protocol):
+        _say_once(f"{found.name}: {remark.text}", remark.level)
     _warn_of_problems(found, seen, unseen)
-    halves = [_split(found, images, protocol, seed) for images in unseen if PROTOCOLS[protocol].splits_target]
+    halves = split(found, unseen, protocol, seed) if PROTOCOLS[protocol].splits_target else []
     return Data(
         found.name,
         int(seed),
@@ -97,11 +119,16 @@ def load_data(
     )
 
 
-def load_images(path: PathLike, *, skip_unreadable: bool = False) -> tuple[Images, ...]:
-    """The labelled images at `path`, whole: one set per domain, all with one table of classes."""
-    found, _ = open_catalog(path)
+def load_images(
+    path: PathLike, *, skip_unreadable: bool = False, lists: PathLike | None = None, **table_options: str
+) -> tuple[Images, ...]:
+    """The labelled images at `path`, whole: one set per domain, all with one table of classes.
+
+    `lists` and the options for tables, from `path_column` to `encoding`, are those of `load_data`.
+    """
+    found, _ = open_catalog(path, lists=lists, table=TableOptions(**table_options))
+    _say_how_it_was_read(found)
     require_usable(found, (), skip_unreadable, "--skip-unreadable")
-    _warn(found, "", [problem for problem in found.problems if problem.kind == "note"])
     return tuple(catalog.unify(require_images(found)))
 
 
@@ -123,19 +150,24 @@ def open_catalog(
     root: PathLike | None = None,
     lists: PathLike | None = None,
     official: bool = False,
+    table: TableOptions | None = None,
 ) -> tuple[Catalog, Benchmark | None]:
     """The checked data set, and the benchmark that it was asked for as, if any."""
+    table = table or TableOptions()
     if source == "demo":
+        if table.given:
+            raise ConfigError(f"The demo has no table, so {some(table.given)} would do nothing.")
         return _demo(root or lists), None
     benchmark = benchmarks.named(source) if isinstance(source, str) else None
     path, image_root = _where(os.fspath(source or ""), os.fspath(root or ""), benchmark)
     with _collector_paused():
-        listing = find(path, Request(benchmark, os.fspath(lists or ""), image_root, official))
+        listing = find(path, Request(benchmark, os.fspath(lists or ""), image_root, official, table))
     known = benchmark or benchmarks.recognise({row.domain for row in listing.rows})
     if known:
         listing = benchmarks.standardise(listing, known)
     name = benchmark.name if benchmark else _name_of(path)
-    return catalog.build(name, listing, keep_truncated=bool(known and known.keep_truncated)), benchmark
+    found = catalog.build(name, listing, keep_truncated=bool(known and known.keep_truncated))
+    return with_groups(found, listing), benchmark
 
 
 def _demo(path: PathLike | None) -> Catalog:
@@ -218,8 +250,9 @@ def _parts_as_domains(found: Catalog) -> Catalog:
     if not masks["test"].any():
         masks = {"train": parts != "validation", "validation": parts == "validation"}
     domains = {part: dataclasses.replace(images.take(mask), name=part) for part, mask in masks.items()}
+    layout = f"{found.layout}\n  With no domain labels, its parts stand in for domains: {', '.join(masks)}"
     return dataclasses.replace(
-        found, domains=domains, parts={part: parts[mask] for part, mask in masks.items()}
+        found, layout=layout, domains=domains, parts={part: parts[mask] for part, mask in masks.items()}
     )
 
 
@@ -257,8 +290,8 @@ def _match(name: str, found: Catalog, benchmark: Benchmark | None) -> str:
             return matches[0]
     if not found.labelled_domains and len(domains) == 1:
         raise DataError(
-            f"Unknown domain {name!r}: {found.name} has no domain labels ({found.layout}). Give no target, "
-            "or arrange the images as <domain>/<class>/<image>."
+            f"Unknown domain {name!r}: {found.name} has no domain labels. Give no target, arrange the images "
+            f"as <domain>/<class>/<image>, or set {option('domain_column')}. It was read as: {found.layout}"
         )
     left_out = [
         p for p in found.problems if p.reason.startswith("left out") and name in re.split(r"[/\\]", p.path)
@@ -290,15 +323,13 @@ def require_images(found: Catalog) -> list[Images]:
     return usable
 
 
-def _split(found: Catalog, images: Images, protocol: str, seed: int) -> tuple[Images, Images]:
-    own, place = found.domains[images.name], list(found.domains).index(images.name)
-    kept, held_out = PROTOCOLS[protocol].split(own.labels, found.parts[images.name], seed, place)
-    return images.take(kept), images.take(held_out)
+def _say_how_it_was_read(found: Catalog) -> None:
+    _say_once(f"{found.name}: {found.layout}.", logging.INFO)
+    _warn(found, "", [problem for problem in found.problems if problem.kind == "note"])
 
 
 def _warn_of_problems(found: Catalog, sources: Sequence[Images], targets: Sequence[Images]) -> None:
     used = [found.domains[images.name] for images in (*sources, *targets)]
-    _warn(found, "", [problem for problem in found.problems if problem.kind == "note"])
     _warn(
         found,
         "classes differ between domains",
@@ -348,4 +379,4 @@ def _record(found: Catalog, benchmark: Benchmark | None, protocol: str, skipped:
         "duplicates": len(digests) - len(np.unique(digests)),
         "differs_from_published": bool(differences) if benchmark else None,
         "fingerprint": found.fingerprint,
-    }
+    } | ({"groups": len(set(found.group_of.values()))} if isinstance(found, GroupedCatalog) else {})

@@ -12,6 +12,7 @@ _PARTS = {
     "test": ("test", "testing"),
     "full": ("full", "trainval"),  # train and validation together
 }
+_FILLERS = ("images", "image", "imgs", "img", "jpegimages", "kfold", "data")
 _PART_OF = {word: part for part, words in _PARTS.items() for word in words}
 
 
@@ -37,6 +38,11 @@ def loose_key(name: str) -> str:
 def part_of(word: str) -> str:
     """The part of a split that a word names, or ""."""
     return _PART_OF.get(loose_key(word), "")
+
+
+def is_filler(folder: str) -> bool:
+    """Whether a folder's name says nothing of the images in it."""
+    return loose_key(folder) in _FILLERS
 
 
 def spellings(deciding: Iterable[Sequence[str]], others: Iterable[Sequence[str]] = ()) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Reads Hugging Face parquet files, by writing their images out once as ordinary files."""
 
+import collections
 import json
 import os
 import pathlib
@@ -8,36 +9,45 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dgjax.console import progress
-from dgjax.data.listing import Files, Listing, Problem, Row, count, some
+from dgjax.data.columns import ROLES, SKIP, TableOptions, note_roles, parts_of, require_roles
+from dgjax.data.listing import Files, Listing, Notes, Problem, Row, count, merges, some
 from dgjax.data.names import clean, part_of
-from dgjax.data.tables import columns
 from dgjax.data.unpack import Budget, cached
 from dgjax.errors import DataError
 
 _MANIFEST = ".rows.json"
+_NEVER_EMPTY = ("image", "label", "domain", "group")
 
 
-def read_parquet(files: Sequence[str]) -> Listing:
-    folder = cached(files, lambda folder: _unpack(files, folder))
+def read_parquet(files: Sequence[str], options: TableOptions) -> Listing:
+    chosen = {role: options.column(role) for role in ROLES if options.column(role)}
+    folder = cached(files, lambda folder: _unpack(files, folder, options), variant=chosen)
     manifest = json.loads(pathlib.Path(folder, _MANIFEST).read_bytes())
-    rows = [Row(*row) for row in manifest["rows"]]
+    notes, where = Notes(), os.path.commonpath(files)
+    notes.inferred += manifest["inferred"]
+    notes.problems += [Problem(*problem) for problem in manifest["problems"]]
+    parts = parts_of(collections.Counter(split for _, split in manifest["rows"]), options, where, notes)
+    rows = [
+        Row(*row)._replace(part=(parts[split] or row[3]).replace("full", "train"))
+        for row, split in manifest["rows"]
+        if parts[split] != SKIP
+    ]
     if not rows:
         raise DataError(f"{some(files)} holds no row with both an image and a label.")
-    store = Files(folder, shown=os.path.commonpath(files))
-    problems = [Problem(*problem) for problem in manifest["problems"]]
-    return Listing(count(len(files), "parquet file"), store, rows, problems)
+    return notes.add_to(Listing(count(len(files), "parquet file"), Files(folder, shown=where), rows))
 
 
-def _unpack(files: Sequence[str], folder: pathlib.Path) -> None:
-    rows: list[Any] = []
-    problems = []
+def _unpack(files: Sequence[str], folder: pathlib.Path, options: TableOptions) -> None:
+    rows: list[tuple[Row, str]] = []  # with the value of the split column
+    notes = Notes()
     for file, file_domain in zip(files, _domains_by_name(files), strict=True):
         budget, file_part = Budget(file, folder), _part_by_name(file)
-        for number, example in enumerate(_examples(file)):
+        for number, example in enumerate(_examples(file, options, notes)):
             domain = example.get("domain", file_domain)
-            missing = [role for role in ("image", "label", "domain") if role in example and not example[role]]
-            if missing:
-                problems.append(
+            if file_domain and "domain" not in example:
+                notes.say("Domains are taken from the names of the files or of their folders")
+            if missing := [role for role in _NEVER_EMPTY if role in example and not example[role]]:
+                notes.problems.append(
                     Problem(f"{file}, row {number}", f"it has no {missing[0]}", "unusable", domain)
                 )
                 continue
@@ -48,8 +58,12 @@ def _unpack(files: Sequence[str], folder: pathlib.Path) -> None:
                 example["image"],
                 len(rows),
             )
-            rows.append(Row(domain, example["label"], name, part_of(example.get("part", "")) or file_part))
-    (folder / _MANIFEST).write_text(json.dumps({"rows": rows, "problems": problems}))
+            row = Row(domain, example["label"], name, file_part, example.get("group", ""))
+            rows.append((row, example.get("split", "")))
+    for role, noun in (("domain", "domain"), ("label", "class")):
+        notes.problems += merges(os.path.commonpath(files), noun, notes.typed[role])
+    manifest = {"rows": rows, "problems": notes.problems, "inferred": notes.inferred}
+    (folder / _MANIFEST).write_text(json.dumps(manifest))
 
 
 def _write(folder: pathlib.Path, levels: list[str], content: bytes, number: int) -> str:
@@ -92,14 +106,14 @@ def _domains_by_name(files: Sequence[str]) -> list[str]:
     return [""] * len(files)
 
 
-def _examples(file: str) -> Iterator[dict[str, Any]]:
-    """Each row's image bytes, file name, and label, domain and part as text, for the columns that exist."""
+def _examples(file: str, options: TableOptions, notes: Notes) -> Iterator[dict[str, Any]]:
+    """Each row's image bytes, file name, and the text of each other role that has a column."""
     import pyarrow
     import pyarrow.parquet
 
     try:
         table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        roles = _roles(table.schema_arrow, file)
+        roles = _roles(table.schema_arrow, file, options, notes)
         names = {role: _class_names(table.schema_arrow, column) for role, column in roles.items()}
         batches = table.iter_batches(batch_size=32, columns=sorted(set(roles.values())))
         rows = (row for batch in batches for row in batch.to_pylist())
@@ -112,6 +126,9 @@ def _examples(file: str) -> Iterator[dict[str, Any]]:
             texts = {
                 role: _text(row[column], names[role]) for role, column in roles.items() if role != "image"
             }
+            for role in texts.keys() & {"label", "domain"}:
+                if texts[role] and isinstance(typed := row[roles[role]], str):
+                    notes.typed[role][typed] = texts[role]
             path = re.split(r"[/\\]", image.get("path") or texts.get("path", ""))[-1]
             yield texts | {"image": image["bytes"], "path": path}
     except pyarrow.ArrowException as error:
@@ -120,7 +137,7 @@ def _examples(file: str) -> Iterator[dict[str, Any]]:
         ) from error
 
 
-def _roles(schema: Any, file: str) -> dict[str, str]:
+def _roles(schema: Any, file: str, options: TableOptions, notes: Notes) -> dict[str, str]:
     import pyarrow.types as types
 
     def holds_bytes(kind: Any) -> bool:
@@ -131,13 +148,17 @@ def _roles(schema: Any, file: str) -> dict[str, str]:
 
     images = [field.name for field in schema if holds_bytes(field.type)]
     plain = [field.name for field in schema if field.name not in images and not types.is_nested(field.type)]
-    roles = {role: plain[position] for role, position in columns(plain).items()}
-    if "label" not in roles or (len(images) != 1 and "image" not in images):
+    if len(images) != 1 and "image" not in images:
         raise DataError(
             f"{file} needs a column `image` with the files' bytes, and a column `label` with one class a "
             f"row. It has {some(schema.names, 10)}."
         )
-    return roles | {"image": "image" if "image" in images else images[0]}
+    image = "image" if "image" in images else images[0]
+    header = [*plain, *(name for name in schema.names if name not in plain)]
+    roles = require_roles(file, plain, options, ["label"])
+    roles = {"image": header.index(image)} | roles
+    note_roles(header, roles, options, notes)
+    return {role: header[position] for role, position in roles.items()}
 
 
 def _class_names(schema: Any, column: str) -> list[str] | None:

@@ -14,6 +14,7 @@ from etils import epath
 from dgjax import storage
 from dgjax.console import progress
 from dgjax.data.catalog import Catalog, unify
+from dgjax.data.groups import GroupedCatalog
 from dgjax.data.images import Images
 from dgjax.data.names import clean
 from dgjax.data.tfds import INFO_FILE, NAME, VERSION, import_tfds
@@ -54,14 +55,12 @@ def _build(found: Catalog, data_dir: str) -> pathlib.Path:
     with progress(desc="Preparing", total=sum(map(len, domains)), unit=" images") as bar, _quiet():
         shards = [_shards(found, images, bar.update) for images in domains]
         splits = dict(zip(_split_names(domains), shards, strict=True))
-        builder = _builder(found.name, domains[0].classes, splits)(
-            data_dir=data_dir, file_format="array_record"
-        )
+        builder = _builder(found, domains[0].classes, splits)(data_dir=data_dir, file_format="array_record")
         builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
     return pathlib.Path(builder.data_dir)
 
 
-def _builder(title: str, classes: Sequence[str], splits: dict[str, list[_Shard]]) -> Any:
+def _builder(found: Catalog, classes: Sequence[str], splits: dict[str, list[_Shard]]) -> Any:
     """Not a GeneratorBasedBuilder: past a gigabyte, that one spills to disk through TensorFlow."""
     tfds = import_tfds()
     features = {
@@ -69,6 +68,8 @@ def _builder(title: str, classes: Sequence[str], splits: dict[str, list[_Shard]]
         "label": tfds.features.ClassLabel(names=classes),
         **{text: tfds.features.Text() for text in ("domain", "part", "file_name")},
     }
+    if isinstance(found, GroupedCatalog):
+        features["group"] = tfds.features.Text()
 
     class Builder(tfds.core.ShardBasedBuilder, skip_registration=True):  # type: ignore[name-defined,call-arg]
         name = NAME
@@ -78,7 +79,7 @@ def _builder(title: str, classes: Sequence[str], splits: dict[str, list[_Shard]]
         def _info(self) -> Any:
             return tfds.core.DatasetInfo(
                 builder=self,
-                description=f"{title}, prepared by dgjax.",
+                description=f"{found.name}, prepared by dgjax.",
                 features=tfds.features.FeaturesDict(features),
                 supervised_keys=("image", "label"),
                 disable_shuffling=True,
@@ -99,6 +100,8 @@ def _shards(found: Catalog, images: Images, tick: Callable[[], object]) -> list[
                 "part": found.parts[images.name][i],
                 "file_name": clean(os.path.basename(images.path(i))),
             }
+            if isinstance(found, GroupedCatalog):
+                texts["group"] = found.group_of[images.path(i)]
             yield i, {"image": images.read(i), "label": images.labels[i], **texts, **shared}
             tick()
 

@@ -58,7 +58,8 @@ PROTOCOLS = {
         official,
         False,
         "a train part and a validation or test part, from split lists, split folders or a split column. "
-        "Set data.lists to the folder of lists, or data.protocol to domainbed",
+        "Set data.lists to the folder of lists, data.split_names to what a column's codes mean, or "
+        "data.protocol to domainbed",
     ),
 }
 

@@ -1,28 +1,24 @@
-"""Parses split lists and CSV or TSV tables, as editors, Windows and spreadsheets save them."""
+"""Parses split lists and CSV, TSV or JSON Lines tables, as editors, Windows and spreadsheets save them."""
 
-import codecs
 import csv
 import functools
 import io
 import itertools
+import json
+import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from dgjax.data.listing import some
-from dgjax.data.names import loose_key, part_of
+from dgjax.data import columns
+from dgjax.data.columns import ColumnsError, TableOptions, option, require_roles, roles_of
+from dgjax.data.listing import Notes, count, some
+from dgjax.data.names import loose_key
+from dgjax.data.text import read_text
 from dgjax.data.walk import IMAGE_SUFFIXES
 from dgjax.errors import DataError
 
-TABLE_SUFFIXES = (".txt", ".csv", ".tsv", ".tab", ".lst", ".list")
-# For each role, the column names that can fill it, best first, separated by spaces.
-_COLUMNS = {
-    "path": "path filepath imagepath imgpath relativepath filename imagefile file imagename image img "
-    "imageid id",
-    "label": "classname labelname label class category labels target y classid labelid",
-    "domain": "domainname domain domainid environment env site",
-    "part": "split subset partition",
-}
+TABLE_SUFFIXES = (".txt", ".csv", ".tsv", ".tab", ".lst", ".list", ".jsonl")
 _SEPARATORS = ",;\t|"
 _GAPS = ("n/a", "nan", "#n/a", "#ref!", "#value!", "#name?", "#div/0!", "#num!")
 _TITLE_ROWS = 50
@@ -35,15 +31,18 @@ class Entry(NamedTuple):
     path: str
     label: str  # "" if the cell is empty
     domain: str | None = None  # None if there is no such column
-    part: str = ""
+    split: str = ""  # as the table writes it
+    group: str | None = None
 
 
-def read_entries(file: str) -> list[Entry]:
-    try:
-        with open(file, "rb") as opened:
-            entries = list(parse(to_text(opened.read()), file))
-    except OSError as error:
-        raise DataError(f"Cannot read {file}: {error.strerror}.") from error
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+    typed: list[str]  # the cells with their spaces
+
+
+def read_entries(file: str, options: TableOptions, notes: Notes) -> list[Entry]:
+    entries = list(parse(read_text(file, options.encoding, notes), file, options, notes))
     if not entries:
         raise DataError(
             f"{file} names no images. Expected lines of `path label`, or a table with those columns."
@@ -51,146 +50,206 @@ def read_entries(file: str) -> list[Entry]:
     return entries
 
 
-def labels_images(file: str, is_id: Callable[[str], bool]) -> bool:
-    """Whether a file starts as a list or table of labelled images, unlike a README, a log or a class table.
-
-    `is_id` says whether a name with no extension is that of an image.
-    """
-    try:
-        with open(file, "rb") as opened:
-            text = to_text(opened.read(16384))
-        entries = list(itertools.islice(parse(text, file), 5))
-    except OSError:
-        return False
-    except DataError:  # a faulty table is still a table, and reading it will say what is wrong
-        return not file.lower().endswith(".txt") and any(suffix in text.lower() for suffix in IMAGE_SUFFIXES)
-    return any(entry.label and (_is_image(entry.path) or is_id(entry.path)) for entry in entries)
-
-
-def to_text(content: bytes) -> str:
-    for mark, encoding in (
-        (codecs.BOM_UTF32_LE, "utf-32"),
-        (codecs.BOM_UTF16_LE, "utf-16"),
-        (codecs.BOM_UTF16_BE, "utf-16"),
-    ):
-        if content.startswith(mark):
-            return content.decode(encoding, "replace")
-    if content[:256].count(0) > len(content[:256]) // 4:  # UTF-16 without its mark: every other byte is zero
-        little = content[1:256:2].count(0) > content[:256:2].count(0)
-        return content.decode("utf-16-le" if little else "utf-16-be", "replace")
-    try:
-        return codecs.getincrementaldecoder("utf-8-sig")().decode(content)
-    except UnicodeDecodeError:
-        return content.decode("cp1252", "replace")
-
-
-def parse(text: str, file: str) -> Iterator[Entry]:
+def parse(text: str, file: str, options: TableOptions, notes: Notes) -> Iterator[Entry]:
     """The entries of a table with a header, of a table without one, or of a list, whichever `text` is."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     text = re.sub("[\0\x1a\u200b\ufeff]", "", text)  # padding, and marks that no editor shows
+    if file.lower().endswith(".jsonl"):
+        records = _json_rows(text, file)
+        return _with_header(next(records), records, file, options, notes)
     start = "\n".join(text.split("\n", _TITLE_ROWS)[:_TITLE_ROWS])
     samples = {separator: list(_rows(start, separator, file)) for separator in _SEPARATORS}
     for separator, rows in samples.items():
-        if any(_is_header(cells) for _, cells in rows):
-            return _with_header(_rows(text, separator, file), file)
+        for i, row in enumerate(rows):
+            if set(_needed(options)) <= roles_of(row.cells, options).keys():
+                _note_title([title.line for title in rows[:i]], file, notes)
+                body = itertools.islice(_rows(text, separator, file), i + 1, None)
+                return _with_header(row, body, file, options, notes)
+    header = max(map(_unknown_header, samples.values()), key=len)
     for separator, rows in samples.items():
-        if any(len(cells) > 1 and cells[1] and _is_image(cells[0]) for _, cells in rows):
-            _require_label_column(rows, file)
-            return _without_header(_rows(text, separator, file), file)
-    return _list(text, file)
+        if any(len(cells) > 1 and cells[1] and is_image(cells[0]) for _, cells, _ in rows):
+            has_roles = roles_of(header, options).keys() & {"domain", "split"}
+            if not (options.named or options.split_names or has_roles):  # `path,domain` has no label
+                return _without_header(text, separator, header, file, notes)
+    if header:
+        require_roles(file, header, options, _needed(options))
+    if options.named or options.split_names:
+        raise ColumnsError(file, f"it has no header, so its columns have no names. {_HEADER}")
+    return _list(text, file, notes)
 
 
-def _rows(text: str, separator: str, file: str) -> Iterator[tuple[int, list[str]]]:
-    """The rows that hold anything, with their line numbers."""
+def is_image(path: str) -> bool:
+    return path.lower().endswith(IMAGE_SUFFIXES)
+
+
+def mentions_image(text: str) -> bool:
+    return any(suffix in text.lower() for suffix in IMAGE_SUFFIXES)
+
+
+def _needed(options: TableOptions) -> list[str]:
+    return ["path"] if options.label_column == columns.NONE else ["path", "label"]
+
+
+def _rows(text: str, separator: str, file: str) -> Iterator[_Row]:
+    """The rows that hold anything."""
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
             if any(cells) and not _is_comment(cells[0]):
-                yield reader.line_num, cells
+                yield _Row(reader.line_num, cells, row)
     except csv.Error as error:
         raise DataError(f"{file}, line {reader.line_num}: {error}. Is a quotation mark left open?") from error
 
 
+def _json_rows(text: str, file: str) -> Iterator[_Row]:
+    """A header of every key, and then the rows."""
+    records = {}
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            try:
+                records[number] = {**json.loads(line)}
+            except (ValueError, TypeError, RecursionError) as error:
+                raise DataError(f"{file}, line {number}: {line[:80]!r} is not one JSON object.") from error
+    header = list(dict.fromkeys(key for record in records.values() for key in record))
+    yield _Row(0, header, header)
+    for number, record in records.items():
+        typed = [_json_cell(record.get(key)) for key in header]
+        yield _Row(number, [cell.strip() for cell in typed], typed)
+
+
+def _json_cell(value: object) -> str:
+    if isinstance(value, list | dict):
+        return json.dumps(value or [None], indent=0)  # on several lines, which no cell in use may be
+    return "" if value is None else str(value)
+
+
 def _is_comment(start: str) -> bool:
-    return start.startswith(("# ", "```")) and not _is_image(start)
+    return start.startswith(("# ", "```")) and not is_image(start)
 
 
-def _is_image(path: str) -> bool:
-    return path.lower().endswith(IMAGE_SUFFIXES)
+def _note_title(lines: list[int], file: str, notes: Notes) -> None:
+    if lines:
+        where = f"{count(len(lines), 'line')} of {os.path.basename(file)}"
+        notes.say(f"Skipped as a title: {where}, up to line {lines[-1]}")
 
 
-def columns(header: Sequence[str]) -> dict[str, int]:
-    """The position of the column that fills each role, for the roles that some column does."""
-    keys = [loose_key(cell) for cell in header]
-    found = {
-        role: [keys.index(name) for name in names.split() if name in keys] for role, names in _COLUMNS.items()
-    }
-    return {role: positions[0] for role, positions in found.items() if positions}
+def _unknown_header(rows: list[_Row]) -> list[str]:
+    """The row that looks like a header: the one above the first image, or else the first of the widest."""
+    first = next((i for i, row in enumerate(rows) if mentions_image(" ".join(row.cells))), None)
+    if first is None:
+        widest = max(rows, key=_width, default=None)
+        return widest.cells if widest and len(widest.cells) > 1 else []
+    fits = first > 0 and len(rows[first - 1].cells) >= len(rows[first].cells) > 1
+    return rows[first - 1].cells if fits and sum(map(bool, rows[first - 1].cells)) > 1 else []
 
 
-def _is_header(cells: list[str]) -> bool:
-    return {"path", "label"} <= columns(cells).keys()
+def _width(row: _Row) -> int:
+    """The cells that are filled, and one more: pandas gives its index no name."""
+    return min(sum(map(bool, row.cells)) + 1, len(row.cells))
 
 
-def _with_header(rows: Iterator[tuple[int, list[str]]], file: str) -> Iterator[Entry]:
-    header = next(cells for _, cells in rows if _is_header(cells))
-    at = columns(header)
-    for name in (header[position] for position in at.values()):
-        if [loose_key(cell) for cell in header].count(loose_key(name)) > 1:
+def _with_header(
+    top: _Row, rows: Iterator[_Row], file: str, options: TableOptions, notes: Notes
+) -> Iterator[Entry]:
+    header = top.cells
+    at = require_roles(file, header, options, _needed(options))
+    columns.note_roles(header, at, options, notes)
+    for role, name in ((role, header[position]) for role, position in at.items()):
+        alike = [cell for cell in header if cell == name or loose_key(cell) == loose_key(name) != ""]
+        if len(alike) > 1 and not (options.column(role) == name and header.count(name) == 1):
             raise DataError(f"{file} has two columns called {name!r}. Remove or rename one.")
-    for line, cells in rows:
-        cell = {role: cells[position] if position < len(cells) else "" for role, position in at.items()}
+    fields = {name: columns.position(header, name) or 0 for name in options.fields}
+    for line, cells, typed in rows:
+        if cells == header:  # tables that were joined repeat it
+            continue
+        cells += [""] * (len(header) - len(cells))
+        cell = {role: cells[position] for role, position in at.items()}
         if any(cells[len(header) :]) or "\n" in "".join(cell.values()):
-            raise DataError(
-                f"{file}, line {line}: the cells do not match the header ({some(header, 8)}). Put quotation "
-                "marks around each cell that holds the separator, and close every one."
-            )
-        if cells != header:  # tables that were joined repeat it
-            domain = _value(cell["domain"]) if "domain" in cell else None
-            yield Entry(line, cell["path"], _value(cell["label"]), domain, part_of(cell.get("part", "")))
+            raise _mismatch(file, line, header)
+        value = {role: _value(text) for role, text in cell.items() if role != "path"}
+        for role in ("label", "domain"):
+            if value.get(role):
+                notes.typed[role][typed[at[role]]] = value[role]
+        path = _fill(options.path_column, fields, cells) if fields else cell["path"]
+        yield Entry(
+            line,
+            path,
+            value.get("label", ""),
+            value.get("domain"),
+            value.get("split", ""),
+            value.get("group"),
+        )
 
 
-def _require_label_column(rows: list[tuple[int, list[str]]], file: str) -> None:
-    """Or the domains of a table headed `path,domain` would pass for its labels."""
-    for line, cells in itertools.takewhile(lambda row: not _is_image(row[1][0]), rows):
-        if columns(cells).keys() & {"domain", "part"}:
-            raise DataError(f"{file}, line {line}: no path or no label column among {some(cells)}. {_HEADER}")
+def _mismatch(file: str, line: int, header: list[str]) -> DataError:
+    if file.lower().endswith(".jsonl"):
+        return DataError(f"{file}, line {line}: a path, label, domain, split or group is not a single value.")
+    return DataError(
+        f"{file}, line {line}: the cells do not match the header ({some(header, 8)}). Put quotation "
+        "marks around each cell that holds the separator, and close every one."
+    )
 
 
-def _without_header(rows: Iterator[tuple[int, list[str]]], file: str) -> Iterator[Entry]:
-    for line, (path, *rest) in itertools.dropwhile(lambda row: not _is_image(row[1][0]), rows):
+def _fill(pattern: str, fields: dict[str, int], cells: list[str]) -> str:
+    return columns.FIELD.sub(lambda match: cells[fields[match[1]]], pattern)
+
+
+def _without_header(text: str, separator: str, header: list[str], file: str, notes: Notes) -> Iterator[Entry]:
+    """Rows of a path and a label, below an unknown `header` or none."""
+    rows, titles = _rows(text, separator, file), []
+    while not is_image((first := next(rows)).cells[0]):
+        titles.append(first.line)
+    _note_title(titles[:-1] if header else titles, file, notes)
+    if header:
+        notes.warn(
+            file,
+            f"the column {header[1]!r} is taken as the label. To confirm or change that, set "
+            f"{option('path_column')} and {option('label_column')}",
+        )
+    for line, (path, *rest), _ in itertools.chain([first], rows):
         label, domain, *more = [*rest, "", ""]
         # Nothing but the path can tell `path,label,domain` from `path,domain,label`.
         if any(more) or (domain and f"/{domain}/{label}/" not in "/" + path.replace("\\", "/")):
+            if header:
+                require_roles(file, header, TableOptions(), ["path", "label"])
             raise DataError(f"{file}, line {line}: cannot tell which of {some(rest)} is the label. {_HEADER}")
+        if separator == "\t" and not header:  # which makes it a list
+            _require_one_label(label, path, f"{file}, line {line}")
         yield Entry(line, path, _value(label), domain or None)
 
 
-def _list(text: str, file: str) -> Iterator[Entry]:
+def _list(text: str, file: str, notes: Notes) -> Iterator[Entry]:
     """Lines of `path label`. Paths may hold spaces, so a line splits after the image's extension."""
-    started = False
+    started, titles = False, []
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         path, _, label = line.rpartition(" ")
-        if label.isdigit() and _is_image(path) and line[0] not in '"#':  # nearly every line: keep it quick
+        if label.isdigit() and is_image(path) and line[0] not in '"#':  # nearly every line: keep it quick
             yield Entry(number, path, label.lstrip("0") or "0")
         elif not line.strip(_SEPARATORS + " ") or line.startswith(("# ", "```")):
             continue
         elif match := _LIST_LINE.fullmatch(line):
-            yield _list_entry(number, match[1].lstrip('"'), match[2] or "", file)
-        elif started or any(suffix in line.lower() for suffix in IMAGE_SUFFIXES):
+            path, label = match[1].lstrip('"'), (match[2] or "").rstrip(_SEPARATORS + " ")
+            if not re.fullmatch(r'"[^"]*"', label):
+                _require_one_label(label, path, f"{file}, line {number}")
+            yield Entry(number, path, _value(label.strip('"')))
+        elif started or mentions_image(line):
             raise DataError(
                 f"{file}, line {number}: {line[:80]!r} is not an image's path and its label. {_HEADER}"
             )
         else:
-            continue  # a title
+            titles.append(number)
+            continue
         started = True
+    _note_title(titles, file, notes)
 
 
-def _list_entry(line: int, path: str, label: str, file: str) -> Entry:
-    if re.fullmatch(r"\d+(\s+\d+)+", label):
-        raise DataError(f"{file}, line {line}: cannot tell which of {label!r} is the label. {_HEADER}")
-    return Entry(line, path, _value(label.strip('"')))
+def _require_one_label(label: str, path: str, where: str) -> None:
+    """A label with a separator in it may be two columns, unless the image's folder has the same name."""
+    if re.search(r"[,;|\t]|^\d+\s", _value(label)) and label not in re.split(r"[/\\]", path):
+        raise DataError(
+            f"{where}: cannot tell which of {label!r} is the label. {_HEADER} Use one separator throughout."
+        )
 
 
 @functools.lru_cache(maxsize=4096)

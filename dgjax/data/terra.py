@@ -33,7 +33,8 @@ def read_terra(tree: Tree) -> Listing:
         raise DataError(
             f"The annotations in {tree.root} hold none of Terra Incognita's locations and species."
         )
-    return Listing("Caltech Camera Traps annotations", Files(tree.root), rows, tree.problems)
+    listing = Listing("Caltech Camera Traps annotations", Files(tree.root), rows, tree.problems)
+    return listing.noting("Left out: the locations and species that are not Terra Incognita's")
 
 
 def _labelled(file: str) -> Iterator[tuple[str, str, str]]:

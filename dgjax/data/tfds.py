@@ -63,10 +63,10 @@ def read_prepared(folders: Sequence[str]) -> Listing:
     files = sorted(entry.path for folder in folders for entry in os.scandir(folder) if entry.is_file())
     folder = cached(files, lambda into: (into / _MANIFEST).write_text(json.dumps(_scan(folders))))
     manifest = json.loads(pathlib.Path(folder, _MANIFEST).read_bytes())
-    rows = [Row(*row[:4]) for row in manifest["rows"]]
+    rows = [Row(*row[:5]) for row in manifest["rows"]]
     if not rows:
         raise DataError(f"{some(folders)} holds no labelled image.")
-    where = {row[2]: (row[4], row[5]) for row in manifest["rows"]}
+    where = {row[2]: (row[5], row[6]) for row in manifest["rows"]}
     store = _Records(
         os.path.commonpath(folders), [_Shard(*shard) for shard in manifest["shards"]], where, folder
     )
@@ -140,7 +140,8 @@ def _scan_split(folder: str, info: Any, split: Any, domain: str, prefix: str, fo
                 own = text("domain") or domain
                 part = text("part") if info.name == NAME else part_of(split.name)
                 if text(label):
-                    found["rows"].append((own, text(label), name, part, len(found["shards"]) - 1, position))
+                    row = Row(own, text(label), name, part, text("group") if info.name == NAME else "")
+                    found["rows"].append((*row, len(found["shards"]) - 1, position))
                 else:
                     found["problems"].append(Problem(f"{folder}/{name}", "it has no label", "unusable", own))
                 number += 1

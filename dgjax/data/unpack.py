@@ -1,6 +1,7 @@
 """Local, plain copies of archives and bucket files, made once in the cache."""
 
 import contextlib
+import hashlib
 import json
 import lzma
 import os
@@ -23,13 +24,14 @@ from dgjax.data.listing import Problem
 from dgjax.data.walk import is_junk
 from dgjax.errors import DataError
 
-VERSION = 1
+VERSION = 2
 ARCHIVE_SUFFIXES = (".zip", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar")
 MAX_BYTES = 2**40
 MAX_FILES = 20_000_000
 MAX_RATIO = 200  # of unpacked to packed size, once past a gibibyte; images barely compress
 MAX_BUCKET_FILES = 10_000
 _LEFT_OUT = ".left_out.json"
+_SEAL = ".seal"
 _DAMAGE = (
     zipfile.BadZipFile,
     tarfile.TarError,
@@ -41,21 +43,31 @@ _DAMAGE = (
 )
 
 
-def cached(sources: Sequence[str], fill: Callable[[pathlib.Path], object], stamps: Any = None) -> str:
-    """A folder that `fill` makes from `sources`. It appears whole, and is replaced when they change."""
+def cached(
+    sources: Sequence[str], fill: Callable[[pathlib.Path], object], stamps: Any = None, variant: Any = None
+) -> str:
+    """A folder that `fill` makes from `sources`. It appears whole, and is made again if it or they change.
+
+    Each `variant` of the same sources has a folder of its own.
+    """
     import filelock
 
     stamps = stamps or [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, sources)]
-    home = storage.cache_dir("unpacked") / storage.digest(list(sources))
+    home = storage.cache_dir("unpacked") / storage.digest([*sources, *([variant] if variant else [])])
     folder = home / f"v{VERSION}-{storage.digest(stamps)}"
-    if folder.is_dir():
+    if _is_intact(folder):
         return str(folder)
     with filelock.FileLock(f"{home}.lock"):
-        if not folder.is_dir():
+        if not _is_intact(folder):
+            if folder.is_dir():
+                log.warning(
+                    "Files in %s, the cached copy of %s, have changed. Making it again.", folder, sources[0]
+                )
             shutil.rmtree(home, ignore_errors=True)
             try:
                 (home / "partial").mkdir(parents=True)
                 fill(home / "partial")
+                (home / "partial" / _SEAL).write_bytes(_seal(home / "partial"))
                 (home / "partial").rename(folder)
             except OSError as error:
                 raise DataError(
@@ -65,6 +77,30 @@ def cached(sources: Sequence[str], fill: Callable[[pathlib.Path], object], stamp
             finally:
                 shutil.rmtree(home / "partial", ignore_errors=True)
     return str(folder)
+
+
+def _is_intact(folder: pathlib.Path) -> bool:
+    try:
+        return (folder / _SEAL).read_bytes() == _seal(folder)
+    except FileNotFoundError:
+        return False
+    except OSError as error:
+        raise DataError(f"Cannot read {error.filename}: {error.strerror}. Delete {folder}.") from error
+
+
+def _seal(folder: pathlib.Path | str) -> bytes:
+    """A hash of every file's name, size and time. What a file browser leaves there does not count."""
+    seal = hashlib.sha256()
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if is_junk(entry.name) and not entry.name.endswith(".json"):
+            continue
+        if entry.is_dir(follow_symlinks=False):
+            content = _seal(entry.path)
+        else:
+            status = entry.stat()
+            content = b"%d %d" % (status.st_size, status.st_mtime_ns)
+        seal.update(os.fsencode(entry.name) + b"\0" + content + b"\0")
+    return seal.digest()
 
 
 class Budget:

@@ -7,7 +7,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from dgjax.data import load_data, load_images
-from dgjax.data.tables import parse, to_text
+from dgjax.data.columns import TableOptions
+from dgjax.data.listing import Notes
+from dgjax.data.tables import parse, read_entries
 from dgjax.errors import DataError
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -30,13 +32,14 @@ FLAT = "images/{d}_{c}_{i}.png"
     end=LINE_ENDS,
     encoding=ENCODINGS,
 )
-def test_any_saved_table_reads_back(rows, header, order, separator, quoting, title, end, encoding):
+def test_any_saved_table_reads_back(tmp_path, rows, header, order, separator, quoting, title, end, encoding):
     text = io.StringIO()
     writer = csv.writer(text, delimiter=separator, quoting=quoting, lineterminator="\n")
     for row in [(*header, "notes"), *((*row, "") for row in rows)]:
         writer.writerows([[row[i] for i in order], [""] * 4])
     content = (title + text.getvalue()).replace("\n", end).encode(encoding)
-    assert [entry[1:4] for entry in parse(to_text(content), "t.csv")] == rows
+    (tmp_path / "t.csv").write_bytes(content)
+    assert [entry[1:4] for entry in read_entries(str(tmp_path / "t.csv"), TableOptions(), Notes())] == rows
 
 
 @quick
@@ -46,7 +49,7 @@ def test_any_saved_table_reads_back(rows, header, order, separator, quoting, tit
 )
 def test_any_text_is_parsed_or_refused_with_a_message(text, start):
     with contextlib.suppress(DataError):
-        assert all(entry.line > 0 for entry in parse(start + text, "t.csv"))
+        assert all(entry.line > 0 for entry in parse(start + text, "t.csv", TableOptions(), Notes()))
 
 
 @settings(quick, max_examples=30)
@@ -74,7 +77,8 @@ def test_any_saved_lists_give_the_folders_labels(new_disk, orders, bases, prefix
 
 @pytest.mark.parametrize("cell", ["2", "02", "2.0", '"2,00"', "2.000000000000000000e+00", "2\0", "\u00a02"])
 def test_a_number_as_programs_write_it(cell):
-    assert [entry.label for entry in parse(f"```\npath,label\nx.png,{cell}\n```", "t.csv")] == ["2"]
+    entries = parse(f"```\npath,label\nx.png,{cell}\n```", "t.csv", TableOptions(), Notes())
+    assert [entry.label for entry in entries] == ["2"]
 
 
 def test_bare_paths_take_their_folders_labels(disk):
@@ -230,7 +234,7 @@ def test_incomplete_rows_stop_a_run_until_they_are_skipped(disk, line, message):
         ('path,label\nx.png,"cat\ny.png,dog\n', "quotation"),
         ("x.png 0\nand so on\n", "line 2: 'and so on'"),
         ("path,label\n", "names no images"),
-        ("path,domain\nx.png,lab\n", "line 1: no path or no label column"),
+        ("path,domain\nx.png,lab\n", "which column is the label. Its columns are path, domain"),
         ("path,label,domain\nx.png,,lab\n", "no label"),
     ],
 )

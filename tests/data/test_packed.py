@@ -164,7 +164,7 @@ def test_faulty_parquet_files(disk):
     files = disk.fill()
     with pytest.raises(DataError, match="row 29: it has no label"):
         load_images(write_parquet(disk, "gap.parquet", files, label=[0] * 29 + [-1]))
-    with pytest.raises(DataError, match=r"column `label`.*It has image, domain"):
+    with pytest.raises(DataError, match=r"which column is the label. Its columns are domain"):
         load_images(write_parquet(disk, "bare.parquet", files, label=None))
     with pytest.raises(DataError, match="as parquet"):
         load_images(disk.write("page.parquet", "<html>"))
@@ -292,3 +292,20 @@ def test_a_prepared_set_in_a_bucket(disk, bucket):
     assert disk.labelled(load_images(f"{bucket}/set.zip")) == disk.expected(files)
     with pytest.raises(DataError, match="does not exist"):
         load_images(f"{bucket}/missing")
+
+
+@pytest.mark.parametrize("damage", ["delete", "swap", "add"])
+def test_a_changed_unpacked_copy_is_made_again(disk, tmp_path, warned, damage):
+    files = disk.fill()
+    archive = shutil.make_archive(str(disk.root / "set"), "zip", disk.root / "set")
+    load_images(archive)
+    image = next((tmp_path / "cache/unpacked").rglob("0.png"))
+    (image.parent / ".DS_Store").touch()
+    load_images(archive)
+    assert warned == []
+    if damage == "delete":
+        image.unlink()
+    else:
+        image.with_name("0.png" if damage == "swap" else "new.png").write_bytes(disk.picture("other"))
+    assert disk.labelled(load_images(archive)) == disk.expected(files)
+    assert "have changed" in warned[0]
