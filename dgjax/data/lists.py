@@ -218,7 +218,6 @@ def _spelled(rows: _Rows, where: str, notes: Notes) -> list[Row]:
         spelled = {value: name_of[value] for value in name_of.keys() - set(cells.values())}
         spelled |= {typed: name_of[value] for typed, value in cells.items() if value in name_of}
         notes.problems += merges(where, noun, spelled)
-    return [
-        Row(domain_of[domain], label_of[label], name, "train" if part == "full" else part, group)
-        for domain, label, name, part, group in rows.values()
-    ]
+    for key, (domain, label, name, part, group) in rows.items():  # in place: there may be a million
+        rows[key] = Row(domain_of[domain], label_of[label], name, "train" if part == "full" else part, group)
+    return list(rows.values())

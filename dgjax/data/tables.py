@@ -111,6 +111,8 @@ def _json_rows(text: str, file: str) -> Iterator[_Row]:
                 records[number] = {**json.loads(line)}
             except (ValueError, TypeError, RecursionError) as error:
                 raise DataError(f"{file}, line {number}: {line[:80]!r} is not one JSON object.") from error
+    if not any(records.values()):
+        raise DataError(f"{file} is empty. Expected a JSON object with a path and a label on each line.")
     header = list(dict.fromkeys(key for record in records.values() for key in record))
     yield _Row(0, header, header)
     for number, record in records.items():

@@ -14,11 +14,12 @@ _LIKELY = (*_UNICODE, "cp1252", "cp932")
 
 
 def read_text(file: str, encoding: str, notes: Notes, limit: int = -1) -> str:
-    """With a `limit`, the start of the file, which may end within a letter."""
+    """With a `limit`, only the lines that start within so many bytes."""
     try:
         with open(file, "rb") as opened:
-            content = opened.read(limit)
-        guess = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_LIKELY)["encoding"]
+            content = opened.read(limit) + opened.readline(limit)
+        ended = content + b"\n" * 4  # or chardet takes a last `é` for the start of a longer letter
+        guess = chardet.detect(ended, max_bytes=len(ended), include_encodings=_LIKELY)["encoding"]
         used = encoding or guess or "utf-8"
         text = content.decode(used, "strict" if limit < 0 else "replace")
     except OSError as error:

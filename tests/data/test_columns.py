@@ -135,6 +135,7 @@ def test_a_label_with_a_comma(disk):
     ("labels", "encoding", "given"),
     [
         (("bar", "café"), "cp1252", ""),
+        (("thé", "élané"), "cp1252", ""),
         (("ネコ", "東京病院"), "cp932", ""),
         (("犬", "猫"), "cp932", "shift_jis"),
         (("кошка", "собака"), "cp1251", "cp1251"),
