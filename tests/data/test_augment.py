@@ -2,6 +2,7 @@
 
 import colorsys
 import itertools
+import pathlib
 
 import jax
 import jax.numpy as jnp
@@ -86,12 +87,16 @@ def test_share_of_grey_images(name, share):
 
 
 def test_distribution_matches_torchvision():
-    transforms = pytest.importorskip("torchvision.transforms", reason="compares with torchvision")
-    pytest.importorskip("torch").manual_seed(0)
-    crop, jitter = transforms.RandomResizedCrop(8, (0.7, 1)), transforms.ColorJitter(0.3, 0.3, 0.3, 0.3)
-    recipe = transforms.Compose(
-        [crop, transforms.RandomHorizontalFlip(), jitter, transforms.RandomGrayscale()]
-    )
-    ours, theirs = augmented("domainbed"), np.stack([recipe(PICTURE) for _ in KEYS]) / 255
-    for moment in (np.mean, np.std):  # of each pixel's each channel
-        np.testing.assert_allclose(moment(ours, 0), moment(theirs, 0), atol=0.025)
+    ours = augmented("domainbed")
+    with np.load(pathlib.Path(__file__).with_name("recorded") / "torchvision.npz") as theirs:
+        np.testing.assert_array_equal(PICTURE, theirs["picture"])
+        for moment in (np.mean, np.std):  # of each pixel's each channel
+            np.testing.assert_allclose(moment(ours, 0), theirs[moment.__name__], atol=0.025)
+
+
+def test_colour_jitter_is_torchvisions_in_every_order():
+    adjust, factors = jax.jit(augment.adjust_colours), jnp.array([1.3, 0.7, 1.25])
+    with np.load(pathlib.Path(__file__).with_name("recorded") / "torchvision.npz") as theirs:
+        for order, expected in zip(itertools.permutations(range(4)), theirs["jittered"], strict=True):
+            ours = adjust(PLANES[:, ::5, ::5], jnp.array(order), factors, -0.27)
+            np.testing.assert_allclose(ours, expected, atol=3e-4)  # its grey has 0.2989 of red
