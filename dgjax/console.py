@@ -1,6 +1,7 @@
 """Logs, progress bars and plain tables. Logs and bars go to stderr, so stdout holds results alone."""
 
 import logging
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,6 +9,15 @@ from typing import Any
 from tqdm.auto import tqdm
 
 log = logging.getLogger("dgjax")
+
+
+# Control characters, line separators, and the marks that reverse the order of text.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def printable(text: str, keep: str = "") -> str:
+    """A name with its control characters written out, so that a terminal shows them and obeys none."""
+    return _CONTROLS.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 
 class _Lines:
@@ -26,13 +36,13 @@ def progress(items: Iterable[Any] | None = None, *, desc: str, **options: Any) -
     defaults: dict[str, Any] = dict(delay=1.0, leave=False, mininterval=0.2, smoothing=0.1)
     if not sys.stderr.isatty() and "ipykernel" not in sys.modules:
         defaults |= dict(file=_Lines(), delay=5.0, mininterval=20.0, maxinterval=60.0, position=0)
-    return tqdm(items, desc=desc, disable=log.level > logging.INFO, **defaults | options)
+    return tqdm(items, desc=printable(desc), disable=log.level > logging.INFO, **defaults | options)
 
 
 class _AboveBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno == logging.WARNING else ""
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+        tqdm.write(prefix + printable(record.getMessage(), keep="\n"), file=sys.stderr)
 
 
 def show_logs() -> None:
@@ -49,7 +59,7 @@ def show_logs() -> None:
 
 def table(rows: Sequence[Sequence[object]]) -> str:
     """Aligns rows as text: the first column to the left, the others to the right."""
-    cells = [[str(cell) for cell in row] for row in rows]
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
     first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
     lines = ([row[0].ljust(first), *map(str.rjust, row[1:], widths)] for row in cells)
     return "\n".join("  ".join(line).rstrip() for line in lines)

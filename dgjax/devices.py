@@ -2,6 +2,7 @@
 
 import functools
 import os
+import tempfile
 from typing import Any
 
 import jax
@@ -11,6 +12,8 @@ from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dgjax import storage
+from dgjax.console import log
+from dgjax.errors import StorageError
 
 AXIS = "data"
 
@@ -91,7 +94,18 @@ def keep_compilations() -> None:
         # In JAX 0.12.1, an all-gather hangs when one host has loaded the program and another compiled it.
         jax.config.update("jax_enable_compilation_cache", False)
     elif jax.process_count() == 1 and jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(storage.cache_dir("compiled")))
+        jax.config.update("jax_compilation_cache_dir", _compilations_folder())
     else:
         return
     compilation_cache.reset_cache()  # JAX decides at its first compilation whether it has a cache
+
+
+def _compilations_folder() -> str | None:
+    """None if it cannot be written, which costs time and changes no result."""
+    try:
+        folder = storage.cache_dir("compiled")
+        tempfile.TemporaryFile(dir=folder).close()
+    except (StorageError, OSError):
+        log.info("The cache cannot be written, so each run compiles anew. Set DGJAX_CACHE to another folder.")
+        return None
+    return str(folder)

@@ -1,6 +1,5 @@
 """`export`: a model as a serialized `jax.export` function, which runs wherever JAX does."""
 
-import dataclasses
 import json
 import os
 from collections.abc import Callable
@@ -85,9 +84,9 @@ def _describe(model: Model) -> dict[str, Any]:
         "output": {"dtype": "float32", "shape": ["batch", len(spec.classes)], "holds": "probabilities"},
         "platforms": PLATFORMS,
         "jax": jax.__version__,
-        "spec": dataclasses.asdict(spec),
+        "spec": spec.as_dict(),
         "normalisation": {name: {"mean": each.mean, "std": each.std} for name, each in backbones.items()},
-        "fingerprint": storage.digest([dataclasses.asdict(spec), saving.fingerprint(model)]),
+        "fingerprint": storage.digest([spec.as_dict(), saving.fingerprint(model)]),
         "card": dict(model.card),
     }
 

@@ -12,6 +12,7 @@ from dgjax import devices
 from dgjax.console import progress
 from dgjax.data import Images
 from dgjax.data.batches import Reader, evaluation_batches, prefetch
+from dgjax.data.images import with_range
 from dgjax.data.names import spellings
 from dgjax.errors import ConfigError
 from dgjax.model import Inputs, Model, Outputs
@@ -64,6 +65,7 @@ def stream(
 ) -> Iterator[Any]:
     """`forward`'s outputs, a batch at a time, with every image in exactly one row."""
     read = read or Reader(model.spec.image_size, model.spec.resize)
+    images = with_range(images, model.spec.pixel_range)
     model, size = devices.replicate(model), batch_size(model)
     batches = evaluation_batches(images, read, size, devices.own_rows(size)).map(devices.assemble)
     with progress(desc=images.name, total=len(images), unit="image") as bar:

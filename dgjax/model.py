@@ -52,6 +52,12 @@ class Spec:
     masks: tuple[Mask, ...] = ()  # more than one when a mask is put on a masked model
     context: str | None = None  # the backbone that embeds a domain, for DA-ERM
     members: int = 1  # an ensemble stacks its mappers and encoders, and joins their features
+    pixel_range: str | None = None  # black and white in images of more than 8 bits, as `data.pixel_range`
+
+    def as_dict(self) -> dict[str, Any]:
+        """The fields, to store or hash. An unset range is left out, as in models made before it existed."""
+        fields = dataclasses.asdict(self)
+        return {name: value for name, value in fields.items() if name != "pixel_range" or value}
 
     @property
     def width(self) -> int:

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from dgjax import devices, inference, storage
-from dgjax.console import progress
-from dgjax.data import Images, find_images, pixels
+from dgjax.console import log, progress
+from dgjax.data import Images, blanks, find_images, pixels
 from dgjax.errors import ConfigError, DataError
 from dgjax.model import Model
 
@@ -75,7 +75,9 @@ def _decoded(model: Model, paths: Paths, on_error: OnError | None) -> Iterator[t
     def read(path: str) -> np.ndarray | DataError:
         try:
             content = storage.resolve(path).read_bytes()
-            return pixels.prepare(content, path, model.spec.image_size, model.spec.resize)
+            return pixels.prepare(
+                content, path, model.spec.image_size, model.spec.resize, model.spec.pixel_range
+            )
         except OSError as error:
             return DataError(f"Cannot read {path}: {error.strerror}.")
         except DataError as error:
@@ -88,7 +90,17 @@ def _decoded(model: Model, paths: Paths, on_error: OnError | None) -> Iterator[t
                 if isinstance(result, DataError):
                     _report(path, result, on_error)
                 else:
+                    _warn_if_blank(path, result)
                     yield path, result
+
+
+def _warn_if_blank(path: str, image: np.ndarray) -> None:
+    if image.max() <= blanks.DARK or np.ptp(image, axis=(0, 1)).max() <= blanks.BLANK:
+        log.warning(
+            "%s is blank or nearly black to this model, so its label means little. If it has more than 8 "
+            "bits, train with data.pixel_range set to their range.",
+            path,
+        )
 
 
 def _files(paths: Paths, on_error: OnError | None) -> Iterator[str]:

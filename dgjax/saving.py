@@ -1,6 +1,5 @@
 """A model's folder: `weights.safetensors`, `card.json`, and `spec.json`, which is written last."""
 
-import dataclasses
 import hashlib
 from collections.abc import Mapping
 from typing import Any
@@ -11,12 +10,14 @@ import safetensors.numpy
 from flax import traverse_util
 
 from dgjax import storage
-from dgjax.errors import StorageError
+from dgjax.data import ranges
+from dgjax.data.decode import RESIZE_MODES
+from dgjax.errors import ConfigError, StorageError
 from dgjax.model import Mask, Model, Spec
 from dgjax.nets.backbones import get_backbone
 from dgjax.nets.unet import UNet
 
-MODEL_VERSION = 1
+MODEL_VERSION = 2  # which added the pixel range; a model without one is still written as version 1
 CARD_VERSION = 1
 WEIGHTS, CARD, SPEC = "weights.safetensors", "card.json", "spec.json"
 
@@ -47,8 +48,9 @@ def save(model: Model, path: storage.PathLike, *, overwrite: bool = False) -> No
             raise StorageError(f"{folder} holds another model. Choose a new folder, or pass overwrite=True.")
     storage.write_bytes(folder / WEIGHTS, weights)
     save_card(folder, model.card)
-    fields = {"spec": dataclasses.asdict(model.spec), "normalisation": _normalisation(model.spec)}
-    storage.write_record(folder / SPEC, "model", MODEL_VERSION, fields | {"sha256": checksum})
+    fields = {"spec": model.spec.as_dict(), "normalisation": _normalisation(model.spec)}
+    version = MODEL_VERSION if model.spec.pixel_range else 1
+    storage.write_record(folder / SPEC, "model", version, fields | {"sha256": checksum})
 
 
 def save_card(folder: storage.PathLike, card: Mapping[str, Any]) -> None:
@@ -71,14 +73,40 @@ def load(path: storage.PathLike) -> Model:
     try:
         spec, checksum, normalisation = _parse_spec(record["spec"]), record["sha256"], record["normalisation"]
         weights = (folder / WEIGHTS).read_bytes()
-    except (KeyError, TypeError, OSError) as error:
+    except (KeyError, TypeError, OSError, ConfigError) as error:
         raise StorageError(f"The model in {folder} is incomplete ({error}). Copy it again.") from error
     if hashlib.sha256(weights).hexdigest() != checksum:
         raise StorageError(f"{folder / WEIGHTS} does not match its checksum. Copy the model again.")
     if normalisation != _normalisation(spec):
         raise StorageError(f"The model in {folder} needs its backbones registered with {normalisation}.")
     arrays = traverse_util.unflatten_dict(safetensors.numpy.load(weights), sep="/")
-    return Model(spec, arrays["params"], arrays.get("stats", {}), load_card(folder), str(folder))
+    model = Model(spec, arrays["params"], arrays.get("stats", {}), load_card(folder), str(folder))
+    if reason := _mismatch(model):
+        raise StorageError(
+            f"{folder / SPEC} does not fit the model: {reason}. Undo any edit, or copy it again."
+        )
+    return model
+
+
+def _mismatch(model: Model) -> str:
+    """Why the spec, which people edit to rename classes, cannot describe these weights."""
+    spec, size = model.spec, model.spec.image_size
+    if not all(isinstance(name, str) for name in spec.classes) or len(set(spec.classes)) < len(spec.classes):
+        return "its classes must be texts that all differ"
+    if not isinstance(size, int) or size < 1 or spec.resize not in RESIZE_MODES:
+        return f"it has image_size {size!r} and resize {spec.resize!r}"
+    if "prototypes" in model.params:  # DA-ERM's first stage, which predicts no classes
+        return ""
+    if missing := spec.parts - model.params.keys():
+        return f"the weights have no {', '.join(sorted(missing))}"
+    features, domain = jax.ShapeDtypeStruct((1, spec.width), np.float32), np.zeros(1, np.int32)
+    try:
+        outputs = jax.eval_shape(Model.classify, model, features, {"domain": domain}).shape[-1]
+    except (TypeError, ValueError, KeyError):
+        return f"the weights' head does not take the {spec.width} features of {spec.backbone}"
+    if outputs != len(spec.classes):
+        return f"it names {len(spec.classes)} classes, and the weights predict {outputs}"
+    return ""
 
 
 def _normalisation(spec: Spec) -> dict[str, dict[str, list[float]]]:
@@ -92,5 +120,6 @@ def _parse_spec(fields: dict[str, Any]) -> Spec:
         "sources": tuple(fields["sources"]),
         "mapper": fields["mapper"] and UNet(**fields["mapper"]),
         "masks": tuple(Mask(**mask) for mask in fields["masks"]),
+        "pixel_range": ranges.parse(fields.get("pixel_range")),
     }
     return Spec(**fields | nested)

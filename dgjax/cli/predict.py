@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from dgjax.cli import options
-from dgjax.console import inert, log
+from dgjax.console import inert, log, printable
 from dgjax.errors import ConfigError, DataError
 
 
@@ -51,20 +51,24 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
 def _print_text(rows: Iterable[dict[str, Any]]) -> None:
     for row in rows:
         print(
-            row["path"],
-            *(f"{each['label']} {each['probability']:.3f}" for each in row.get("top", [row])),
+            printable(row["path"]),
+            *(f"{printable(each['label'])} {each['probability']:.3f}" for each in row.get("top", [row])),
             sep="\t",
         )
 
 
 def _print_csv(rows: Iterable[dict[str, Any]]) -> None:
+    def cell(name: str) -> str:
+        """A file gets the name as it is, so that a program can find the image again."""
+        return inert(printable(name) if sys.stdout.isatty() else name)
+
     writer = csv.writer(sys.stdout, lineterminator="\n")
     for number, row in enumerate(rows):
-        cells = {"path": inert(row["path"])}
+        cells = {"path": cell(row["path"])}
         for rank, each in enumerate(row.get("top", [row]), 1):
             suffix = f"_{rank}" if rank > 1 else ""
             cells |= {
-                f"label{suffix}": inert(each["label"]),
+                f"label{suffix}": cell(each["label"]),
                 f"probability{suffix}": f"{each['probability']:.6f}",
             }
         writer.writerows([cells.keys(), cells.values()] if number == 0 else [cells.values()])

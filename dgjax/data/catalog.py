@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from dgjax.data import index
+from dgjax.data import blanks, index
 from dgjax.data.decode import END_OF_JPEG
-from dgjax.data.images import Images, join, present_classes, relabel
+from dgjax.data.images import Images, digest_of, join, present_classes, range_mark, relabel, with_range
 from dgjax.data.listing import Listing, Problem, Row, some
 from dgjax.data.names import class_key, spellings
 from dgjax.errors import DataError
@@ -25,6 +25,14 @@ class Catalog:
     parts: dict[str, np.ndarray]  # per domain, the part of the data's own split that each image is in
     problems: list[Problem]
     labelled_domains: bool = True
+    # A row of `index.TRAITS` for each file. Images that were never files have none.
+    traits: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, index.TRAITS))
+
+    def looks(self, images: Images) -> np.ndarray:
+        """The perceptual hash of each of some of these images."""
+        known = self.traits["digest"] ^ range_mark(images.pixel_range)
+        order = np.argsort(known)
+        return self.traits["look"][order[np.searchsorted(known[order], images.digests)]]
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -33,18 +41,28 @@ class Catalog:
         return digest([[name if named else "", images.fingerprint] for name, images in self.domains.items()])
 
 
-def build(name: str, listing: Listing, keep_truncated: bool = False) -> Catalog:
+def build(
+    name: str, listing: Listing, keep_truncated: bool = False, pixel_range: str | None = None
+) -> Catalog:
     """Checks every file, and orders each domain as DomainBed does: by class, folder and file name."""
     rows, store = _in_order(listing.rows), listing.store
     names = [row.name for row in rows]
-    digests, reasons = index.check(store, names)
+    traits, reasons = index.check(store, names)
+    digests = traits["digest"]
     mended = {i for i, reason in reasons.items() if keep_truncated and reason == index.TRUNCATED}
 
     def read(i: int) -> bytes:
         try:
-            return store.read(names[i]) + (END_OF_JPEG if i in mended else b"")
+            content = store.read(names[i])
         except OSError as error:
             raise DataError(f"Cannot read {path(i)} any more: {error}. Restore it and run again.") from error
+        if digest_of(content) != int(digests[i]):
+            index.distrust(store, names[i])
+            raise DataError(
+                f"{path(i)} has changed since the data was checked. Run the command again, and leave the "
+                "images as they are while it runs."
+            )
+        return content + END_OF_JPEG if i in mended else content
 
     def path(i: int) -> str:
         return store.path(names[i])
@@ -59,11 +77,12 @@ def build(name: str, listing: Listing, keep_truncated: bool = False) -> Catalog:
     for domain, usable in _by_domain(rows, set(reasons) - mended).items():
         shown = domain or listing.holder or name
         classes, labels = _number([rows[i].label for i in usable])
-        domains[shown] = Images(
-            shown, classes, labels, digests[usable], np.array(usable, np.int64), read, path
-        )
+        images = Images(shown, classes, labels, digests[usable], np.array(usable, np.int64), read, path)
+        domains[shown] = with_range(images, pixel_range)
         parts[shown] = np.array([rows[i].part for i in usable], object)
-    return Catalog(name, listing.layout, domains, parts, problems, any(row.domain for row in rows))
+    readable = np.delete(np.arange(len(rows)), list(reasons))
+    problems += blanks.problems(traits[readable], lambda i: path(readable[i]), pixel_range)
+    return Catalog(name, listing.layout, domains, parts, problems, any(row.domain for row in rows), traits)
 
 
 def from_sets(name: str, layout: str, sets: Sequence[Images]) -> Catalog:

@@ -3,18 +3,22 @@
 import functools
 import io
 import struct
+from typing import Any
 
+import imagecodecs
 import numpy as np
 from PIL import ExifTags, Image
 
+from dgjax.data import budget, raster, tiff
 from dgjax.errors import ConfigError, DataError, unknown
 
-MAX_PIXELS = 250_000_000  # phone cameras reach 200 million
+MAX_PIXELS = budget.MAX_PIXELS
 RESIZE_MODES = ("squash", "crop")
 END_OF_JPEG = b"\xff\xd9"
 
 # Pillow knows more, but some of its readers accept any bytes, and one runs Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000", "HEIF", "PSD", "QOI")
+_DEEP_PNG = {b"\x10\x02": 3, b"\x10\x04": 2, b"\x10\x06": 4}  # bit depth and colour type: samples
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -37,14 +41,21 @@ class UnreadableError(DataError):
         return "Cannot read {}: {}.".format(*self.args)
 
 
-def decode(data: bytes, name: str = "image", at_least: int | None = None) -> Image.Image:
+def decode(
+    data: bytes, name: str = "image", at_least: int | None = None, pixel_range: str | None = None
+) -> Image.Image:
     """The picture in a file, upright and in RGB, whatever the file's name says it is.
 
     With `at_least`, a large JPEG is shrunk while it is decoded, which is several times faster. Both
-    sides stay at or above twice that length.
+    sides stay at or above twice that length. A very large image in any format is shrunk too.
+    `pixel_range` says what is black and white in an image of more than 8 bits: see `ranges.parse`.
     """
     try:
-        return to_rgb(_load(data, at_least))
+        if tiff.is_tiff(data) and not tiff.suits_pillow(page := tiff.first_page(data)):
+            return _decode_tiff(page, data, at_least, pixel_range)
+        if pixel_range and is_deep_colour_png(data):
+            return _decode_deep_png(data, at_least, pixel_range)
+        return _decode_whole(data, at_least, pixel_range)
     except MemoryError:
         raise
     except Exception as error:  # Pillow's readers raise a dozen types on damaged files
@@ -53,15 +64,13 @@ def decode(data: bytes, name: str = "image", at_least: int | None = None) -> Ima
 
 def to_rgb(image: Image.Image) -> Image.Image:
     """Applies the EXIF orientation, brings any mode to 8-bit RGB and puts transparent parts on white."""
-    image = _upright(image)
-    if image.mode.startswith(("I", "F")):
-        image = _to_8_bits(image)
-    if not image.has_transparency_data:
-        return image if image.mode == "RGB" else image.convert("RGB")
-    rgba = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
-    white = Image.new("RGB", image.size, "white")
-    white.paste(rgba, mask=rgba)
-    return white
+    orientation = _orientation(image)
+    return _upright(raster.from_pillow(image, None, None), orientation)
+
+
+def is_deep_colour_png(data: bytes) -> bool:
+    """Pillow reads only the high byte of these."""
+    return data.startswith(b"\x89PNG") and data[24:26] in _DEEP_PNG
 
 
 def resize(image: Image.Image, size: int, mode: str) -> np.ndarray:
@@ -97,30 +106,55 @@ def format_of(start: bytes) -> str | None:
 _register_formats = functools.cache(Image.init)
 
 
-def _open(data: bytes, at_least: int | None) -> Image.Image:
+def _open(data: bytes) -> Image.Image:
     # Not Image.open: its limit on pixels refuses real photographs, and changing it affects the whole process.
     kind = format_of(data)
     if kind is None:
         raise ValueError(_why_not_an_image(data))
     image = Image.OPEN[kind][0](io.BytesIO(data), "")
-    if image.width * image.height > MAX_PIXELS:
-        raise ValueError(
-            f"{image.width} x {image.height} is over the limit of {MAX_PIXELS:,} pixels; shrink it"
-        )
-    if at_least:
-        image.draft(None, (2 * at_least, 2 * at_least))
-    image.load()
+    budget.check_pixels(*image.size)
     return image
 
 
-def _load(data: bytes, at_least: int | None) -> Image.Image:
+def _decode_tiff(page: Any, data: bytes, at_least: int | None, pixel_range: str | None) -> Image.Image:
+    size = page.imagewidth, page.imagelength
+    budget.check_pixels(*size)
+    with budget.reserved(len(data) + tiff.needed(page), *size):
+        picture = raster.from_raster(tiff.read(page, data), at_least, pixel_range)
+        return _upright(picture, page.tags.valueof("Orientation"))
+
+
+def _decode_deep_png(data: bytes, at_least: int | None, pixel_range: str) -> Image.Image:
+    header = _open(data)
+    with budget.reserved(len(data) + 8 * header.width * header.height, *header.size):
+        samples = imagecodecs.png_decode(data)
+        mode = {2: "LA", 3: "RGB", 4: "RGBA"}[samples.shape[-1]]
+        picture = raster.from_raster(raster.Raster.of(samples, mode, 16), at_least, pixel_range)
+        del samples
+        return _upright(picture, _orientation(header))
+
+
+def _decode_with_pillow(data: bytes, at_least: int | None, pixel_range: str | None) -> Image.Image:
+    image = _open(data)
+    full_size = image.size
+    if at_least:
+        image.draft(None, (2 * at_least, 2 * at_least))
+    with budget.reserved(len(data) + budget.needed_by_pillow(image, full_size), *image.size):
+        image.load()
+        orientation, picture = _orientation(image), raster.from_pillow(image, at_least, pixel_range)
+        del image  # before another thread is given its memory
+        return _upright(picture, orientation)
+
+
+def _decode_whole(data: bytes, at_least: int | None, pixel_range: str | None) -> Image.Image:
     try:
-        return _open(data, at_least)
+        return _decode_with_pillow(data, at_least, pixel_range)
     except OSError as error:
         if format_of(data) != "JPEG" or "truncated" not in str(error):
             raise
     # Some writers omit the end marker. No pixel is lost if it does not matter what would have come next.
-    one, other = (_open(data + filler * 64 + END_OF_JPEG, at_least) for filler in (b"\x00", b"\xaa"))
+    endings = (filler * 64 + END_OF_JPEG for filler in (b"\x00", b"\xaa"))
+    one, other = (_decode_with_pillow(data + ending, at_least, pixel_range) for ending in endings)
     if one.tobytes() != other.tobytes():
         raise ValueError("the JPEG file is truncated")
     return one
@@ -138,29 +172,17 @@ def _why_not_an_image(data: bytes) -> str:
     return "not an image in a known format"
 
 
-def _upright(image: Image.Image) -> Image.Image:
+def _orientation(image: Image.Image) -> Any:
     image.load()  # a TIFF turns itself as it loads, and drops the tag
     try:
-        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return image.getexif().get(ExifTags.Base.Orientation)
     except (SyntaxError, ValueError, TypeError, OSError, struct.error):
-        return image  # viewers too show the pixels of a file whose metadata is damaged
-    if turn is None:
-        return image
-    turned = image.transpose(turn)
-    turned.info = {key: value for key, value in image.info.items() if key == "transparency"}
+        return None  # viewers too show the pixels of a file whose metadata is damaged
+
+
+def _upright(picture: Image.Image, orientation: Any) -> Image.Image:
+    if orientation not in _UPRIGHT:
+        return picture
+    turned = picture.transpose(_UPRIGHT[orientation])
+    turned.info = {key: value for key, value in picture.info.items() if key == "depth"}
     return turned
-
-
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Scales deep grey images, which Pillow would clip to white. A fixed range keeps images comparable."""
-    values = np.asarray(image, np.float32)
-    finite = np.nan_to_num(values, posinf=0, neginf=0)
-    low, high = min(float(finite.min()), 0.0), float(finite.max())
-    ranges = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
-    # Resampling overshoots a little, which must not move an image to the next range.
-    fits = [(0.0, top) for top in ranges if low >= -0.1 * min(top, 255) and high <= 1.1 * top]
-    black, white = fits[0] if fits else (low, max(high, low + 1))
-    grey = np.clip(np.rint((finite - black) * (255 / (white - black))), 0, 255).astype(np.uint8)
-    if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = 255
-    return Image.fromarray(grey)

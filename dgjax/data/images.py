@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from dgjax.data import tiff
 from dgjax.errors import DataError
 from dgjax.storage import digest
 
@@ -18,6 +19,16 @@ def hash_bytes(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
 
 
+def digest_of(content: bytes) -> int:
+    """Names the pixels in a file. What was stored for a file that used to be misread is not found again."""
+    return hash_bytes(content) ^ tiff.read_differently_before(content)
+
+
+def range_mark(pixel_range: str | None) -> np.uint64:
+    """What a range changes in every digest, so that no cache or stage serves another range."""
+    return np.uint64(hash_bytes(pixel_range.encode()) if pixel_range else 0)
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Images:
     """An ordered set of labelled image files, read on demand from wherever they are kept."""
@@ -25,10 +36,11 @@ class Images:
     name: str  # the domain, or several joined by "+"
     classes: tuple[str, ...]
     labels: np.ndarray  # int32 indices into `classes`
-    digests: np.ndarray  # uint64 hash of each file's bytes
+    digests: np.ndarray  # uint64 hash of each file's bytes, and of `pixel_range`
     _rows: np.ndarray  # what `_read` and `_path` call each image
     _read: Callable[[int], bytes]
     _path: Callable[[int], str]
+    pixel_range: str | None = None  # change it through `with_range`
 
     @classmethod
     def from_bytes(
@@ -38,7 +50,7 @@ class Images:
         blobs, labels = tuple(blobs), np.array(labels, np.int32)
         if labels.shape != (len(blobs),) or np.any((labels < 0) | (labels >= len(classes))):
             raise DataError(f"{name} needs one label from 0 to {len(classes) - 1} for each of its images.")
-        digests = np.array([hash_bytes(blob) for blob in blobs], np.uint64)
+        digests = np.array([digest_of(blob) for blob in blobs], np.uint64)
         rows = np.arange(len(blobs))
         return cls(name, tuple(classes), labels, digests, rows, blobs.__getitem__, lambda i: f"{name}/{i}")
 
@@ -83,10 +95,19 @@ def relabel(images: Images, classes: Sequence[str], spelling: Mapping[str, str] 
     return dataclasses.replace(images, classes=tuple(classes), labels=moved[images.labels])
 
 
+def with_range(images: Images, pixel_range: str | None) -> Images:
+    """The same files, with another range from black to white for those of more than 8 bits."""
+    if pixel_range == images.pixel_range:
+        return images
+    digests = images.digests ^ range_mark(images.pixel_range) ^ range_mark(pixel_range)
+    return dataclasses.replace(images, digests=digests, pixel_range=pixel_range)
+
+
 def join(sets: Sequence[Images]) -> Images:
     """Several sets as one, in order, with classes matched by name."""
     if len(sets) == 1:
         return sets[0]
+    sets = [with_range(images, sets[0].pixel_range) for images in sets]
     classes = tuple(sorted({name for images in sets for name in images.classes}))
     owner = np.repeat(np.arange(len(sets)), [len(images) for images in sets])
     within = np.concatenate([np.arange(len(images)) for images in sets])
@@ -98,6 +119,7 @@ def join(sets: Sequence[Images]) -> Images:
         np.arange(len(owner)),
         lambda i: sets[owner[i]].read(within[i]),
         lambda i: sets[owner[i]].path(within[i]),
+        sets[0].pixel_range,
     )
 
 
@@ -113,6 +135,10 @@ class Sources:
     labelled_domains: bool = True  # if not, there is one source that holds everything
     image_size: int = 224
     resize: str = "squash"  # or "crop": the shorter side to `image_size`, then the centre
+
+    @property
+    def pixel_range(self) -> str | None:
+        return self.train[0].pixel_range
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -1,6 +1,7 @@
 """Hashes and test-decodes each file once, and remembers the outcome for as long as the file is unchanged."""
 
 import concurrent.futures
+import contextlib
 import hashlib
 import io
 import json
@@ -10,39 +11,60 @@ import time
 import zipfile
 from collections.abc import Iterator, Sequence
 
+import imagehash
 import numpy as np
+from PIL import Image
 
 from dgjax import storage
 from dgjax.console import progress
-from dgjax.data.decode import END_OF_JPEG, UnreadableError, decode, format_of
-from dgjax.data.images import hash_bytes
+from dgjax.data import ranges
+from dgjax.data.decode import END_OF_JPEG, UnreadableError, decode, format_of, is_deep_colour_png
+from dgjax.data.images import digest_of
 from dgjax.data.listing import Store
 
-VERSION = 1  # of the file, and of what `decode` accepts
+VERSION = 2  # of the file, and of what `decode` accepts
 TRUNCATED = "the JPEG file is truncated"
+# `look` is a perceptual hash, or 0. `low` and `high` are the extreme values. `black` and `white` are the
+# usual range of an image with more than 8 bits, and 0 for any other.
+TRAITS = np.dtype(
+    [("digest", "<u8"), ("look", "<u8"), ("low", "<f4"), ("high", "<f4"), ("black", "<f4"), ("white", "<f4")]
+)
+Traits = tuple[int, int, float, float, float, float]
 _CHUNK = 32
 _SAVE_SECONDS = 60
 
 
 def check(store: Store, names: Sequence[str]) -> tuple[np.ndarray, dict[int, str]]:
-    """Each file's digest, and by position the reason why any of them cannot be used."""
+    """Each file's `TRAITS`, and by position the reason why any of them cannot be used."""
     keys, reasons = _keys(store, names)
-    file = storage.cache_dir("index") / f"{storage.digest(store.root)}.v{VERSION}.npz"
-    known = _Index(file)
-    digests, done = known.look_up(keys)
+    known = _Index(_file(store))
+    traits, done = known.look_up(keys)
     reasons |= {int(i): known.reasons[int(keys[i])] for i in np.flatnonzero(np.isin(keys, known.bad_keys()))}
     todo = [i for i in np.flatnonzero(~done).tolist() if i not in reasons]
     try:
-        for i, (digest, reason) in _inspect_all(store, names, todo):
-            digests[i], done[i] = digest or 0, digest is not None  # a failure to read may pass: try again
+        for i, (own, reason) in _inspect_all(store, names, todo):
+            if own:  # a failure to read may pass: try again
+                traits[i], done[i] = own, True
             if reason:
                 reasons[i] = reason
             if time.monotonic() > known.saved + _SAVE_SECONDS:
-                known.save(keys, digests, done, reasons)
+                known.save(keys, traits, done, reasons)
     finally:  # an interrupted first run keeps what it has checked
         if done[todo].any():
-            known.save(keys, digests, done, reasons)
-    return digests, reasons
+            known.save(keys, traits, done, reasons)
+    return traits, reasons
+
+
+def distrust(store: Store, name: str) -> None:
+    """For a file that lacks its digest. If its stamp would not give that away, every file is read again."""
+    file = _file(store)
+    if _Index(file).look_up(_keys(store, [name])[0])[1].any():
+        with contextlib.suppress(OSError):
+            file.unlink()
+
+
+def _file(store: Store) -> pathlib.Path:
+    return storage.cache_dir("index") / f"{storage.digest(store.root)}.v{VERSION}.npz"
 
 
 def _keys(store: Store, names: Sequence[str]) -> tuple[np.ndarray, dict[int, str]]:
@@ -60,10 +82,10 @@ def _keys(store: Store, names: Sequence[str]) -> tuple[np.ndarray, dict[int, str
 
 def _inspect_all(
     store: Store, names: Sequence[str], todo: list[int]
-) -> Iterator[tuple[int, tuple[int | None, str]]]:
+) -> Iterator[tuple[int, tuple[Traits | None, str]]]:
     """Threads are enough: reading, hashing and decoding all release the interpreter's lock."""
 
-    def inspect_chunk(chunk: list[int]) -> list[tuple[int, tuple[int | None, str]]]:
+    def inspect_chunk(chunk: list[int]) -> list[tuple[int, tuple[Traits | None, str]]]:
         return [(i, _inspect(store, names[i])) for i in chunk]
 
     chunks = (todo[start : start + _CHUNK] for start in range(0, len(todo), _CHUNK))
@@ -78,23 +100,41 @@ def _inspect_all(
         pool.shutdown(cancel_futures=True)
 
 
-def _inspect(store: Store, name: str) -> tuple[int | None, str]:
+def _inspect(store: Store, name: str) -> tuple[Traits | None, str]:
     try:
         content = store.read(name)
     except OSError as error:
         return None, _describe(error)
-    reason = _why_unreadable(content)
-    if reason and format_of(content) == "JPEG" and not _why_unreadable(content + END_OF_JPEG):
-        reason = TRUNCATED
-    return hash_bytes(content), reason
-
-
-def _why_unreadable(content: bytes) -> str:
+    digest = digest_of(content)
     try:
-        decode(content, at_least=16)
+        return (digest, *_appearance(content)), ""
     except UnreadableError as error:
-        return error.reason
-    return ""
+        reason = error.reason
+    if format_of(content) == "JPEG":
+        with contextlib.suppress(UnreadableError):
+            return (digest, *_appearance(content + END_OF_JPEG)), TRUNCATED
+    return (digest, 0, 0, 0, 0, 0), reason
+
+
+def _appearance(content: bytes) -> tuple[int, float, float, float, float]:
+    """A deep image is hashed in its own range, since it may be black in the usual one."""
+    try:
+        picture = decode(content, at_least=32, pixel_range=ranges.OWN)
+    except UnreadableError:
+        if not is_deep_colour_png(content):
+            raise
+        picture = decode(content, at_least=32)  # its high bytes may fit the memory where all do not
+    grey = picture.convert("L")
+    low, high = np.array(grey.getextrema()).tolist()
+    look = 0 if low == high else _look(grey)
+    depth = picture.info.get("depth")
+    (low, high), (black, white) = depth or ((low, high), (0, 0))
+    return look, low, high, black, white
+
+
+def _look(grey: Image.Image) -> int:
+    small = grey.resize((32, 32), Image.Resampling.BILINEAR)  # quicker than the library's own filter
+    return int.from_bytes(np.packbits(imagehash.phash(small).hash).tobytes())
 
 
 def _describe(error: Exception) -> str:
@@ -103,13 +143,13 @@ def _describe(error: Exception) -> str:
 
 
 class _Index:
-    """The outcomes for one store, under a hash of each file's name and stamp: 16 bytes a file."""
+    """The outcomes for one store, under a hash of each file's name and stamp: 40 bytes a file."""
 
     def __init__(self, file: pathlib.Path) -> None:
         self.file, self.saved = file, time.monotonic()
         try:
             with file.open("rb") as opened, np.load(opened) as saved:
-                self.keys, self.digests = saved["keys"], saved["digests"]
+                self.keys, self.traits = saved["keys"], saved["traits"]
                 self.reasons = {int(key): why for key, why in json.loads(saved["reasons"].tobytes()).items()}
         except (
             OSError,
@@ -118,25 +158,23 @@ class _Index:
             EOFError,
             zipfile.BadZipFile,
         ):  # absent or damaged: start again
-            self.keys, self.digests, self.reasons = np.zeros(0, np.uint64), np.zeros(0, np.uint64), {}
+            self.keys, self.traits, self.reasons = np.zeros(0, np.uint64), np.zeros(0, TRAITS), {}
 
     def bad_keys(self) -> np.ndarray:
         return np.array(list(self.reasons), np.uint64)
 
     def look_up(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if not len(self.keys):
-            return np.zeros(len(keys), np.uint64), np.zeros(len(keys), bool)
+            return np.zeros(len(keys), TRAITS), np.zeros(len(keys), bool)
         at = np.minimum(np.searchsorted(self.keys, keys), len(self.keys) - 1)
-        return self.digests[at], self.keys[at] == keys
+        return self.traits[at], self.keys[at] == keys
 
-    def save(self, keys: np.ndarray, digests: np.ndarray, done: np.ndarray, reasons: dict[int, str]) -> None:
+    def save(self, keys: np.ndarray, traits: np.ndarray, done: np.ndarray, reasons: dict[int, str]) -> None:
         """Keeps the older entries too, since another list may name other files in the same folder."""
         merged, first = np.unique(np.concatenate([keys[done], self.keys]), return_index=True)
         why = self.reasons | {int(keys[i]): reason for i, reason in reasons.items() if done[i]}
         buffer = io.BytesIO()
         text = np.frombuffer(json.dumps(why).encode(), np.uint8)
-        np.savez(
-            buffer, keys=merged, digests=np.concatenate([digests[done], self.digests])[first], reasons=text
-        )
+        np.savez(buffer, keys=merged, traits=np.concatenate([traits[done], self.traits])[first], reasons=text)
         storage.write_bytes(self.file, buffer.getvalue())
         self.saved = time.monotonic()

@@ -11,8 +11,8 @@ import cachetools
 import numpy as np
 from PIL import Image
 
-from dgjax.data import Images
 from dgjax.data.decode import decode, resize
+from dgjax.data.images import Images
 from dgjax.data.spill import Spill
 from dgjax.errors import ConfigError
 
@@ -72,16 +72,16 @@ def _remembered(key: Hashable, make: Callable[[], Shrunk]) -> Shrunk:
     return entry
 
 
-def prepare(content: bytes, name: str, size: int, mode: str) -> np.ndarray:
+def prepare(content: bytes, name: str, size: int, mode: str, pixel_range: str | None = None) -> np.ndarray:
     """A file as a model sees it, in validation, on the target and in `predict` alike."""
-    return resize(decode(content, name, at_least=size), size, mode)
+    return resize(decode(content, name, size, pixel_range), size, mode)
 
 
 def plain(images: Images, index: int, size: int, mode: str) -> np.ndarray:
     """Image `index` without augmentation."""
 
     def make() -> Shrunk:
-        return Shrunk(prepare(images.read(index), images.path(index), size, mode), 1.0)
+        return Shrunk(prepare(images.read(index), images.path(index), size, mode, images.pixel_range), 1.0)
 
     return _remembered((int(images.digests[index]), size, mode), make).pixels
 
@@ -95,7 +95,7 @@ def shrunk(images: Images, index: int, side: int) -> Shrunk:
     """Image `index` for random crops: whole, never enlarged, and at most `side` along each axis."""
 
     def make() -> Shrunk:
-        image = decode(images.read(index), images.path(index), at_least=side)
+        image = decode(images.read(index), images.path(index), side, images.pixel_range)
         small = image.resize((min(image.width, side), min(image.height, side)), Image.Resampling.BILINEAR)
         return Shrunk(np.asarray(small), image.width / image.height)
 

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from dgjax import storage
-from dgjax.console import progress
+from dgjax.console import printable, progress
 from dgjax.data.decode import decode
 from dgjax.data.images import Images
 from dgjax.errors import ConfigError
@@ -35,7 +35,10 @@ def draw_sheet(every: Sequence[Images]) -> Image.Image:
     domains, classes, font = every[:MAX_DOMAINS], every[0].classes[:MAX_CLASSES], _font()
     samples = int(np.clip(16 // len(domains), 1, 8))
     step = _TILE + _GAP
-    column, left = samples * step + _MARGIN, min(_NAMES, int(max(map(font.getlength, classes)))) + 2 * _MARGIN
+    column, left = (
+        samples * step + _MARGIN,
+        min(_NAMES, int(max(font.getlength(printable(name)) for name in classes))) + 2 * _MARGIN,
+    )
     cut = len(every) > MAX_DOMAINS or len(every[0].classes) > MAX_CLASSES
     size = (left + column * len(domains), _HEADER + step * len(classes) + (_HEADER if cut else _MARGIN))
     sheet = Image.new("RGB", size, "white")
@@ -61,7 +64,7 @@ def _tiles(images: Images, label: int, samples: int) -> list[Image.Image]:
     """Evenly spaced examples, since neighbouring files tend to be alike."""
     members = np.flatnonzero(images.labels == label)
     chosen = members[np.linspace(0, len(members), min(samples, len(members)), endpoint=False, dtype=int)]
-    return [_tile(decode(images.read(i), images.path(i), at_least=_TILE)) for i in chosen]
+    return [_tile(decode(images.read(i), images.path(i), _TILE, images.pixel_range)) for i in chosen]
 
 
 def _tile(image: Image.Image) -> Image.Image:
@@ -80,7 +83,7 @@ def _font() -> ImageFont.FreeTypeFont:
 
 
 def _fit(text: str, font: ImageFont.FreeTypeFont, width: int) -> str:
-    text = " ".join(text.split())
+    text = printable(text)
     if font.getlength(text) <= width + 1:
         return text
     while font.getlength(text + "…") > width:
