@@ -43,12 +43,14 @@ def read_differently_before(data: bytes) -> bool:
     if page is None or suits_pillow(page):
         return False
     kind = page.dtype.kind if page.dtype else ""
+    planes = page.shaped[0]
     if page.bitspersample in (2, 4, 8):
-        return kind != "u"
+        return kind != "u" or planes == 2
     plain_16_bits = kind == "u" and page.bitspersample == 16
     swapped = data[:2] == b"MM" and page.compression != COMPRESSION.NONE and not plain_16_bits
     unusual = page.bitspersample not in (16, 32) or (kind == "u" and page.bitspersample == 32)
-    return swapped or unusual or page.shaped[0] > 1 or page.photometric == PHOTOMETRIC.MINISWHITE
+    planar = planes > 1 and page.compression == COMPRESSION.NONE
+    return swapped or unusual or planar or page.photometric == PHOTOMETRIC.MINISWHITE
 
 
 def needed(page: Any) -> int:
