@@ -29,12 +29,12 @@ def check_classes(model: Model, images: Images, *, strict: bool = True) -> None:
         log.warning("%s has classes that the model never saw, counted as wrong: %s", images.name, strangers)
 
 
-def as_domains(images: Labelled | None) -> Sequence[Images]:
+def as_domains(images: Labelled | None, pixel_range: str | None = None) -> Sequence[Images]:
     if images is None:
         raise DataError("There are no images to score. Load the data with a target.")
     if isinstance(images, Images):
         return [images]
-    return images if isinstance(images, tuple | list) else load_images(str(images))
+    return images if isinstance(images, tuple | list) else load_images(str(images), pixel_range=pixel_range)
 
 
 def evaluate(model: Model, images: Labelled, *, context: Any = None) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def evaluate(model: Model, images: Labelled, *, context: Any = None) -> dict[str
     For a table with columns of other names, give what `dgjax.data.load_images` returns.
     `context` is for DA-ERM: files or folders of unlabelled images from the domain.
     """
-    domains, context = as_domains(images), read_context(model, context)
+    domains, context = as_domains(images, model.spec.pixel_range), read_context(model, context)
     for domain in domains:
         check_classes(model, domain)
     labels = [labels_for(model, domain) for domain in domains]

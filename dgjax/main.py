@@ -76,7 +76,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(json.dumps(value) if args.json else text, flush=True)
         return getattr(args, "status", 0)
     except DgjaxError as error:
-        print(f"error: {error}", file=sys.stderr)
+        from dgjax.console import printable
+
+        print("error:", printable(str(error), keep="\n"), file=sys.stderr)
         return 2
     except KeyboardInterrupt as interrupt:
         print(str(interrupt) or "Interrupted. Run the same command to continue.", file=sys.stderr)

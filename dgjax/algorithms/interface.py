@@ -29,6 +29,7 @@ class Task:
     sizes: tuple[int, ...]  # training images in each source
     image_size: int
     resize: str = "squash"
+    pixel_range: str | None = None
 
     @property
     def separately(self) -> tuple[tuple[int, ...], ...]:

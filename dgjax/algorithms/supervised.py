@@ -60,7 +60,14 @@ class Supervised(Gradient):
         }
 
     def spec(self, task: Task) -> Spec:
-        return Spec(task.classes, task.sources, self.backbone, task.image_size, task.resize)
+        return Spec(
+            task.classes,
+            task.sources,
+            self.backbone,
+            task.image_size,
+            task.resize,
+            pixel_range=task.pixel_range,
+        )
 
     def constant_blocks(self, task: Task) -> Mapping[str, int]:
         return {"encoder": self.frozen_blocks} if self.frozen_blocks and not self.reads_pixels else {}

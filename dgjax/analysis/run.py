@@ -118,7 +118,7 @@ def _chosen(only: str | Sequence[str] | None) -> list[str]:
 
 def _domains(model: Model, images: Data | Labelled) -> list[Images]:
     """Whole domains in the order of their names, so that a `Data` and its path give the same analysis."""
-    domains = _unsplit(images) if isinstance(images, Data) else as_domains(images)
+    domains = _unsplit(images) if isinstance(images, Data) else as_domains(images, model.spec.pixel_range)
     if not domains or not all(isinstance(each, Images) and len(each) for each in domains):
         raise DataError("Give one path, what load_data returns, or sets of images of which none is empty.")
     if len({each.name for each in domains}) < len(domains):

@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
         seed=args.seed,
     )
     check_options(model, **chosen)  # before the images are indexed, which can take minutes
-    record = analyze(model, options.load_labelled(args), **chosen)
+    record = analyze(model, options.load_labelled(args, model), **chosen)
     results = record["results"]
     lines = {name + "*" * each["uses_target"]: each["summary"] for name, each in results.items()}
     lines |= {name: f"skipped: {reason}" for name, reason in record["skipped"].items()}

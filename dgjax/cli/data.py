@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from dgjax.cli import options
-from dgjax.console import table
+from dgjax.console import printable, table
 
 if TYPE_CHECKING:
     from dgjax.data.images import Images
@@ -28,6 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--root", metavar="DIR", help="where a named benchmark is, or the images of a CSV or list"
     )
+    parser.add_argument(
+        "--pixel-range", metavar="BLACK,WHITE", help="for images of more than 8 bits, or `image`"
+    )
     parser.add_argument("--sheet", metavar="FILE", help="draw a contact sheet as .png, .jpg or .pdf")
     parser.add_argument(
         "--prepare", metavar="DIR", help="write the images as ArrayRecord, to a new folder or gs://"
@@ -46,7 +49,9 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
     if args.sheet:
         sheet.format_for(args.sheet)  # before the wait
     reading = TableOptions(**options.table_options(args))
-    found, benchmark = load.open_catalog(args.path, root=args.root, lists=args.lists, table=reading)
+    found, benchmark = load.open_catalog(
+        args.path, root=args.root, lists=args.lists, table=reading, pixel_range=args.pixel_range
+    )
     domains = catalog.unify(list(found.domains.values()))
     problems = load.all_problems(found, benchmark)
     result = {
@@ -76,7 +81,7 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
         prepare.prepare(found, args.prepare)
         result["prepared"] = args.prepare
         sections.append(f"Prepared {args.prepare}. Give it as data.root.")
-    return result, "\n\n".join(sections)
+    return result, printable("\n\n".join(sections), keep="\n")
 
 
 def _per_class(images: "Images") -> list[int]:

@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
     from dgjax.evaluation import evaluate
 
     model = options.load_model(args)
-    scores = evaluate(model, options.load_labelled(args), context=args.context)
+    scores = evaluate(model, options.load_labelled(args, model), context=args.context)
     sources = [name for name in scores["domains"] if name in model.spec.sources]
     named = {name + " (a source)" * (name in sources): each for name, each in scores["domains"].items()}
     lines = [*named.items(), *([("all", scores)] if len(named) > 1 else [])]

@@ -120,11 +120,15 @@ def table_options(args: argparse.Namespace) -> dict[str, str]:
     return {name: getattr(args, name) for name in _TABLE_OPTIONS}
 
 
-def load_labelled(args: argparse.Namespace) -> tuple[Images, ...]:
+def load_labelled(args: argparse.Namespace, model: Model) -> tuple[Images, ...]:
     from dgjax.data import load_images
 
     return load_images(
-        args.path, skip_unreadable=args.skip_unreadable, lists=args.lists, **table_options(args)
+        args.path,
+        skip_unreadable=args.skip_unreadable,
+        lists=args.lists,
+        pixel_range=model.spec.pixel_range,
+        **table_options(args),
     )
 
 

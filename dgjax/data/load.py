@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from dgjax.console import log
-from dgjax.data import benchmarks, catalog
+from dgjax.data import benchmarks, catalog, ranges, similar
 from dgjax.data.benchmarks import Benchmark
 from dgjax.data.catalog import Catalog, Copies
 from dgjax.data.columns import TableOptions, option
@@ -51,6 +51,7 @@ def load_data(
     group_column: str = "",
     split_names: str = "",
     encoding: str = "",
+    pixel_range: str | tuple[float, float] | None = None,
 ) -> Data:
     """Finds, checks and splits a data set.
 
@@ -73,13 +74,14 @@ def load_data(
         group_column: Its column of patients or objects. Each stays on one side of every split.
         split_names: What the split column's values mean, such as "0=train,1=val,2=test,3=skip".
         encoding: The encoding of tables and lists, such as "cp932". By default it is inferred.
+        pixel_range: Black and white in images of more than 8 bits, such as "0,4095", or "image".
     """
     _check_options(protocol, seed, image_size, resize, skip_unreadable)
     table = TableOptions(
         path_column, label_column, domain_column, split_column, group_column, split_names, encoding
     )
     found, benchmark = open_catalog(
-        source, root=root, lists=lists, official=protocol == "official", table=table
+        source, root=root, lists=lists, official=protocol == "official", table=table, pixel_range=pixel_range
     )
     if not found.labelled_domains and _names_parts([*_as_names(target, ()), *_as_names(sources, ())], found):
         found = _parts_as_domains(found)
@@ -120,13 +122,18 @@ def load_data(
 
 
 def load_images(
-    path: PathLike, *, skip_unreadable: bool = False, lists: PathLike | None = None, **table_options: str
+    path: PathLike,
+    *,
+    skip_unreadable: bool = False,
+    lists: PathLike | None = None,
+    pixel_range: str | None = None,
+    **table_options: str,
 ) -> tuple[Images, ...]:
     """The labelled images at `path`, whole: one set per domain, all with one table of classes.
 
-    `lists` and the options for tables, from `path_column` to `encoding`, are those of `load_data`.
+    The options, with those for tables from `path_column` to `encoding`, are as in `load_data`.
     """
-    found, _ = open_catalog(path, lists=lists, table=TableOptions(**table_options))
+    found, _ = open_catalog(path, lists=lists, table=TableOptions(**table_options), pixel_range=pixel_range)
     _say_how_it_was_read(found)
     require_usable(found, (), skip_unreadable, "--skip-unreadable")
     return tuple(catalog.unify(require_images(found)))
@@ -151,12 +158,15 @@ def open_catalog(
     lists: PathLike | None = None,
     official: bool = False,
     table: TableOptions | None = None,
+    pixel_range: str | tuple[float, float] | None = None,
 ) -> tuple[Catalog, Benchmark | None]:
     """The checked data set, and the benchmark that it was asked for as, if any."""
-    table = table or TableOptions()
+    table, pixel_range = table or TableOptions(), ranges.parse(pixel_range)
     if source == "demo":
         if table.given:
             raise ConfigError(f"The demo has no table, so {some(table.given)} would do nothing.")
+        if pixel_range:
+            raise ConfigError("The demo's images have 8 bits, so data.pixel_range would do nothing.")
         return _demo(root or lists), None
     benchmark = benchmarks.named(source) if isinstance(source, str) else None
     path, image_root = _where(os.fspath(source or ""), os.fspath(root or ""), benchmark)
@@ -166,7 +176,7 @@ def open_catalog(
     if known:
         listing = benchmarks.standardise(listing, known)
     name = benchmark.name if benchmark else _name_of(path)
-    found = catalog.build(name, listing, keep_truncated=bool(known and known.keep_truncated))
+    found = catalog.build(name, listing, bool(known and known.keep_truncated), pixel_range)
     return with_groups(found, listing), benchmark
 
 
@@ -198,6 +208,7 @@ def all_problems(found: Catalog, benchmark: Benchmark | None) -> list[Problem]:
         *counts,
         *catalog.class_problems(domains),
         *Copies(catalog.unify(domains)).every(),
+        *similar.across(found, [[images] for images in domains]),
     ]
 
 
@@ -345,7 +356,7 @@ def _warn_of_problems(found: Catalog, sources: Sequence[Images], targets: Sequen
     _warn(
         found,
         "the target repeats source images, which flatters its accuracy",
-        copies.crossing(sum(map(len, sources))),
+        copies.crossing(sum(map(len, sources))) + similar.across(found, [sources, targets]),
     )
     in_order = Copies(sorted([*sources, *targets], key=lambda images: images.name))
     _warn(found, "identical images carry two labels, and all are kept", in_order.with_two_labels())

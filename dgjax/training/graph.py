@@ -1,6 +1,5 @@
 """A run as a graph of stages, each named by a hash of all that decides its weights."""
 
-import dataclasses
 import functools
 import os
 from collections.abc import Iterator, Mapping
@@ -54,7 +53,9 @@ class Stage:
 
 def task_of(sources: Sources) -> Task:
     sizes = tuple(len(images) for images in sources.train)
-    return Task(sources.classes, sources.names, sizes, sources.image_size, sources.resize)
+    return Task(
+        sources.classes, sources.names, sizes, sources.image_size, sources.resize, sources.pixel_range
+    )
 
 
 def stage_of(algorithm: Algorithm, data: Data, workdir: storage.PathLike) -> Stage:
@@ -69,6 +70,10 @@ def stage_of(algorithm: Algorithm, data: Data, workdir: storage.PathLike) -> Sta
             parents[role] = stage_of(parent, data, workdir)
         elif isinstance(parent, Model):
             _check_given(f"{algorithm.name}'s {role!r} model", parent, sources)
+    if task.pixel_range and algorithm.spec(task).pixel_range != task.pixel_range:
+        raise ConfigError(
+            f"{algorithm.name} drops data.pixel_range. Give its Spec pixel_range=task.pixel_range."
+        )
     check_divisible(algorithm.name, algorithm.plan(task))
     lineage = {role: _identity(parent) for role, parent in parents.items()}
     seen = [sources.fingerprint, sources.image_size, sources.resize, data.seed]
@@ -128,13 +133,17 @@ def _identity(parent: "Stage | Pretrained | Model") -> str:
         return parent.key
     if isinstance(parent, Pretrained):
         return f"{parent.backbone} {weights_identity(parent.source)}"
-    return storage.digest([dataclasses.asdict(parent.spec), fingerprint(parent)])
+    return storage.digest([parent.spec.as_dict(), fingerprint(parent)])
 
 
 def _check_given(what: str, model: Model, sources: Sources) -> None:
     """A model that has seen other domains may have seen the target."""
     for field, here in dict(
-        sources=sources.names, classes=sources.classes, image_size=sources.image_size, resize=sources.resize
+        sources=sources.names,
+        classes=sources.classes,
+        image_size=sources.image_size,
+        resize=sources.resize,
+        pixel_range=sources.pixel_range,
     ).items():
         if (there := getattr(model.spec, field)) != here:
             raise ConfigError(

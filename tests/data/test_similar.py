@@ -49,3 +49,10 @@ def test_every_pair_within_four_bits_is_proposed():
 
 def test_equal_hashes_do_not_make_the_work_quadratic():
     assert len(similar.close_pairs(np.ones(2000, np.uint64), np.arange(2000) % 2)) <= 4 * 2000
+
+
+def test_training_and_the_data_verb_tell_of_them(disk, warned):
+    root = write_copies(disk)
+    load.load_data(root, target="a")
+    assert any("flatters" in text and text.count("near-duplicate of") == 2 for text in warned)
+    assert sum("near-duplicate" in p.reason for p in load.all_problems(*load.open_catalog(root))) == 2
