@@ -32,7 +32,8 @@ EARLY: dict[str, dict[str, Any]] = {
     **{name: {"anneal_steps": 1} for name in ("irm", "vrex", "fishr")},
     **{name: {"gradient_penalty": 0.1} for name in ("dann", "cdann")},
     "erm_plus_plus": {"head_steps": 1, "average_from": 1},
-    "lrdg": {"residual": False, "lambda2": 1.0},
+    # At the usual rate, a random U-Net's first update magnifies rounding to 8% of the second.
+    "lrdg": {"residual": False, "lambda2": 1.0, "lr": 1e-4},
     "swad": {"refresh_steps": 0},
 }
 

@@ -1,5 +1,6 @@
 """The memory that each stage of the shipped configs needs, from its compiled step. It needs no data."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator
@@ -11,11 +12,13 @@ import numpy as np
 
 from benchmarks.accelerator.papers import Setup, untrained_parents
 from benchmarks.accelerator.workers import pool
+from dgjax import devices
 from dgjax.algorithms.interface import Plan, Task
 from dgjax.config import load_config
 from dgjax.data.augment import AUGMENTATIONS
 from dgjax.data.pixels import canvas_side
 from dgjax.model import Spec, cut_name
+from dgjax.nets import ops
 from dgjax.nets.backbones import get_backbone
 from dgjax.training import memory, steps
 
@@ -61,7 +64,8 @@ def footprint(name: str) -> dict[str, Any]:
     if parent:
         algorithm = next(each for each in algorithm.parents(task).values() if hasattr(each, "learner"))
     found = {"algorithm": algorithm.name}
-    for precision in ("bfloat16", "float32"):
+    # A CPU widens bfloat16 maps to float32, so its figure for them would mean nothing.
+    for precision in ("float32",) if devices.on_cpu() else ("bfloat16", "float32"):
         found[precision] = _needed(dataclasses.replace(algorithm, precision=precision), task)
         if found[precision] > LIMIT and not algorithm.remat:
             lean = dataclasses.replace(algorithm, precision=precision, remat=True)
@@ -75,7 +79,9 @@ def _needed(algorithm: Any, task: Task) -> Any:
     state = jax.eval_shape(learner.init, jax.random.key(0), parents)
     step = steps.train_step(learner, plan, task.image_size, steps.state_shardings(learner, parents, False))
     rows = _rows(plan, algorithm.spec(task))
-    return memory.needed(step.lower(np.zeros(2, np.uint32), state, parents, rows).compile())
+    # The CPU's special cases keep buffers that no accelerator would.
+    with ops.stock() if devices.on_cpu() else contextlib.nullcontext():
+        return memory.needed(step.lower(np.zeros(2, np.uint32), state, parents, rows).compile())
 
 
 def _rows(plan: Plan, spec: Spec) -> dict[str, jax.ShapeDtypeStruct]:

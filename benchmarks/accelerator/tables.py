@@ -61,7 +61,8 @@ def speeds(rows: Part) -> Table:
 
 
 def sizes(stages: Part) -> Table:
-    kinds = ("bfloat16", "float32", "bfloat16 with remat", "float32 with remat")
+    every = ("bfloat16", "float32", "bfloat16 with remat", "float32 with remat")
+    kinds = [kind for kind in every if any(kind in stage for stage in stages.values())]
     rows = (
         [name.removesuffix(" parent"), stage["algorithm"], *(_gigabytes(stage.get(kind)) for kind in kinds)]
         for name, stage in stages.items()

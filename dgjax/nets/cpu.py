@@ -72,9 +72,9 @@ def _unfused(fn: Callable[..., jax.Array], *args: jax.Array) -> jax.Array:
     Fused with its neighbours, a copy recomputes its input for each overlapping window and, after a reshape,
     is not vectorised: about four times slower. XLA drops a plain optimization barrier before it fuses.
     """
-    fn = jax.jit(fn, inline=True)  # One trace for both branches.
+    once = jax.jit(fn, inline=True)  # One trace for both branches.
     always = jax.lax.optimization_barrier(True)
-    return jax.lax.cond(always, fn, lambda *args: jnp.zeros_like(fn.eval_shape(*args)), *args)
+    return jax.lax.cond(always, once, lambda *args: jnp.zeros_like(once.eval_shape(*args)), *args)
 
 
 def _linear(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., jax.Array]:

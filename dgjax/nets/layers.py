@@ -142,7 +142,12 @@ def run_block(block: nn.Module, x: Any, train_bn: int, remat: bool) -> jax.Array
     def call(block: nn.Module, x: Any) -> jax.Array:
         return block(x, train_bn)
 
-    return (nn.remat(call) if remat else call)(block, x)
+    if not remat:
+        return call(block, x)
+    if jax.default_backend() != "cpu":
+        return nn.remat(call)(block, x)
+    # XLA's CPU compiler would merge the second pass with the first, but it keeps a branch apart.
+    return nn.cond(jax.lax.optimization_barrier(True), nn.remat(call), nn.remat(call), block, x)
 
 
 def init(module: nn.Module, key: jax.Array, image_size: int) -> tuple[Tree, Tree]:

@@ -1,16 +1,21 @@
 """Whether a compiled step fits its device, and what to tell someone whose step does not."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 
 import jax
 
+from dgjax.algorithms.gradient import Gradient
+from dgjax.algorithms.interface import Algorithm
+from dgjax.algorithms.wrapper import Wrapper
 from dgjax.errors import TrainingError
 
-ADVICE = (
-    "Set its remat=true, lower its batch_size or the image_size, or use more devices. "
-    "Finished stages are kept."
-)
+ADVICE = "lower its batch_size or the image_size, or use more devices. Finished stages are kept."
+
+
+class TooLarge(TrainingError):
+    """A step is larger than its device. Nothing has been trained."""
 
 
 def needed(step: jax.stages.Compiled) -> int:
@@ -29,18 +34,27 @@ def available() -> int | None:
 
 def check(name: str, step: jax.stages.Compiled) -> None:
     if (limit := available()) and needed(step) > limit:
-        raise TrainingError(
+        raise TooLarge(
             f"A step of {name} needs {needed(step) / 1e9:.1f} GB on each device, "
-            f"and JAX may use {limit / 1e9:.1f}. {ADVICE}"
+            f"and JAX may use {limit / 1e9:.1f}."
         )
+
+
+def with_remat(algorithm: Algorithm) -> Algorithm:
+    """The same method and result, in less memory and more time."""
+    if isinstance(algorithm, Wrapper):
+        return dataclasses.replace(algorithm, base=dataclasses.replace(algorithm.base, remat=True))
+    return dataclasses.replace(algorithm, remat=True) if isinstance(algorithm, Gradient) else algorithm
 
 
 @contextlib.contextmanager
 def explained(name: str) -> Iterator[None]:
-    """For what `check` cannot foresee: validation, waiting batches, other programs on the device."""
+    """Adds the remedy. `check` cannot foresee validation, waiting batches or other programs on the device."""
     try:
         yield
+    except TooLarge as error:
+        raise TrainingError(f"{error} Even remat is not enough, so {ADVICE}") from error
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        raise TrainingError(f"{name} ran out of memory. {ADVICE}") from error
+        raise TrainingError(f"{name} ran out of memory. Set its remat=true, {ADVICE}") from error

@@ -159,9 +159,7 @@ def _train(stage: Stage, data: Data, weights: dict[Any, Weights], options: Optio
             "%s trains on cached float32 features, so precision=bfloat16 does nothing.", algorithm.name
         )
     with memory.explained(algorithm.name):
-        learner = algorithm.learner(task)
-        loop = Loop(algorithm.name, learner, plan, parents, data.sources, data.seed, folder, options)
-        model, progress = loop.run()
+        model, progress = _run_in_memory(stage, data, parents, options)
     if devices.is_leader():
         card = _card(stage, data, progress, parents)
         saving.save(Model(model.spec, model.params, model.stats, card), folder / "model", overwrite=True)
@@ -169,6 +167,25 @@ def _train(stage: Stage, data: Data, weights: dict[Any, Weights], options: Optio
         storage.write_record(folder / "done.json", "stage", STAGE_VERSION, {"steps": progress.step})
     _wait_for_leader(folder / "done.json")
     _drop_checkpoints(stage)
+
+
+def _run_in_memory(
+    stage: Stage, data: Data, parents: dict[str, Any], options: Options
+) -> tuple[Model, Progress]:
+    def run(algorithm: Algorithm) -> tuple[Model, Progress]:
+        task = task_of(data.sources)
+        learner, plan = algorithm.learner(task), algorithm.plan(task)
+        return Loop(
+            algorithm.name, learner, plan, parents, data.sources, data.seed, stage.folder, options
+        ).run()
+
+    lean = memory.with_remat(stage.algorithm)
+    if lean != stage.algorithm:
+        try:
+            return run(stage.algorithm)
+        except memory.TooLarge as error:
+            log.warning("%s So it trains with remat, which is slower and gives the same result.", str(error))
+    return run(lean)
 
 
 def _precision(algorithm: Algorithm, task: Task) -> str:

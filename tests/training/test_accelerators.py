@@ -122,8 +122,31 @@ def test_the_estimate_counts_a_donated_array_once():
 def test_a_step_that_cannot_fit_is_refused_before_it_runs(data, tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "available", lambda: 1000)
     monkeypatch.setattr(Loop, "advance", lambda *_: pytest.fail("it trained"))
-    with pytest.raises(TrainingError, match=r"A step of erm needs .* GB .*remat=true.*batch_size"):
+    with pytest.raises(TrainingError, match=r"A step of erm needs .* GB .*remat is not enough.*batch_size"):
         dgjax.fit(ERM(**QUICK), data, tmp_path)
+
+
+def test_a_step_that_fits_only_with_remat_trains_with_it(model, data, tmp_path, monkeypatch, caplog):
+    limits = iter([1000, None])
+    monkeypatch.setattr(memory, "available", lambda: next(limits))
+    lean = dgjax.fit(ERM(**QUICK), data, tmp_path)
+    assert "trains with remat" in caplog.text
+    assert lean.card["stage"] == model.card["stage"]
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), lean.params, model.params)
+
+
+def test_remat_saves_memory_on_a_cpu_too():
+    unet, x = UNet(8, 2), jax.ShapeDtypeStruct((16, 32, 32, 3), jnp.float32)
+    params, stats = jax.eval_shape(unet.init, KEY)
+
+    def size(remat):
+        def loss(params, stats, x):
+            return (unet.apply(params, stats, x, train_bn=True, remat=remat)[0] ** 2).mean()
+
+        with ops.stock():
+            return memory.needed(jax.jit(jax.grad(loss)).lower(params, stats, x).compile())
+
+    assert size(True) < 0.9 * size(False)
 
 
 @pytest.mark.parametrize(
