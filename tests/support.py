@@ -22,7 +22,7 @@ class Tiny(nn.Module):
 
     @nn.compact
     def __call__(self, x, train):
-        x = nn.Conv(8, (3, 3), use_bias=False, name="conv")(x)
+        x = nn.Conv(8, (3, 3), use_bias=False, dtype=x.dtype, name="conv")(x)
         x = nn.BatchNorm(not train, momentum=0.8, name="norm")(x)
         return nn.relu(x).mean((1, 2))
 
