@@ -12,16 +12,17 @@ STEPS = 300
 
 def get_config(text: str = "") -> ConfigDict:
     choice = presets.choose(text, algorithm="dispel", backbone="small", cpu_backbone="small")
-    start = dict(
-        backbone=choice.backbone, weights="none", batch_size=16, batch_norm="train", augmentation="crop"
+    start = dict(batch_size=16, batch_norm="train", augmentation="crop")
+    shared = start | dict(
+        steps=STEPS, eval_every=100, optimizer="adam", lr=3e-3, weight_decay=0.0, schedule="cosine"
     )
-    shared = start | dict(steps=STEPS, eval_every=100, optimizer="adam", lr=3e-3, schedule="cosine")
     methods = presets.short_run(STEPS) | {
         "dispel": dict(generator="small") | presets.cached_dispel(200) | dict(batch_size=32),
         "probe": dict(lr=0.1, weight_decay=0.0),  # its frozen backbone is random, so the signal is faint
-        "lrdg": dict(width=8, depth=2, residual=True, specific=shared | dict(steps=200)),
+        "lrdg": dict(width=8, depth=2, residual=True, specific=shared | dict(steps=200), **presets.AS_ERM),
         "da_erm": dict(hidden=128, embedder=start | dict(steps=30, prototype_steps=20, lr=1e-3)),
     }
-    config = presets.assemble(choice, {"name": "demo", "target": "screen", "image_size": 24}, shared, methods)
+    data = {"name": "demo", "target": "screen", "image_size": 24}
+    config = presets.assemble(choice, data, shared | {"weights": "none"}, methods)
     config.notice = "This is a demonstration on a toy task. Its figures say nothing about the methods."
     return config

@@ -2,4 +2,4 @@
 
 from dgjax import presets
 
-get_config = presets.lrdg_paper("pacs", target="sketch", backbone="resnet18", protocol="official")
+get_config = presets.lrdg_paper("pacs", target="sketch", backbone="resnet18", protocol="lrdg")

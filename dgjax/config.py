@@ -8,7 +8,6 @@ from __future__ import annotations
 import ast
 import inspect
 import pathlib
-import re
 import runpy
 import typing
 from collections.abc import Mapping
@@ -16,7 +15,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from dgjax import algorithms, settings
-from dgjax.errors import ConfigError, DgjaxError, closest, unknown
+from dgjax.errors import ConfigError, DgjaxError, unknown
 
 if TYPE_CHECKING:
     from dgjax.algorithms.interface import Algorithm
@@ -73,7 +72,6 @@ def load_config(choice: str, overrides: Mapping[str, Any] | None = None) -> Conf
     for name in ("data", "algorithm"):
         if not isinstance(fields.get(name), dict):
             raise ConfigError(f"config.{name} must be a group of settings, as in configs/demo.py.")
-    _catch_typos(fields["algorithm"], "--config.algorithm")
     seed = _typed("--config.seed", fields["seed"], settings.Seed)
     data = _data_options(fields["data"])
     return Config(seed, data, fields["algorithm"], str(fields["notice"]), tuple(overrides or ()))
@@ -138,31 +136,6 @@ def _data_options(given: Mapping[str, Any]) -> dict[str, Any]:
         raise ConfigError(unknown("data option", name, defaults))
     kinds = {name: Any if default is None else type(default) for name, default in defaults.items()}
     return {name: _typed(f"--config.data.{name}", value, kinds[name]) for name, value in given.items()}
-
-
-def _catch_typos(options: Mapping[str, Any], flag: str) -> None:
-    """Refuses a name that no built-in algorithm has, without the second or two of importing JAX.
-
-    It reads the names from the algorithms' source. `build` makes the exact check.
-    """
-    if options.get("name") not in algorithms.CLASSES:
-        return
-    sources = "".join(path.read_text("utf-8") for path in (PACKAGE / "algorithms").glob("*.py"))
-    names = set(re.findall(r"^    (\w+): ", sources, re.MULTILINE))
-    if _names_only_built_ins(options):
-        for name in options.keys() - names:
-            hint = f" Did you mean {flag}.{close}?" if (close := closest(name, names)) else ""
-            raise ConfigError(f"Unknown option {flag}.{name}.{hint} --print-config lists every setting.")
-    for name, inner in options.items():
-        if isinstance(inner, dict):
-            _catch_typos(inner, f"{flag}.{name}")
-
-
-def _names_only_built_ins(options: Mapping[str, Any]) -> bool:
-    base = options.get("base")
-    return options.get("name") in algorithms.CLASSES and (
-        not isinstance(base, dict) or _names_only_built_ins(base)
-    )
 
 
 def build(

@@ -16,6 +16,7 @@ from dgjax.nets.memory import restart_with_huge_pages
 # Verb NAME is cli/NAME.py, with `add_arguments(parser)` and `run(args) -> (JSON value, text)`.
 VERBS = {
     "train": "train a model and score it on the unseen domain (the default)",
+    "demo": "ERM, DISPEL and LRDG on a toy task, with no download",
     "sweep": "train several algorithms on every target and seed",
     "report": "tables and paired comparisons from a work folder",
     "data": "what is in a data set, and what is wrong with it",
@@ -25,7 +26,7 @@ VERBS = {
     "export": "write a model that runs without dgjax",
 }
 EXAMPLES = """examples:
-  dgjax --config=configs/demo.py
+  dgjax demo
   dgjax --config=configs/dispel_pacs.py:cpu --config.data.root=PACS --config.data.target=sketch
   dgjax --config=configs/folder.py:cpu,algorithm=swad --config.data.root=DIR --config.data.target=site_b
   dgjax predict --model=DIR photos/

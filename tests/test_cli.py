@@ -5,10 +5,7 @@ import shutil
 
 import pytest
 
-from dgjax import algorithms
-from dgjax.algorithms import CORAL, DISPEL, LRDG, SWAD, DomainSpecific
 from dgjax.algorithms.interface import Task
-from dgjax.config import Text, load_config
 from dgjax.main import main
 from tests.support import ROOT, python
 
@@ -84,7 +81,7 @@ def test_csv_keeps_text_as_text_and_goes_on_past_a_bad_file(train, folder, tmp_p
         ("--config.sed=1", "Did you mean '--config.seed'"),
         ("--config.seed=-1", "from 0 to"),
         ("--config.seed.x=1", "single value"),
-        ("--config.algorithm.tua=1", "Did you mean --config.algorithm.tau"),
+        ("--config.algorithm.tua=1", "Did you mean 'tau'"),
         ("--config.algorithm.gamma=1", "Unknown dispel setting 'gamma'"),
         ("--config.algorithm.tau=-1", "--config.algorithm.tau must be above 0"),
         ("--config.algorithm.base.lr=fast", "--config.algorithm.base.lr must be a finite number"),
@@ -106,58 +103,16 @@ def test_a_mistake_gives_one_message(train, flag, message, capsys):
     assert message in printed.err
 
 
-def test_help_and_typos_need_no_jax():
+def test_help_needs_no_jax():
     script = """
 import contextlib, sys
 from dgjax.main import VERBS, main
 for argv in (["--help"], *([verb, "--help"] for verb in VERBS)):
     with contextlib.suppress(SystemExit):
         main(argv)
-for typo in ("--config.algorithm.base.stpes=1", "--config.data.rot=x", "--jsno"):
-    assert main(["--config=configs/dispel_pacs.py", typo]) == 2
+assert main(["--config=configs/dispel_pacs.py", "--jsno"]) == 2
 assert "jax" not in sys.modules
 """
     finished = python("-c", script)
     assert finished.returncode == 0, finished.stderr
     assert "examples:" in finished.stdout
-
-
-@pytest.mark.parametrize("config", CONFIGS)
-@pytest.mark.parametrize("preset", ["", "cpu,"])
-def test_every_config_takes_every_algorithm(config, preset):
-    for name in algorithms.CLASSES:
-        assert load_config(f"configs/{config}:{preset}algorithm={name}").algorithm().name == name
-
-
-@pytest.mark.parametrize(
-    ("choice", "lr", "batch_size"),
-    [
-        ("dispel_pacs.py", 5e-5, 64),
-        ("dispel_pacs.py:backbone=resnet18", 1e-3, 128),
-        ("dispel_pacs.py:base=dann", 5e-3, 64),
-        ("dispel_vlcs.py:backbone=resnet18", 3e-4, 128),
-        ("dispel_terra_incognita.py", 2e-4, 64),
-    ],
-)
-def test_dispels_published_settings(choice, lr, batch_size):
-    dispel = load_config(f"configs/{choice}").algorithm()
-    assert (dispel.lr, dispel.batch_size, dispel.tau, dispel.generator) == (lr, batch_size, 0.1, "resnet50")
-
-
-def test_lrdgs_config_is_its_defaults():
-    assert load_config("configs/lrdg_pacs.py").algorithm() == LRDG(specific=DomainSpecific())
-
-
-def test_overrides_reach_inner_algorithms_and_keep_their_types():
-    def built(choice, **overrides):
-        texts = {f"algorithm.{name.replace('__', '.')}": Text(value) for name, value in overrides.items()}
-        return load_config(f"configs/{choice}", texts).algorithm()
-
-    dispel = built("dispel_pacs.py:cpu,base=coral", tau="1", base__steps="1e2", freeze_generator="false")
-    assert isinstance(dispel, DISPEL) and isinstance(dispel.base, CORAL)
-    assert (dispel.tau, dispel.base.steps, dispel.freeze_generator) == (1.0, 100, False)
-    swad = built("folder.py:cpu,algorithm=swad", steps="7", tolerance="0.2")
-    assert isinstance(swad, SWAD) and (swad.base.steps, swad.tolerance) == (7, 0.2)
-    assert built("demo.py:algorithm=global_mask", shares="0,0.5").shares == (0.0, 0.5)
-    stage1 = built("lrdg_pacs.py:backbone=resnet50", specific__epochs="3").parents(TASK)["specific to a"]
-    assert stage1 == DomainSpecific(backbone="resnet50", epochs=3, domain="a")

@@ -32,7 +32,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("data", help="PACS, or any folder of <domain>/<class>/<image>")
     add("--minutes", type=float, required=True, help="the comparison is sized to end about then")
     add("--out", default="runs/accelerator", help="the folder for record.json and the runs")
-    add("--lists", help="PACS's official split lists, for LRDG. Without them it gets DeepDG's split")
+    add("--lists", help="PACS's official split lists, for LRDG. Without them, a split of their sizes")
     add("--resnet18", default="microsoft/resnet-18", help="a hub id or a file")
     add("--resnet50", default="timm/resnet50.tv_in1k", help="a hub id or a file")
     add("--parts", nargs="+", choices=PARTS, default=list(PARTS))

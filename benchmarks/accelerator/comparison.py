@@ -9,18 +9,15 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import as_completed
 from typing import Any
 
-import jax
-from jax import Array
-
 from benchmarks.accelerator.papers import Setup
 from benchmarks.accelerator.workers import pool
+from benchmarks.papers.variants import RULES, by_rule
 from dgjax import inference, load, load_data
 from dgjax.algorithms import CORAL, ERM, Refit
 from dgjax.algorithms.interface import setting_types
 from dgjax.data import Data
 from dgjax.experiments.run import run
-from dgjax.model import Inputs, Model
-from dgjax.nets import gumbel, heads
+from dgjax.model import Model
 from dgjax.training.loop import Options
 
 TRAINING = 0.65  # of the time. The rest compiles, validates and scores.
@@ -33,7 +30,6 @@ BUDGET = {
     "lrdg_stage_1": (0.12, 3.0, 7_000),
     "lrdg_stage_2": (0.64, 1.35, 178_800),
 }
-RULES: tuple[gumbel.Inference, ...] = ("expected", "noise_free", "threshold", "sampled")
 OPTIONS = Options(checkpoint_seconds=120)
 
 
@@ -106,15 +102,5 @@ def _summary(results: Mapping[str, Any]) -> dict[str, Any]:
 
 def _accuracy_by_rule(model: Model, data: Data) -> dict[str, float]:
     assert data.target is not None
-    labels, predictions = (
-        inference.labels_for(model, data.target),
-        inference.gather(_by_rule, model, data.target),
-    )
+    labels, predictions = inference.labels_for(model, data.target), by_rule(model, data.target)
     return {rule: float((predictions[rule] == labels).mean()) for rule in RULES}
-
-
-def _by_rule(model: Model, inputs: Inputs) -> dict[str, Array]:
-    (mask,), z = model.spec.masks, model.tower("encoder", inputs)
-    a = heads.dense(model.params["mask0"], model.tower("generator0", inputs))
-    masks = {rule: gumbel.infer(a, rule, mask.tau, mask.samples) for rule in RULES}
-    return jax.tree.map(lambda m: model.classify(m * z).argmax(-1), masks)

@@ -30,11 +30,10 @@ class Setup:
         return self._load("dispel", backbone, settings, {"target": target})
 
     def lrdg(self, target: str) -> tuple[Any, Data]:
-        settings = dict.fromkeys(("weights", "specific.weights"), self.weights("resnet18"))
+        settings = {"weights": self.weights("resnet18")}
         if self.tiny:
             settings |= {"width": 2, "depth": 1, "batch_size": 4, "specific.batch_size": 4}
-        split = {"lists": self.lists} if self.lists else {"protocol": "deepdg"}
-        return self._load("lrdg", "resnet18", settings, {"target": target, **split})
+        return self._load("lrdg", "resnet18", settings, {"target": target, "lists": self.lists})
 
     def identity(self) -> dict[str, Any]:
         """What a record must share with this setup to be continued. Paths play no part."""
@@ -71,4 +70,4 @@ def untrained_parents(algorithm: Algorithm, task: Task, load: bool = True) -> di
 
 
 def first_classifier(lrdg: Any, task: Task) -> Any:
-    return dataclasses.replace(lrdg.specific, domain=task.sources[0])
+    return dataclasses.replace(lrdg.handed_down(lrdg.specific), domain=task.sources[0])

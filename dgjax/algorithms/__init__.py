@@ -38,7 +38,7 @@ CLASSES = {
     "vrex": "VREx",
 }
 _MODULES = {cls: name for name, cls in CLASSES.items()} | {
-    "DomainSpecific": "domain_specific",
+    "DomainSpecific": "lrdg",
     "DomainEmbedder": "domain_embedder",
     "Supervised": "supervised",
     "Loss": "gradient",

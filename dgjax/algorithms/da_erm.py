@@ -75,4 +75,4 @@ class DAERM(Supervised):
         return dataclasses.replace(super().spec(task), context=self._stage1().backbone)
 
     def _stage1(self) -> DomainEmbedder:
-        return self.embedder or DomainEmbedder(backbone=self.backbone, weights=self.weights)
+        return self.handed_down(self.embedder or DomainEmbedder())

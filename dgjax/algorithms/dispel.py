@@ -22,7 +22,7 @@ from jax import Array
 from dgjax.algorithms import optimizers
 from dgjax.algorithms.erm import ERM
 from dgjax.algorithms.gradient import Augmentation, Gradient, Loss, Moment, initial_backbone, pretrained
-from dgjax.algorithms.interface import Algorithm, Batch, Parents, Plan, Task, Weights, spec_of
+from dgjax.algorithms.interface import Algorithm, Batch, Parents, Task, Weights, spec_of
 from dgjax.algorithms.network import Network, merge
 from dgjax.algorithms.search import LogUniform
 from dgjax.model import Mask, Model, Spec, Tree
@@ -98,8 +98,8 @@ class DISPEL(Gradient):
     def constant_blocks(self, task: Task) -> Mapping[str, int]:
         return (self.spec(task) if self.freeze_generator else spec_of(self.base, task)).depths
 
-    def plan(self, task: Task) -> Plan:
-        return dataclasses.replace(super().plan(task), groups=task.pooled)
+    def groups(self, task: Task) -> tuple[tuple[int, ...], ...]:
+        return task.pooled
 
     def check(self, task: Task) -> None:
         self.check_backbone(task, self.generator)

@@ -88,6 +88,10 @@ class Gradient(Algorithm):
         """The multiple of `lr` that the weight at this path trains at."""
         return 1.0
 
+    def groups(self, task: Task) -> tuple[tuple[int, ...], ...]:
+        """The sources that fill each column of a batch."""
+        return task.separately
+
     def length(self, task: Task) -> int:
         return self.steps
 
@@ -100,7 +104,7 @@ class Gradient(Algorithm):
         return Plan(
             steps=steps,
             batch_size=self.batch_size,
-            groups=task.separately,
+            groups=self.groups(task),
             validate_at=(*range(self.eval_every, steps, self.eval_every), steps),
             score=mean_accuracy if self.selection == "validation" else None,
             augmentation=self.augmentation,

@@ -135,6 +135,7 @@ class Algorithm:
     name: ClassVar[str]
     revision: ClassVar[int] = 1  # raise it when the maths changes, so that cached stages are trained again
     needs_domains: ClassVar[bool] = False  # whether the objective reads domain labels
+    fine_tunes: ClassVar[bool] = True  # if not, it takes only the weights from a config's shared settings
     search: ClassVar[Mapping[str, Callable[..., Any]]] = {}
 
     def __init_subclass__(cls) -> None:

@@ -1,12 +1,12 @@
 """LRDG: "Domain Generalization by Learning and Removing Domain-specific Features" (Ding et al., 2022).
 
-Stage 1 trains a classifier F_i for each source (domain_specific.py). This is stage 2. A U-Net M learns
-to remove what the frozen F_i see, and a classifier F learns from what is left. With x̂ = M(x):
+Stage 1 trains, for each source i, a classifier F_i that works on that source and on no other. In stage 2
+a U-Net M learns to remove what the frozen F_i see, and a classifier F learns from what is left.
+Predictions are F(M(x)).
 
-    loss = Σ_i  cross-entropy(F(x̂_i), y_i) + λ₂ · uncertainty(F_i(x̂_i)) + λ₃ · reconstruction(x̂_i, x_i)
-
-Where the paper and the authors' code differ this follows the code: a sum over domains, negative
-entropy, and batch statistics from one domain at a time. Predictions are F(M(x)).
+Where the paper and the authors' code differ this follows the code. Eqs. 8 and 9 add the entropy to a loss
+that is minimised, while the text and the code maximise it. Stage 1 pools the other sources. Stage 2 sums
+over sources, and takes batch statistics from one source at a time.
 """
 
 import dataclasses
@@ -20,19 +20,96 @@ import jax.numpy as jnp
 from jax import Array
 
 from dgjax.algorithms import optimizers
-from dgjax.algorithms.domain_specific import UNCERTAINTIES, DomainSpecific, LRDGStage
-from dgjax.algorithms.gradient import Loss, Moment
-from dgjax.algorithms.interface import Batch, Parents, Task, Weights, spec_of
-from dgjax.algorithms.losses import risks
-from dgjax.algorithms.network import Network, merge, unmerge
+from dgjax.algorithms.gradient import Augmentation, Loss, Moment
+from dgjax.algorithms.identity_fit import IdentityFit
+from dgjax.algorithms.interface import Batch, Parents, Plan, Task, Validation, Weights, spec_of
+from dgjax.algorithms.losses import cross_entropy, least_likely, negative_entropy, risks
+from dgjax.algorithms.network import Network, merge
 from dgjax.algorithms.search import LogUniform
+from dgjax.algorithms.supervised import Supervised
 from dgjax.model import Model, Spec, normalise
 from dgjax.nets.backbones import get_backbone
 from dgjax.nets.unet import UNet
-from dgjax.settings import Count, NonNegative
+from dgjax.settings import Count, NonNegative, Positive, Whole
+
+Uncertainty = Literal["entropy", "least_likely"]
+UNCERTAINTIES = {"entropy": negative_entropy, "least_likely": least_likely}
+Terms = dict[str, Array]
+
+
+def stage_1_terms(own: Array, labels: Array, others: Array, kind: Uncertainty) -> Terms:
+    """Eq. 8's terms, from F_i's logits on its own source and on the others."""
+    return {"classification": cross_entropy(own, labels), "uncertainty": UNCERTAINTIES[kind](others)}
+
+
+def stage_2_terms(logits: Array, labels: Array, specific: Array, errors: Array, kind: Uncertainty) -> Terms:
+    """Eq. 9's terms, each summed over sources. All are `[example, source, …]`.
+
+    `logits` are F(M(x)), `specific[:, i]` is F_i(M(x_i)), and `errors` compare M(x) with x.
+    """
+    sources = labels.shape[1]
+    return {
+        "classification": risks(logits, labels).sum(),
+        "uncertainty": sources * UNCERTAINTIES[kind](merge(specific)),
+        "reconstruction": sources * errors.mean(),
+    }
+
+
+class LRDGStage(Supervised):
+    """The settings that the authors' code uses in both stages."""
+
+    needs_domains = True
+
+    uncertainty: Uncertainty = "entropy"
+    steps: Whole = 0
+    backbone: str = "resnet18"
+    head_bias: bool = False
+    optimizer: optimizers.Optimizer = "sgd"
+    lr: Positive = 1e-3
+    weight_decay: NonNegative = 1e-4
+    augmentation: Augmentation = "lrdg"
+    replacement: bool = False
+
+
+class DomainSpecific(LRDGStage):
+    """Stage 1. A batch has two columns: its own source, and the others."""
+
+    name = "domain_specific"
+
+    domain: str = ""  # LRDG fills this in, once for each source
+    lambda1: NonNegative = 1.0
+    epochs: Count = 1000
+    batch_size: Count = 200  # from its own source, and as many from the others
+
+    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
+        z, net = net.embed_each(batch)
+        logits = net.classify(z)
+        terms = stage_1_terms(logits[:, 0], batch.labels[:, 0], logits[:, 1], self.uncertainty)
+        return Loss(terms["classification"] + self.lambda1 * terms["uncertainty"], net, terms)
+
+    def score(self, task: Task, validation: Validation) -> float:
+        """Minus the entropy form of the loss, on validation. Mean accuracy would reward the opposite."""
+        (own,), others = self.groups(task)
+        entropy = sum(validation.entropy[source] for source in others) / len(others)
+        return self.lambda1 * entropy - validation.loss[own]
+
+    def groups(self, task: Task) -> tuple[tuple[int, ...], ...]:
+        own = task.sources.index(self.domain)
+        return (own,), tuple(source for source in range(len(task.sources)) if source != own)
+
+    def plan(self, task: Task) -> Plan:
+        score = functools.partial(self.score, task) if self.selection == "validation" else None
+        return dataclasses.replace(super().plan(task), score=score)
+
+    def check(self, task: Task) -> None:
+        sources = ", ".join(task.sources)
+        self.require(self.domain in task.sources, f"needs a domain among {sources}, not {self.domain!r}")
+        super().check(task)
 
 
 class LRDG(LRDGStage):
+    """Stage 2."""
+
     name = "lrdg"
     reads_pixels = True
     search: ClassVar[dict[str, Any]] = {"lambda2": LogUniform(-2, 1), "lambda3": LogUniform(-4, 0)}
@@ -44,45 +121,42 @@ class LRDG(LRDGStage):
     reconstruction: Literal["l2", "l1", "perceptual"] = "l2"
     width: Count = 64
     depth: Count = 4
-    residual: bool = False  # M(x) = x + U-Net(x), which starts as the identity
     epochs: Count = 1200
     batch_size: Count = 10
     schedule: optimizers.Schedule = "triangular"
     batch_norm: Literal["frozen", "train"] = "train"  # F's. M's always trains.
     eval_every: Count = 1000
 
+    # Departures from the paper, for runs too short to teach a random U-Net anything.
+    residual: bool = False  # M(x) = x + U-Net(x), which starts as the identity
+    identity_steps: Whole = 0  # M first learns to copy its input, in a stage of its own
+    mapper_rate: Positive = 1.0  # M's learning rate, as a multiple of lr
+
     def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
         x = normalise(self.backbone, batch.images)
-        mapped, net = self._map(net, batch.with_images(x))
+        mapped, net = net.map(x)
         z, net = net.apart(_embed, batch.with_images(mapped))
-        specific = [now.parents[_role(source)] for source in net.model.spec.sources]
-        terms: dict[str, Any] = {
-            "classification": risks(net.classify(z), batch.labels).sum(),
-            "uncertainty": sum(self._uncertainty(f, mapped[:, i]) for i, f in enumerate(specific)),
-            "reconstruction": len(specific) * self._distance(merge(mapped), merge(x), now.parents),
-        }
+        classifiers = [now.parents[_role(source)] for source in net.model.spec.sources]
+        specific = jnp.stack([self._frozen_logits(f, mapped[:, i]) for i, f in enumerate(classifiers)], 1)
+        errors = self._errors(merge(mapped), merge(x), now.parents)
+        terms = stage_2_terms(net.classify(z), batch.labels, specific, errors, self.uncertainty)
         penalties = self.lambda2 * terms["uncertainty"] + self.lambda3 * terms["reconstruction"]
         return Loss(terms["classification"] + penalties, net, terms)
 
-    def _map(self, net: Network, batch: Batch) -> tuple[Array, Network]:
-        weights, domains = (net.params["mapper"], net.model.stats["mapper"]), batch.labels.shape[1]
-        mapped, stats = self.unet.apply(*weights, merge(batch.images), train_bn=domains, remat=self.remat)
-        return unmerge(mapped, batch), net.with_stats("mapper", stats)
-
-    def _uncertainty(self, specific: Model, mapped: Array) -> Array:
+    def _frozen_logits(self, specific: Model, mapped: Array) -> Array:
         """F_i's weights are frozen and it runs as at inference, but gradients pass through it into M."""
         params, stats = specific.params["encoder"], specific.stats.get("encoder", {})
         z, _ = get_backbone(self.backbone).apply(params, stats, mapped, remat=self.remat)
-        return UNCERTAINTIES[self.uncertainty](specific.classify(z))
+        return specific.classify(z)
 
-    def _distance(self, mapped: Array, x: Array, parents: Parents) -> Array:
+    def _errors(self, mapped: Array, x: Array, parents: Parents) -> Array:
         if self.reconstruction == "perceptual":
             # The paper names no network. These are the maps of the pretrained backbone's first two blocks.
             params, stats = parents["weights"]
             early = functools.partial(get_backbone(self.backbone).apply, params, stats, stop=2)
             mapped, x = early(mapped)[0], early(x)[0]
         error = mapped.astype(jnp.float32) - x
-        return jnp.mean(jnp.abs(error) if self.reconstruction == "l1" else error**2)
+        return jnp.abs(error) if self.reconstruction == "l1" else error**2
 
     @property
     def unet(self) -> UNet:
@@ -92,17 +166,29 @@ class LRDG(LRDGStage):
         return dataclasses.replace(super().spec(task), mapper=self.unet)
 
     def initial(self, key: Array, task: Task, parents: Parents) -> Weights:
-        classifier, mapper = super().initial(key, task, parents), self.unet.init(jax.random.fold_in(key, 9))
-        return Weights(*(tree | {"mapper": more} for tree, more in zip(classifier, mapper, strict=True)))
+        params, stats = super().initial(key, task, parents)
+        if fitted := parents.get("identity"):
+            mapper = fitted.params["mapper"], fitted.stats["mapper"]
+        else:
+            mapper = self.unet.init(jax.random.fold_in(key, 9))
+        return Weights(params | {"mapper": mapper[0]}, stats | {"mapper": mapper[1]})
+
+    def rate(self, path: tuple[str, ...]) -> float:
+        return self.mapper_rate if path[0] == "mapper" else super().rate(path)
 
     def parents(self, task: Task) -> Mapping[str, Any]:
-        return {**super().parents(task), **{_role(name): f for name, f in self._stage1(task).items()}}
+        parents = {**super().parents(task), **{_role(name): f for name, f in self._stage1(task).items()}}
+        if self.identity_steps:
+            shared = ("backbone", "width", "depth", "batch_size", "augmentation", "precision", "remat")
+            settings = {name: getattr(self, name) for name in shared}
+            parents["identity"] = IdentityFit(steps=self.identity_steps, **settings)
+        return parents
 
     def _stage1(self, task: Task) -> dict[str, Any]:
         if isinstance(self.specific, tuple):
             return {str(model.card.get("settings", {}).get("domain")): model for model in self.specific}
-        default = DomainSpecific(backbone=self.backbone, weights=self.weights, uncertainty=self.uncertainty)
-        return {name: dataclasses.replace(self.specific or default, domain=name) for name in task.sources}
+        specific = self.handed_down(self.specific or DomainSpecific(uncertainty=self.uncertainty))
+        return {name: dataclasses.replace(specific, domain=name) for name in task.sources}
 
     def check(self, task: Task) -> None:
         super().check(task)
@@ -118,6 +204,10 @@ class LRDG(LRDGStage):
             )
         self.require(
             task.image_size >= 2**self.depth, f"needs images of {2**self.depth} pixels at this depth"
+        )
+        self.require(
+            not (self.residual and self.identity_steps),
+            "has no use for identity_steps, since a residual U-Net starts as the identity. Set them to 0",
         )
         if self.reconstruction == "perceptual":
             self.check_maps()
@@ -140,7 +230,7 @@ def _embed(net: Network, batch: Batch) -> tuple[Array, Network]:
     """F's features of images that are normalised already."""
     z, net = net.blocks(merge(batch.images))
     z, net = net.drop(z)
-    return unmerge(z, batch), net
+    return z.reshape(*batch.labels.shape, -1), net
 
 
 def _role(source: str) -> str:

@@ -68,6 +68,13 @@ class Network:
         output, net = forward(dataclasses.replace(self, train_bn=domains), batch)
         return output, dataclasses.replace(net, train_bn=self.train_bn)
 
+    def map(self, x: Array) -> tuple[Array, Network]:
+        """The mapper's output for normalised images. Its batch norm trains, on each domain apart."""
+        unet, weights = self.model.spec.mapper, (self.params["mapper"], self.model.stats["mapper"])
+        assert unet is not None
+        mapped, stats = unet.apply(*weights, merge(x), train_bn=x.shape[1], remat=self.remat)
+        return mapped.reshape(x.shape), self.with_stats("mapper", stats)
+
     def classify(self, z: Array) -> Array:
         return self.model.classify(z)
 

@@ -26,6 +26,7 @@ from dgjax.settings import Count, NonNegative, Positive, WeightsSource
 
 class Probe(Gradient):
     name = "probe"
+    fine_tunes = False
     search: ClassVar[dict[str, Any]] = {"lr": LogUniform(-3.5, -2), "weight_decay": LogUniform(-3, 0)}
 
     backbone: str = "dinov2_small_concat"

@@ -7,7 +7,6 @@ this. The head starts from the base's, and sees the pooled sources without augme
 generator does. Needs no domain labels.
 """
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -15,7 +14,7 @@ from jax import Array
 
 from dgjax.algorithms.erm import ERM
 from dgjax.algorithms.gradient import Augmentation, Gradient, Loss, Moment
-from dgjax.algorithms.interface import Algorithm, Batch, Parents, Plan, Task, Weights, spec_of
+from dgjax.algorithms.interface import Algorithm, Batch, Parents, Task, Weights, spec_of
 from dgjax.algorithms.losses import cross_entropy
 from dgjax.algorithms.network import Network, merge
 from dgjax.algorithms.search import LogUniform
@@ -53,5 +52,5 @@ class Refit(Gradient):
     def constant_blocks(self, task: Task) -> Mapping[str, int]:
         return self.spec(task).depths
 
-    def plan(self, task: Task) -> Plan:
-        return dataclasses.replace(super().plan(task), groups=task.pooled)
+    def groups(self, task: Task) -> tuple[tuple[int, ...], ...]:
+        return task.pooled

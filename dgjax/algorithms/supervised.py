@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,9 @@ from dgjax.algorithms.search import LogUniform, OneOf
 from dgjax.model import Model, Spec, Tree
 from dgjax.nets import heads
 from dgjax.nets.backbones import get_backbone
-from dgjax.settings import Fraction, NonNegative, Positive, WeightsSource, Whole
+from dgjax.settings import Count, Fraction, NonNegative, Positive, WeightsSource, Whole
+
+Earlier = TypeVar("Earlier", bound="Supervised")
 
 
 class Supervised(Gradient):
@@ -28,6 +30,8 @@ class Supervised(Gradient):
         "dropout": OneOf((0.0, 0.1, 0.5)),
     }
 
+    steps: Whole = 5001  # 0 trains for `epochs` instead
+    epochs: Count | None = None  # each ends with the smallest source
     backbone: str = "resnet50"
     weights: WeightsSource = "default"  # or a hub id, a file, or "none" to start at random
     frozen_blocks: Whole = 0  # leading blocks of the backbone that keep their weights and statistics
@@ -43,6 +47,7 @@ class Supervised(Gradient):
     def check(self, task: Task) -> None:
         super().check(task)
         self.check_backbone(task, self.backbone)
+        self.require(self.length(task) > 0, "needs steps of at least 1, or else epochs")
         self.require(self.head is None or self.head_bias, "needs head_bias=true to start from a probe's head")
         blocks = get_backbone(self.backbone).blocks
         self.require(
@@ -58,6 +63,18 @@ class Supervised(Gradient):
             **weights,
             "head": dataclasses.replace(self.head, backbone=self.backbone, weights=self.weights),
         }
+
+    def handed_down(self, stage: Earlier) -> Earlier:
+        """An earlier stage of this method, with this one's network wherever it has kept a default."""
+        shared = ("backbone", "weights", "precision", "remat")
+        unset = (name for name in shared if getattr(stage, name) == getattr(type(stage), name))
+        inherited = dataclasses.replace(stage, **{name: getattr(self, name) for name in unset})
+        same_network = inherited.backbone == self.backbone
+        return inherited if same_network else dataclasses.replace(inherited, weights=stage.weights)
+
+    def length(self, task: Task) -> int:
+        shortest = min(sum(task.sizes[source] for source in group) for group in self.groups(task))
+        return self.steps or (self.epochs or 0) * max(shortest // self.batch_size, 1)
 
     def spec(self, task: Task) -> Spec:
         return Spec(

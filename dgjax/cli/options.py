@@ -40,7 +40,7 @@ def add_training(parser: argparse.ArgumentParser) -> None:
         "--config",
         required=True,
         metavar="FILE.py[:CHOICES]",
-        help="the choices are cpu, algorithm=NAME, base=NAME and backbone=NAME, joined by commas; "
+        help="the choices are cpu or short, algorithm=NAME, base=NAME and backbone=NAME, joined by commas; "
         "set any value with --config.NAME=VALUE, such as --config.algorithm.lr=1e-4",
     )
     parser.add_argument("--workdir", default="runs", help="where stages and results are kept (default: runs)")

@@ -23,8 +23,10 @@ def split(found: Catalog, domains: Sequence[Images], protocol: str, seed: int) -
     """The kept and the held-out part of each domain."""
     labels = [found.domains[images.name].labels for images in domains]
     if isinstance(found, GroupedCatalog) and protocol != "official":
-        strata = labels if protocol == "deepdg" else [np.zeros_like(own) for own in labels]
-        positions = split_groups([found.groups(images) for images in domains], strata, seed)
+        strata = labels if protocol != "domainbed" else [np.zeros_like(own) for own in labels]
+        positions = split_groups(
+            [found.groups(images) for images in domains], strata, seed, PROTOCOLS[protocol].share
+        )
     else:
         positions = [
             PROTOCOLS[protocol].split(

@@ -34,7 +34,7 @@ def with_groups(found: Catalog, listing: Listing) -> Catalog:
 
 
 def split_groups(
-    groups: Sequence[Sequence[str]], strata: Sequence[np.ndarray], seed: int
+    groups: Sequence[Sequence[str]], strata: Sequence[np.ndarray], seed: int, share: float = HELD_OUT
 ) -> list[tuple[np.ndarray, np.ndarray]]:
     """Each domain's kept and held-out positions. A group that is in several domains has one side in all.
 
@@ -53,9 +53,7 @@ def split_groups(
         """How much the squared distance from the wanted shares would grow."""
         if any(out[key] + size == total[key] for key, size in sizes[group].items()):
             return np.inf
-        return sum(
-            size * (size + 2 * (out[key] - HELD_OUT * total[key])) for key, size in sizes[group].items()
-        )
+        return sum(size * (size + 2 * (out[key] - share * total[key])) for key, size in sizes[group].items())
 
     def hold(group: str) -> None:
         held.add(group)

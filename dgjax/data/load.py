@@ -61,7 +61,8 @@ def load_data(
             are. With no `source`, the path of the data.
         target: The unseen domains, as names or one text with commas. With none, all domains are trained on.
         sources: The domains to train on. By default, all but the targets.
-        protocol: How domains are split: "domainbed", "deepdg" or "official".
+        protocol: How domains are split: "domainbed", "deepdg", "official" or "official_sizes".
+            "lrdg" is "official" for data that has a split of its own, and otherwise "official_sizes".
         seed: Seeds the split.
         image_size: The side of the square images that the network sees.
         resize: How images become square: "squash", or "crop" to keep the centre.
@@ -80,12 +81,15 @@ def load_data(
     table = TableOptions(
         path_column, label_column, domain_column, split_column, group_column, split_names, encoding
     )
+    official = protocol in ("official", "lrdg")
     found, benchmark = open_catalog(
-        source, root=root, lists=lists, official=protocol == "official", table=table, pixel_range=pixel_range
+        source, root=root, lists=lists, official=official, table=table, pixel_range=pixel_range
     )
     if not found.labelled_domains and _names_parts([*_as_names(target, ()), *_as_names(sources, ())], found):
         found = _parts_as_domains(found)
     _say_how_it_was_read(found)
+    if protocol == "lrdg":
+        protocol = _official_if_possible(found)
     source_names, target_names = _choose(found, benchmark, sources, target)
     skipped = require_usable(
         found, source_names + target_names, skip_unreadable, "--config.data.skip_unreadable"
@@ -180,6 +184,16 @@ def open_catalog(
     return with_groups(found, listing), benchmark
 
 
+def _official_if_possible(found: Catalog) -> str:
+    if any(np.any(parts != "") for parts in found.parts.values()):
+        return "official"
+    _say_once(
+        f"{found.name} came with no split, so a random tenth of each class validates: the official sizes, "
+        "with other images. Results say official_sizes. For the official split, set data.lists."
+    )
+    return "official_sizes"
+
+
 def _demo(path: PathLike | None) -> Catalog:
     from dgjax.data.demo import demo_domains
 
@@ -231,8 +245,8 @@ def _name_of(path: str) -> str:
 
 
 def _check_options(protocol: str, seed: int, image_size: int, resize: str, skip_unreadable: bool) -> None:
-    if protocol not in PROTOCOLS:
-        raise ConfigError(unknown("protocol", protocol, PROTOCOLS))
+    if protocol not in (protocols := [*PROTOCOLS, "lrdg"]):
+        raise ConfigError(unknown("protocol", protocol, protocols))
     if resize not in RESIZE_MODES:
         raise ConfigError(unknown("resize mode", resize, RESIZE_MODES))
     for name, value, low, high in (("seed", seed, 0, 2**32 - 1), ("data.image_size", image_size, 1, 4096)):

@@ -1,4 +1,4 @@
-"""The three protocols that divide a domain. Each sees one domain only, so no split depends on the target."""
+"""The protocols that divide a domain. Each sees one domain only, so no split depends on the target."""
 
 import hashlib
 import math
@@ -17,6 +17,7 @@ class Protocol(NamedTuple):
     split: Callable[[np.ndarray, np.ndarray, int, int], tuple[np.ndarray, np.ndarray]]
     splits_target: bool
     needs: str  # of a source, for neither part to be empty
+    share: float = HELD_OUT
 
 
 def seed_hash(*values: int | str) -> int:
@@ -51,9 +52,20 @@ def official(labels: np.ndarray, parts: np.ndarray, seed: int, place: int) -> tu
     return np.flatnonzero(parts == "train"), np.flatnonzero(parts == held_out)
 
 
+def official_sizes(
+    labels: np.ndarray, parts: np.ndarray, seed: int, place: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """A random tenth of each class, rounded up, as in PACS's lists. A class's only image is trained on."""
+    order = np.random.RandomState(seed_hash(int(seed), int(place))).permutation(len(labels))
+    classes = (order[labels[order] == label] for label in np.unique(labels))
+    held_out = [i for own in classes if len(own) > 1 for i in own[: math.ceil(len(own) / 10)]]
+    return np.setdiff1d(order, held_out), np.sort(np.array(held_out, int))
+
+
 PROTOCOLS = {
     "domainbed": Protocol(domainbed, True, "at least 5 images, since a fifth, rounded down, is held out"),
     "deepdg": Protocol(deepdg, False, "a class with at least 2 images"),
+    "official_sizes": Protocol(official_sizes, False, "a class with at least 2 images", 0.1),
     "official": Protocol(
         official,
         False,

@@ -99,7 +99,7 @@ def _choice_for(choice: str, method: str) -> str:
     """The config's own `base=` stays for the methods that take a base and name none."""
     file, dot_py, text = choice.partition(".py:")
     name, _, base = method.partition(":")
-    dropped = ("algorithm=", "base=") if base or name not in presets.WITH_A_BASE else ("algorithm=",)
+    dropped = ("algorithm=", "base=") if base or not presets.takes_base(name) else ("algorithm=",)
     words = [word for word in map(str.strip, text.split(",")) if word and not word.startswith(dropped)]
     return f"{file}{dot_py[:3]}:" + ",".join([*words, f"algorithm={name}", *[f"base={base}"] * bool(base)])
 

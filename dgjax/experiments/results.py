@@ -216,7 +216,10 @@ def _run(record: Result, entry: Result, target: str) -> Run:
 
 
 def _setup(record: Result, target: str) -> Setup:
-    data = record["data"]
+    data, groups = (
+        record["data"],
+        record["data"].get("groups"),
+    )  # groups make another split
     weights, content = (
         _innermost(each).get("weights", "") for each in (record["settings"], _settings(record))
     )
@@ -230,7 +233,7 @@ def _setup(record: Result, target: str) -> Setup:
         image_size=record["image_size"],
         resize=record["resize"],
         sources=() if every_other else tuple(record["sources"]),
-        fingerprint=data["fingerprint"],
+        fingerprint=storage.digest([data["fingerprint"], groups]) if groups else data["fingerprint"],
         domains=tuple(data["counts"]),
         differs_from_published=bool(data["differs_from_published"]) or _is_partial_benchmark(data),
         network=record.get("contents", {}).get("backbone", "") + file,

@@ -90,10 +90,13 @@ def _finished_seeds(runs: Sequence[Run]) -> int:
 
 
 def _changes(pool: Sequence[Run], usual: Run) -> str:
-    values = {name: {str(run.settings.get(name)) for run in pool} for name in pool[0].settings}
+    values = {
+        name: {str(run.settings.get(name, "default")) for run in pool}
+        for name in {**pool[0].settings, **usual.settings}
+    }
     changed = [
         f"{name}={min(seen)}" if len(seen) == 1 else f"several {name}"
         for name, seen in values.items()
-        if seen != {str(usual.settings.get(name))}
+        if seen != {str(usual.settings.get(name, "default"))}
     ]
     return ", ".join(changed[:3] + ["..."] * (len(changed) > 3))

@@ -17,6 +17,7 @@ from dgjax.model import Model
 from dgjax.saving import fingerprint
 from dgjax.settings import WeightsSource
 from dgjax.training import soundness, user_code
+from dgjax.training.first_settings import is_later_default
 from dgjax.training.steps import check_divisible
 from dgjax.weights import weights_identity
 
@@ -88,13 +89,15 @@ def describe(value: Any, *, for_key: bool = False, by_content: bool = False) -> 
     """Settings as JSON. For a key, it adds each algorithm's revision and code, and leaves out every path.
 
     `by_content` puts a hash in the place of each path.
-    A setting that is None is left out, so an algorithm can gain an optional one and keep its stages.
+    A setting that is None is left out. Where hashes depend on it, so is a later one at its default.
     """
     inner = functools.partial(describe, for_key=for_key, by_content=by_content)
     if isinstance(value, Algorithm):
         kinds = setting_types(type(value))
         names = [name for name, kind in kinds.items() if not (for_key and kind == WeightsSource)]
         given = {name: getattr(value, name) for name in names if getattr(value, name) is not None}
+        if for_key or by_content:
+            given = {name: each for name, each in given.items() if not is_later_default(value, name)}
         if by_content:
             given |= {name: _content(each) for name, each in given.items() if kinds[name] == WeightsSource}
         settings = {name: inner(each) for name, each in given.items()}

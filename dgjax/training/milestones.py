@@ -3,7 +3,7 @@
 from dgjax.algorithms.erm_plus_plus import ERMPlusPlus
 from dgjax.algorithms.gradient import Gradient
 from dgjax.algorithms.interface import Algorithm, Task
-from dgjax.algorithms.supervised import Annealed
+from dgjax.algorithms.supervised import Annealed, Supervised
 from dgjax.algorithms.wrapper import Wrapper
 from dgjax.console import log
 
@@ -23,6 +23,11 @@ def refuse_long_warm_up(algorithm: Algorithm, task: Task) -> None:
 def warn_of_unreached(algorithm: Algorithm, task: Task) -> None:
     """These come from a default or a config, when someone shortens a run to try it out."""
     trained = _unwrapped(algorithm)
+    if isinstance(trained, Supervised) and trained.steps and trained.epochs != type(trained).epochs:
+        log.warning(
+            "%s trains for its %d steps. Set steps=0 to train for its %s epochs.",
+            *(trained.name, trained.steps, trained.epochs),
+        )
     for cls, setting, effect in NEVER_REACHED:
         if isinstance(trained, cls) and (milestone := getattr(trained, setting)) > trained.length(task):
             log.warning(

@@ -10,8 +10,11 @@ import dgjax
 from dgjax.algorithms import DISPEL, LRDG, DomainSpecific, Loss, Moment
 from dgjax.algorithms.interface import Batch, Task, Validation, Weights
 from dgjax.algorithms.losses import least_likely, negative_entropy
+from dgjax.data import pixels
 from dgjax.errors import ConfigError
+from dgjax.model import normalise
 from dgjax.nets.backbones import get_backbone
+from dgjax.training.graph import task_of
 from tests.support import QUICK, assert_identical, differ
 
 KEY = jax.random.key(0)
@@ -43,14 +46,14 @@ def test_uncertainty_losses():
 
 @pytest.mark.parametrize(("kind", "expected"), [("l2", 5.0), ("l1", 2.0)])
 def test_pixel_reconstruction_losses(kind, expected):
-    assert LRDG(reconstruction=kind)._distance(jnp.array([1.0, -2]), jnp.array([0.0, 1]), {}) == expected
+    assert LRDG(reconstruction=kind)._errors(jnp.array([1.0, -2]), jnp.array([0.0, 1]), {}).mean() == expected
 
 
 def test_perceptual_loss_compares_early_maps():
     backbone, (x, y) = get_backbone("small"), BATCH.images.swapaxes(0, 1)
     weights = Weights(*backbone.init(KEY, 12))
     maps = [backbone.apply(*weights, each, stop=2)[0] for each in (x, y)]
-    ours = LRDG(backbone="small", reconstruction="perceptual")._distance(x, y, {"weights": weights})
+    ours = LRDG(backbone="small", reconstruction="perceptual")._errors(x, y, {"weights": weights}).mean()
     assert ours == pytest.approx(float(np.mean((maps[0] - maps[1]) ** 2))) and ours > 0
 
 
@@ -97,7 +100,7 @@ def test_batch_statistics_come_from_one_domain_at_a_time():
     @jax.jit
     def risk_and_gradient(images):
         def first_domain(net, batch, now):
-            return Loss(SMALL._map(net, batch)[0][:, 0].var(), net)
+            return Loss(net.map(batch.images)[0][:, 0].var(), net)
 
         return SMALL.gradient(
             first_domain, TASK, state, BATCH.with_images(images), Moment(KEY, 0, None, parents)
@@ -152,3 +155,19 @@ def test_no_convolution_runs_inside_a_loop():
     program = jax.jit(SMALL.learner(TASK).step).lower(KEY, state, parents, BATCH).compile().as_text()
     convolutions = [line for line in program.splitlines() if "conv_general_dilated" in line]
     assert convolutions and not any("while/body" in line for line in convolutions)
+
+
+def test_the_warm_start_teaches_the_mapper_to_copy_and_stage_2_starts_from_it(data, tmp_path):
+    warmed = dataclasses.replace(SMALL, width=8, identity_steps=60)
+    task = task_of(data.sources)
+    fitted = dgjax.fit(warmed.parents(task)["identity"], data, tmp_path)
+    x = np.stack([pixels.plain(data.target, i, 12, "squash") for i in range(8)]) / np.float32(255)
+    assert np.mean((fitted.mapped(x) - normalise("tiny", x)) ** 2) < 0.1 * normalise("tiny", x).var()
+    start = warmed.initial(KEY, task, {"identity": fitted})
+    assert_identical(start.params["mapper"], fitted.params["mapper"])
+    assert_identical(start.params["encoder"], SMALL.initial(KEY, task, {}).params["encoder"])
+
+
+def test_the_mapper_has_a_rate_of_its_own():
+    quick = dataclasses.replace(SMALL, mapper_rate=30, head_rate=2)
+    assert [quick.rate((part, "x")) for part in ("mapper", "encoder", "head")] == [30, 1, 2]

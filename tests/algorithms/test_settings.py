@@ -91,7 +91,7 @@ def test_refused_on_construction(settings, message):
         ("base.backbone=resnet81", "Did you mean 'resnet18'"),
         ("generator=smal", "Did you mean 'small'"),
         ("base.warmup_steps=301", "warmup_steps of 301 is above its 300 steps"),
-        ("base.learning_rate=1", "Did you mean --config.algorithm.base.lr?"),
+        ("base.learning_rate=1", "Did you mean 'lr'"),
     ],
 )
 def test_print_config_refuses_what_training_would(flag, message, capsys):

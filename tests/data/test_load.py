@@ -237,3 +237,17 @@ def test_importing_is_light():
     heavy = "{'jax', 'pyarrow', 'sklearn', 'tensorflow_datasets', 'matplotlib'}"
     code = f"import sys, dgjax.data; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_without_lists_the_lrdg_protocol_draws_the_official_sizes_and_says_so(folder):
+    data = load_data(folder, target="d", protocol="lrdg")
+    assert (data.sources.protocol, data.record["protocol"]) == ("official_sizes",) * 2
+    assert [np.bincount(each.labels).tolist() for each in data.sources.validation] == [[1, 1, 1]] * 3
+    assert [len(each) for each in (*data.sources.train, data.target)] == [27, 27, 27, 30]
+
+
+def test_the_official_sizes_of_pacs():
+    """Class counts of art_painting, whose lists hold 1,840 and 208 images."""
+    labels = np.repeat(np.arange(7), [379, 255, 285, 184, 201, 295, 449])
+    train, validation = splits.official_sizes(labels, labels, 0, 0)
+    assert (len(train), len(validation), len({*train, *validation})) == (1840, 208, 2048)

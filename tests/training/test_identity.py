@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import dgjax
-from dgjax.algorithms import DISPEL, ERM, SMA, Probe
+from dgjax.algorithms import DISPEL, ERM, LRDG, SMA, Probe
 from dgjax.nets import backbones
 from dgjax.training import features
-from dgjax.training.graph import stage_of
+from dgjax.training.graph import describe, stage_of
 from tests.support import QUICK, python
 from tests.training import keys
 
@@ -159,3 +159,9 @@ def test_an_edited_backbone_with_the_same_weights_gets_features_of_its_own(writt
     for digest in data.target.digests.tolist():
         assert before[digest].any()
         np.testing.assert_allclose(after[digest], 2 * before[digest], rtol=1e-6)
+
+
+def test_a_later_setting_counts_only_away_from_its_default(data):
+    usual, quick = (LRDG(**QUICK, depth=1, mapper_rate=rate) for rate in (1, 2))
+    assert "mapper_rate" not in describe(usual, for_key=True) and describe(usual)["mapper_rate"] == 1
+    assert stage_of(usual, data, "x").key != stage_of(quick, data, "x").key

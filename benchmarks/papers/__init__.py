@@ -1,0 +1,1 @@
+"""Both papers' methods on PACS, each beside its controls. See docs/results.md."""

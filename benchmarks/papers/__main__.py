@@ -1,0 +1,85 @@
+"""Runs a study on each target and seed, and keeps a record of each row as it ends. Run it again to resume."""
+
+import argparse
+import dataclasses
+import pathlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+import dgjax
+from benchmarks.papers import tables, variants
+from benchmarks.papers.studies import STUDIES, Study
+from dgjax import console, inference, storage
+from dgjax.config import load_config
+from dgjax.data import Data
+from dgjax.experiments.run import run
+from dgjax.nets.memory import restart_with_huge_pages
+from dgjax.training.loop import Options
+
+KEPT = ("validation_accuracy", "settings", "stage", "stage_seconds", "protocol", "tables", "hardware")
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks.papers", description=__doc__)
+    parser.add_argument("study", choices=STUDIES)
+    parser.add_argument("data", help="the folder of PACS")
+    parser.add_argument("--targets", nargs="+", default=tables.TARGETS)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--rows", nargs="+", help="default: all of the study's")
+    parser.add_argument("--workdir", default="runs")
+    parser.add_argument("--records", type=pathlib.Path, default=tables.RECORDS)
+    return parser.parse_args(argv)
+
+
+def measure(study: Study, given: Mapping[str, Any], workdir: str, path: pathlib.Path) -> None:
+    """All rows on one target and seed. `given` holds the config's overrides that say which."""
+    rows = storage.read_record(path, "study", tables.VERSION)["rows"] if path.exists() else {}
+    for name in [name for name in study.rows if name not in rows]:
+        text, own = study.rows[name]
+        settings = {f"algorithm.{setting}": value for setting, value in own.items()}
+        config = load_config(f"configs/{study.config},{text}", {**given, **settings})
+        rows |= dict(_row(name, config.algorithm(), config.data(), workdir, rows))
+        storage.write_record(path, "study", tables.VERSION, {"rows": rows})
+
+
+def _row(name: str, algorithm: Any, data: Data, workdir: str, earlier: Mapping[str, Any]) -> Iterator[Any]:
+    assert data.target is not None
+    snapshots = f"{workdir}/snapshots/{storage.digest([repr(algorithm), data.sources.fingerprint])}"
+    if name == "DISPEL":
+        settings = {field.name: getattr(algorithm, field.name) for field in dataclasses.fields(algorithm)}
+        algorithm = variants.Remembering(**settings, folder=snapshots)
+    result = run(algorithm, data, workdir, Options(checkpoint_seconds=60))
+    result["settings"].pop("folder", None)
+    (scored,), model = result["targets"].values(), dgjax.load(result["model"])
+    labels, more = inference.labels_for(model, data.target), {}
+    if algorithm.name == "lrdg" and "ERM" in earlier:
+        baseline = dgjax.load(f"{workdir}/stages/{earlier['ERM']['stage']}/model")
+        only = ("mapped", "source_distance", "target_distance")
+        more = dgjax.analyze(model, data, baseline=baseline, only=only)["results"]
+    facts = {key: result[key] for key in (*KEPT, "mean_mask", "predictions_changed") if key in result}
+    yield name, _outcome(np.array(scored["predictions"].split(), int), labels) | facts | more
+    for variant, found in variants.predictions(model, data, snapshots) if name == "DISPEL" else ():
+        yield variant, _outcome(found, labels)
+
+
+def _outcome(predictions: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
+    right = predictions == labels
+    return {"accuracy": float(right.mean()), "right": "".join(map(str, right.astype(int)))}
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse(argv)
+    config, rows = STUDIES[args.study]
+    study = Study(config, {name: rows[name] for name in args.rows or rows})
+    for seed in args.seeds:
+        for target in args.targets:
+            given = {"seed": seed, "data.root": args.data, "data.target": target}
+            measure(study, given, args.workdir, args.records / args.study / f"{target}-{seed}.json")
+    print(console.table(tables.accuracies(tables.read(args.records / args.study))))
+
+
+if __name__ == "__main__":
+    restart_with_huge_pages()
+    main()

@@ -1,0 +1,52 @@
+"""A warm start for LRDG's U-Net, which the paper does not have.
+
+    loss = mean (M(x) − x)²
+
+A random U-Net hands a pretrained classifier noise. The paper's 180,000 steps recover from that, and a few
+hundred do not. The classifier in this stage's model is random and never trains.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dgjax.algorithms import optimizers
+from dgjax.algorithms.gradient import Loss, Moment
+from dgjax.algorithms.interface import Batch, Parents, Plan, Task, Weights
+from dgjax.algorithms.network import Network
+from dgjax.algorithms.supervised import Supervised
+from dgjax.model import Spec, normalise
+from dgjax.nets.unet import UNet
+from dgjax.settings import Count, Positive, WeightsSource
+
+
+class IdentityFit(Supervised):
+    name = "identity_fit"
+    reads_pixels = True
+
+    width: Count = 64
+    depth: Count = 4
+    weights: WeightsSource = "none"
+    lr: Positive = 2e-2
+    schedule: optimizers.Schedule = "cosine"
+
+    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
+        x = normalise(self.backbone, batch.images)
+        mapped, net = net.map(x)
+        return Loss(jnp.mean((mapped.astype(jnp.float32) - x) ** 2), net)
+
+    def spec(self, task: Task) -> Spec:
+        return dataclasses.replace(super().spec(task), mapper=UNet(self.width, self.depth))
+
+    def initial(self, key: Array, task: Task, parents: Parents) -> Weights:
+        params, stats = super().initial(key, task, parents)
+        mapper = UNet(self.width, self.depth).init(jax.random.fold_in(key, 9))
+        return Weights(params | {"mapper": mapper[0]}, stats | {"mapper": mapper[1]})
+
+    def frozen(self, path: tuple[str, ...]) -> bool:
+        return path[0] != "mapper"
+
+    def plan(self, task: Task) -> Plan:
+        return dataclasses.replace(super().plan(task), validate_at=(), score=None)

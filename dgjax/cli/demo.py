@@ -1,0 +1,45 @@
+"""Trains ERM, DISPEL and LRDG on digits in four styles, compares them, and draws what each does.
+
+It downloads nothing. Each row is a run of configs/demo.py, which takes more options.
+"""
+
+import argparse
+from typing import Any
+
+from dgjax.console import table
+
+NO_PENALTIES = {"algorithm.lambda2": 0, "algorithm.lambda3": 0}
+# The algorithm, its other settings, and the figure to draw.
+ROWS = {
+    "ERM": ("erm", {}, None),
+    "DISPEL": ("dispel", {}, "masks"),
+    "LRDG": ("lrdg", {}, "mapped"),
+    "LRDG without its penalties": ("lrdg", NO_PENALTIES, None),
+}
+MEANING = """The last row keeps LRDG's U-Net and drops its uncertainty and reconstruction losses.
+Its gain over ERM comes from having a U-Net. This is a toy task, and seeds differ by tens of points."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workdir", default="runs", help="where stages and results are kept (default: runs)")
+    parser.add_argument("--seed", type=int, default=0, help="default: 0")
+
+
+def run(args: argparse.Namespace) -> tuple[Any, str]:
+    from dgjax import analyze, load
+    from dgjax.config import load_config
+    from dgjax.experiments import run as experiment
+
+    rows, figures = {}, []
+    for name, (algorithm, settings, figure) in ROWS.items():
+        config = load_config(f"configs/demo.py:algorithm={algorithm}", settings | {"seed": args.seed})
+        result = experiment.run(config.algorithm(), data := config.data(), args.workdir)
+        rows[name] = {key: result[key] for key in ("validation_accuracy", "accuracy", "model")}
+        if figure:
+            figures.append(f"{analyze(load(result['model']), data, only=figure)['folder']}/{figure}.png")
+    lines = [
+        [name, f"{row['validation_accuracy']:.1%}", f"{row['accuracy']:.1%}"] for name, row in rows.items()
+    ]
+    header = ["", "source validation", f"unseen {result['target']} ({result['images']} images)"]
+    text = [table([header, *lines]), MEANING, "\n".join(["DISPEL's masks and LRDG's images:", *figures])]
+    return {"rows": rows, "figures": figures}, "\n\n".join(text)
