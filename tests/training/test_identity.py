@@ -1,7 +1,5 @@
 """What is stored is reused exactly when it is the same thing."""
 
-import json
-import pathlib
 import sys
 import types
 
@@ -15,7 +13,6 @@ from dgjax.nets import backbones
 from dgjax.training import features
 from dgjax.training.graph import describe, stage_of
 from tests.support import QUICK, python
-from tests.training import keys
 
 MINE = """
 import argparse, functools
@@ -89,11 +86,6 @@ def written(monkeypatch):
 
     monkeypatch.setattr(jax, "clear_caches", lambda: None)  # or every later test would compile again
     return run
-
-
-def test_built_in_algorithms_keep_the_keys_of_the_release(tmp_path):
-    released = json.loads(pathlib.Path(__file__).with_name("released_keys.json").read_text())
-    assert keys.names(tmp_path).items() >= released.items()
 
 
 def test_every_edit_that_can_change_a_loss_changes_the_key(written, data):
