@@ -11,9 +11,9 @@ from typing import Any
 
 from benchmarks.measure import machine, measure, process
 from benchmarks.rows import all_rows
-from dgjax import console, storage
 from dgjax.errors import unknown
-from dgjax.nets.memory import restart_with_huge_pages
+from dgjax.runtime import console, storage
+from dgjax.runtime.huge_pages import restart_with_huge_pages
 
 HEADER = ("work", "side", "images/s", "slowest", "fastest", "dgjax is", "peak GB", "first call, s")
 

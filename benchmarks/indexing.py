@@ -19,8 +19,8 @@ import time
 
 from PIL import Image
 
-from dgjax.console import progress, table
 from dgjax.data import load_data
+from dgjax.runtime.console import progress, table
 
 DOMAINS, CLASSES = 6, 345
 

@@ -6,7 +6,7 @@ import pathlib
 import numpy as np
 from PIL import Image
 
-from dgjax import storage
+from dgjax.runtime import storage
 
 DOMAINS, CLASSES, SIDE = ("a", "b", "c"), 7, 227
 

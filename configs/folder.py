@@ -8,7 +8,7 @@ With no algorithm, it runs the recommended recipe: a linear probe on a frozen DI
 
 from ml_collections import ConfigDict
 
-from dgjax import presets
+from dgjax.config import presets
 
 
 def get_config(text: str = "") -> ConfigDict:

@@ -1,21 +1,24 @@
 """Domain generalization for image classifiers, in JAX.
 
-Each name is imported when first used, so importing the package is quick and has no side effects.
+Each name is imported when first used, so importing the package is quick.
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+from dgjax import moved
 
 if TYPE_CHECKING:
     from dgjax.analysis.run import analyze
     from dgjax.data import load_data
     from dgjax.errors import DgjaxError
-    from dgjax.evaluation import evaluate
-    from dgjax.exporting import export
+    from dgjax.inference.evaluation import evaluate
+    from dgjax.inference.exporting import export
+    from dgjax.inference.prediction import predict
     from dgjax.model import Model
+    from dgjax.model.saving import load, save
     from dgjax.nets.backbones import register_backbone
-    from dgjax.prediction import predict
-    from dgjax.saving import load, save
     from dgjax.training.stages import fit
 
 __version__ = "0.1.0"
@@ -37,15 +40,17 @@ _MODULES = {
     "DgjaxError": "errors",
     "Model": "model",
     "analyze": "analysis.run",
-    "evaluate": "evaluation",
-    "export": "exporting",
+    "evaluate": "inference.evaluation",
+    "export": "inference.exporting",
     "fit": "training.stages",
-    "load": "saving",
+    "load": "model.saving",
     "load_data": "data",
-    "predict": "prediction",
+    "predict": "inference.prediction",
     "register_backbone": "nets.backbones",
-    "save": "saving",
+    "save": "model.saving",
 }
+
+sys.meta_path.append(moved.Finder())
 
 
 def __getattr__(name: str) -> Any:

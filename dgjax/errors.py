@@ -1,7 +1,7 @@
 """The one exception family: a problem that the user can fix, with a message that says how."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 # What other libraries call some settings. By spelling alone, learning_rate is closest to head_rate.
 ELSEWHERE = {
@@ -55,3 +55,8 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> str:
     choices = list(choices)
     hint = f" Did you mean {close!r}?" if (close := closest(name, choices)) else ""
     return f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}."
+
+
+def refuse_unknown(kind: str, given: Iterable[str], choices: Collection[str]) -> None:
+    if strangers := [name for name in given if name not in choices]:
+        raise ConfigError(unknown(kind, strangers[0], choices))

@@ -10,8 +10,10 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from dgjax import __version__
+from dgjax.cli import process
 from dgjax.errors import ConfigError, DgjaxError, unknown
-from dgjax.nets.memory import restart_with_huge_pages
+from dgjax.runtime.console import log, printable, show_logs
+from dgjax.runtime.huge_pages import restart_with_huge_pages
 
 # Verb NAME is cli/NAME.py, with `add_arguments(parser)` and `run(args) -> (JSON value, text)`.
 VERBS = {
@@ -65,11 +67,9 @@ def parse(argv: Sequence[str]) -> tuple[Any, argparse.Namespace]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0, 2 for a mistake that the user can fix, or what the verb set as `args.status`."""
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    process.set_up()
     try:
         verb, args = parse(sys.argv[1:] if argv is None else argv)
-        from dgjax.console import log, show_logs
-
         log.setLevel("WARNING" if args.quiet else "INFO")
         show_logs()
         value, text = verb.run(args)
@@ -77,8 +77,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(json.dumps(value) if args.json else text, flush=True)
         return getattr(args, "status", 0)
     except DgjaxError as error:
-        from dgjax.console import printable
-
         print("error:", printable(str(error), keep="\n"), file=sys.stderr)
         return 2
     except KeyboardInterrupt as interrupt:

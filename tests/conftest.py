@@ -35,7 +35,7 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):  # xdist's workers share their parent's folder
         cache = tempfile.TemporaryDirectory(prefix="dgjax-tests-")
         config.add_cleanup(cache.cleanup)
-        os.environ["DGJAX_CACHE"] = cache.name
+        os.environ.update(DGJAX_CACHE=cache.name, JAX_COMPILATION_CACHE_DIR=f"{cache.name}/compiled")
 
 
 @pytest.fixture(scope="session")

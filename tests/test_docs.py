@@ -62,4 +62,5 @@ def test_the_guide_goes_from_a_folder_to_a_deployed_model(tmp_path, capsys, monk
 
 
 def test_the_results_page_shows_the_kept_records():
-    assert results_page.rebuilt() == results_page.PAGE.read_text("utf-8"), "run python -m benchmarks.page"
+    for path, page in results_page.rebuilt().items():
+        assert page == path.read_text("utf-8"), "run python -m benchmarks.page"

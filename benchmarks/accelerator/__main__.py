@@ -14,8 +14,8 @@ from benchmarks.accelerator import agreement, comparison, footprints, speed, tab
 from benchmarks.accelerator.papers import Setup
 from benchmarks.accelerator.workers import pool
 from benchmarks.measure import machine
-from dgjax import console, storage
 from dgjax.errors import ConfigError, DgjaxError
+from dgjax.runtime import console, storage
 
 VERSION = 1
 PARTS: dict[str, Any] = {

@@ -16,10 +16,12 @@ import numpy as np
 
 from benchmarks.accelerator.papers import Setup, untrained_parents
 from benchmarks.accelerator.workers import pool
-from dgjax import algorithms, devices, inference
-from dgjax.algorithms.interface import Parents, State
+from dgjax import algorithms
+from dgjax.algorithms.core.interface import Combination, Parents, State
 from dgjax.config import load_config
 from dgjax.data import Sources
+from dgjax.inference import passes
+from dgjax.runtime import devices
 from dgjax.training import steps
 from dgjax.training.feed import Feed
 from dgjax.training.graph import task_of
@@ -66,7 +68,8 @@ def measure(setup: Setup, names: list[str], jobs: int) -> Iterator[tuple[str, di
 
 
 def names(setup: Setup) -> list[str]:
-    return ["coral"] if setup.tiny else [*BACKBONES, *algorithms.CLASSES]
+    trained = (name for name in algorithms.CLASSES if not issubclass(algorithms.get(name), Combination))
+    return ["coral"] if setup.tiny else [*BACKBONES, *trained]
 
 
 def on_cpu(setup: Setup, name: str) -> Trace:
@@ -85,7 +88,7 @@ def compare(setup: Setup, name: str, cpu: Trace) -> dict[str, Any]:
     """
     algorithm, sources = _case(setup, name)
     errors = {"logits": largest_error(_predict(algorithm, sources, cpu.parents, cpu.after), cpu.logits)}
-    for precision in ("float32", "bfloat16") if cpu.before.params else ():  # EoA only joins models
+    for precision in ("float32", "bfloat16"):
         after, losses = _train(algorithm, sources, cpu.parents, cpu.before, precision)
         errors[f"{precision} loss"] = largest_error(losses, cpu.losses)
         errors[f"{precision} update"] = update_error(cpu.before.params, after.params, cpu.after.params)
@@ -132,4 +135,4 @@ def _train(algorithm: Any, sources: Sources, parents: Parents, state: State, pre
 def _predict(algorithm: Any, sources: Sources, parents: Parents, state: State) -> np.ndarray:
     learner = algorithm.learner(task_of(sources))
     model, images = jax.jit(learner.readout)(state, parents), sources.validation[0].take(slice(16))
-    return inference.gather(inference.logits_and_mean_mask, model, images, domain=np.int32(0))[0]
+    return passes.gather(passes.logits_and_mean_mask, model, images, domain=np.int32(0))[0]

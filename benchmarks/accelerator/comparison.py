@@ -12,11 +12,12 @@ from typing import Any
 from benchmarks.accelerator.papers import Setup
 from benchmarks.accelerator.workers import pool
 from benchmarks.papers.variants import RULES, by_rule
-from dgjax import inference, load, load_data
+from dgjax import load, load_data
 from dgjax.algorithms import CORAL, ERM, Refit
-from dgjax.algorithms.interface import setting_types
+from dgjax.algorithms.core.interface import setting_types
 from dgjax.data import Data
 from dgjax.experiments.run import run
+from dgjax.inference import passes
 from dgjax.model import Model
 from dgjax.training.loop import Options
 
@@ -102,5 +103,5 @@ def _summary(results: Mapping[str, Any]) -> dict[str, Any]:
 
 def _accuracy_by_rule(model: Model, data: Data) -> dict[str, float]:
     assert data.target is not None
-    labels, predictions = inference.labels_for(model, data.target), by_rule(model, data.target)
+    labels, predictions = passes.labels_for(model, data.target), by_rule(model, data.target)
     return {rule: float((predictions[rule] == labels).mean()) for rule in RULES}

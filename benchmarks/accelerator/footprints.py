@@ -12,14 +12,14 @@ import numpy as np
 
 from benchmarks.accelerator.papers import Setup, untrained_parents
 from benchmarks.accelerator.workers import pool
-from dgjax import devices
-from dgjax.algorithms.interface import Plan, Task
+from dgjax.algorithms.core.interface import Plan, Task
 from dgjax.config import load_config
-from dgjax.data.augment import AUGMENTATIONS
-from dgjax.data.pixels import canvas_side
+from dgjax.data.pixels.augment import AUGMENTATIONS
+from dgjax.data.pixels.cache import canvas_side
 from dgjax.model import Spec, cut_name
 from dgjax.nets import ops
 from dgjax.nets.backbones import get_backbone
+from dgjax.runtime import devices
 from dgjax.training import memory, steps
 
 LIMIT = 12e9  # JAX takes three quarters of a 16 GB device

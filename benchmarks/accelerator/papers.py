@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from dgjax.algorithms.interface import Algorithm, Pretrained, Task, Weights
+from dgjax.algorithms.core.interface import Algorithm, Pretrained, Task, Weights
 from dgjax.config import load_config
 from dgjax.data import Data, load_data
 from dgjax.nets.backbones import get_backbone

@@ -14,10 +14,11 @@ from benchmarks.accelerator import timing, torch_trainers
 from benchmarks.accelerator.papers import Setup, first_classifier, untrained_parents
 from benchmarks.accelerator.workers import pool
 from benchmarks.measure import process
-from dgjax import load_data, storage
+from dgjax import load_data
 from dgjax.data import Data
-from dgjax.data.augment import AUGMENTATIONS
 from dgjax.data.batches import evaluation_batches, prefetch
+from dgjax.data.pixels.augment import AUGMENTATIONS
+from dgjax.runtime import storage
 from dgjax.training.graph import task_of
 from dgjax.training.loop import Loop, Options
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from benchmarks.accelerator import agreement, speed
-from dgjax import storage
+from dgjax.experiments.report.statistics import Pair, difference
 from dgjax.experiments.results import RESULT_VERSION, RESULTS
-from dgjax.experiments.statistics import Pair, difference
+from dgjax.runtime import storage
 
 Table = list[list[str]]
 Part = Mapping[str, Any]

@@ -6,8 +6,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import jax
 
-from dgjax import devices
-from dgjax.console import log, show_logs
+from dgjax.runtime import devices
+from dgjax.runtime.console import log, show_logs
 
 
 def pool(size: int, level: str = "WARNING", **environment: str) -> ProcessPoolExecutor:

@@ -11,11 +11,12 @@ import numpy as np
 import dgjax
 from benchmarks.papers import tables, variants
 from benchmarks.papers.studies import STUDIES, Study
-from dgjax import console, inference, storage
 from dgjax.config import load_config
 from dgjax.data import Data
 from dgjax.experiments.run import run
-from dgjax.nets.memory import restart_with_huge_pages
+from dgjax.inference import passes
+from dgjax.runtime import console, storage
+from dgjax.runtime.huge_pages import restart_with_huge_pages
 from dgjax.training.loop import Options
 
 KEPT = ("validation_accuracy", "settings", "stage", "stage_seconds", "protocol", "tables", "hardware")
@@ -53,7 +54,7 @@ def _row(name: str, algorithm: Any, data: Data, workdir: str, earlier: Mapping[s
     result = run(algorithm, data, workdir, Options(checkpoint_seconds=60))
     result["settings"].pop("folder", None)
     (scored,), model = result["targets"].values(), dgjax.load(result["model"])
-    labels, more = inference.labels_for(model, data.target), {}
+    labels, more = passes.labels_for(model, data.target), {}
     if algorithm.name == "lrdg" and "ERM" in earlier:
         baseline = dgjax.load(f"{workdir}/stages/{earlier['ERM']['stage']}/model")
         only = ("mapped", "source_distance", "target_distance")

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from dgjax import storage
 from dgjax.data.benchmarks import PACS
+from dgjax.experiments.report.statistics import Difference, Pair, difference
 from dgjax.experiments.results import scored_places
-from dgjax.experiments.statistics import Difference, Pair, difference
+from dgjax.runtime import storage
 
 VERSION = 1
 RECORDS = pathlib.Path(__file__).parent.parent / "results" / "papers"

@@ -14,13 +14,14 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from dgjax import inference, storage
 from dgjax.algorithms import DISPEL
-from dgjax.algorithms.interface import Learner, State, Task, Validation
+from dgjax.algorithms.core.interface import Learner, State, Task, Validation
 from dgjax.data import Data, Images
 from dgjax.data.images import join
+from dgjax.inference import passes
 from dgjax.model import Inputs, Model
 from dgjax.nets import gumbel, heads
+from dgjax.runtime import storage
 from dgjax.training.features import cached_reader
 
 RULES = typing.get_args(gumbel.Inference)
@@ -47,7 +48,7 @@ def predictions(model: Model, data: Data, folder: str) -> Iterator[tuple[str, np
     for rule, found in by_rule(model, data.target).items():
         if rule != model.spec.masks[0].inference:
             yield f"DISPEL, inference={rule}", found
-    labels = inference.labels_for(model, data.target)
+    labels = passes.labels_for(model, data.target)
     steps = (_gather(Model.__call__, each, data.target).logits.argmax(-1) for each in _steps(model, folder))
     yield "DISPEL, step picked on the target (oracle)", max(steps, key=lambda found: np.mean(found == labels))
     yield "A head on both networks' features", _joint_head(model, data)
@@ -89,5 +90,5 @@ def _both(model: Model, inputs: Inputs) -> tuple[Array, Array]:
     return model.tower("encoder", inputs), model.tower("generator0", inputs)
 
 
-def _gather(forward: inference.Forward, model: Model, images: Images) -> Any:
-    return inference.gather(forward, model, images, cached_reader(model, model.spec.depths, [images]))
+def _gather(forward: passes.Forward, model: Model, images: Images) -> Any:
+    return passes.gather(forward, model, images, cached_reader(model, model.spec.depths, [images]))

@@ -19,8 +19,8 @@ def dgjax_stage() -> Work:
     os.environ["DGJAX_CACHE"] = scratch.name
     import dgjax
     from dgjax.algorithms import DISPEL, ERM
-    from dgjax.console import log
-    from dgjax.data import pixels
+    from dgjax.data.pixels import cache
+    from dgjax.runtime.console import log
 
     log.setLevel("WARNING")
     data = dgjax.load_data(source, image_size=SIZE)
@@ -28,7 +28,7 @@ def dgjax_stage() -> Work:
     dispel = DISPEL(base=base, generator="resnet18", generator_weights="none", steps=STEPS, batch_size=BATCH)
 
     def work() -> None:
-        pixels.cache.cache_clear()
+        cache.cache.cache_clear()
         for made in ("features", "stages"):
             shutil.rmtree(os.path.join(scratch.name, made), ignore_errors=True)
         dgjax.fit(dispel, data, scratch.name)

@@ -18,8 +18,8 @@ def dgjax_host(with_device: bool) -> Work:
 
     from dgjax import load_data
     from dgjax.algorithms import ERM
-    from dgjax.data.augment import AUGMENTATIONS
     from dgjax.data.batches import Reader, training_batches
+    from dgjax.data.pixels.augment import AUGMENTATIONS
     from dgjax.training.graph import task_of
     from dgjax.training.steps import to_batch
 
@@ -77,8 +77,9 @@ def dgjax_steps(count: int) -> Work:
     os.environ["DGJAX_PIXEL_CACHE_MB"] = "24"
     import jax
 
-    from dgjax import devices, load_data
+    from dgjax import load_data
     from dgjax.algorithms import ERM
+    from dgjax.runtime import devices
     from dgjax.training import steps
     from dgjax.training.feed import Feed
     from dgjax.training.graph import task_of

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from dgjax.errors import ConfigError, unknown
 
 if TYPE_CHECKING:
-    from dgjax.algorithms.interface import Algorithm
+    from dgjax.algorithms.core.interface import Algorithm
 
 # Algorithm NAME is the class below in the file NAME.py.
 CLASSES = {
@@ -40,13 +40,14 @@ CLASSES = {
 _MODULES = {cls: name for name, cls in CLASSES.items()} | {
     "DomainSpecific": "lrdg",
     "DomainEmbedder": "domain_embedder",
-    "Supervised": "supervised",
-    "Loss": "gradient",
-    "Moment": "gradient",
-    "Network": "network",
-    "Batch": "interface",
-    "cross_entropy": "losses",
-    "risks": "losses",
+    "Supervised": "core.supervised",
+    "Loss": "core.gradient",
+    "StepContext": "core.gradient",
+    "Moment": "core.gradient",
+    "Network": "core.network",
+    "Batch": "core.interface",
+    "cross_entropy": "core.losses",
+    "risks": "core.losses",
 }
 _registered: dict[str, "type[Algorithm]"] = {}
 

@@ -7,8 +7,8 @@ alike. This is DomainBed's simplified version; the paper has a discriminator for
 import jax
 from jax import Array
 
+from dgjax.algorithms.core.interface import Task
 from dgjax.algorithms.dann import DANN
-from dgjax.algorithms.interface import Task
 from dgjax.model import Tree
 
 

@@ -16,18 +16,18 @@ from typing import Any, ClassVar
 import jax
 from jax import Array
 
-from dgjax.algorithms import optimizers
+from dgjax.algorithms.core import optimizers
+from dgjax.algorithms.core.gradient import Loss, StepContext
+from dgjax.algorithms.core.interface import Batch, Parents, Task, Weights
+from dgjax.algorithms.core.losses import cross_entropy, mean_over_pairs
+from dgjax.algorithms.core.network import Network
+from dgjax.algorithms.core.search import LogUniform
+from dgjax.algorithms.core.supervised import Supervised
 from dgjax.algorithms.domain_embedder import DomainEmbedder
-from dgjax.algorithms.gradient import Loss, Moment
-from dgjax.algorithms.interface import Batch, Parents, Task, Weights
-from dgjax.algorithms.losses import cross_entropy, mean_over_pairs
 from dgjax.algorithms.mmd import mmd
-from dgjax.algorithms.network import Network
-from dgjax.algorithms.search import LogUniform
-from dgjax.algorithms.supervised import Supervised
 from dgjax.model import Model, Spec, Tree
 from dgjax.nets import heads
-from dgjax.settings import Count, NonNegative, Positive
+from dgjax.runtime.settings import Count, NonNegative, Positive
 
 
 class DAERM(Supervised):
@@ -45,7 +45,7 @@ class DAERM(Supervised):
     schedule: optimizers.Schedule = "cosine"
     eval_every: Count = 100
 
-    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
+    def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         z, net = net.embed(batch)
         risk = cross_entropy(net.model.classify(z, batch.inputs), batch.labels)
         if not self.gamma:

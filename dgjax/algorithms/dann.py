@@ -9,22 +9,24 @@ This is DomainBed's alternating version with its later, working gradient penalty
 gradient-reversal layer. `lr` and `weight_decay` are the encoder's and head's.
 """
 
+import functools
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
-from dgjax.algorithms import optimizers
-from dgjax.algorithms.gradient import Loss, Moment
-from dgjax.algorithms.interface import Batch, Metrics, State, Task
-from dgjax.algorithms.losses import cross_entropy, example_losses
-from dgjax.algorithms.network import Network
-from dgjax.algorithms.search import LogUniform, OneOf
-from dgjax.algorithms.supervised import Supervised
+from dgjax.algorithms.core import optimizers
+from dgjax.algorithms.core.gradient import Loss, StepContext
+from dgjax.algorithms.core.interface import Batch, Metrics, State, Task
+from dgjax.algorithms.core.losses import cross_entropy, example_losses
+from dgjax.algorithms.core.network import Network
+from dgjax.algorithms.core.search import LogUniform, OneOf
+from dgjax.algorithms.core.supervised import Supervised
 from dgjax.model import Tree
 from dgjax.nets import heads
-from dgjax.settings import Count, Fraction, NonNegative, Positive
+from dgjax.runtime.settings import Count, Fraction, NonNegative, Positive
 
 
 class DANN(Supervised):
@@ -52,14 +54,14 @@ class DANN(Supervised):
     mlp_depth: Count = 3
     mlp_dropout: Fraction = 0.0
 
-    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
+    def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         z, net = net.embed(batch)
         risk = cross_entropy(net.classify(z), batch.labels)
-        j = self.confusion(net.params["adversary"], z, batch.labels, now.key)
+        j = self.confusion(net.params["adversary"], z, batch.labels, ctx.key)
         return Loss(risk - self.adversary_weight * j, net, {"risk": risk, "discriminator": j})
 
-    def discriminator_loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
-        loss = self.loss(net, batch, now)
+    def discriminator_loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
+        loss = self.loss(net, batch, ctx)
         assert loss.metrics is not None
         return loss._replace(value=loss.metrics["discriminator"])
 
@@ -78,24 +80,19 @@ class DANN(Supervised):
         """What the discriminator reads, and the weight of each example in its loss."""
         return z, jnp.full(labels.shape, 1 / labels.size)
 
-    def update(self, task: Task, state: State, batch: Batch, now: Moment, lr: Array) -> tuple[State, Metrics]:
-        def turn(side: str, objective: Any, lr: Array) -> tuple[State, Metrics]:
-            grads, loss = self.gradient(objective, task, state, batch, now)
-            params, moved = optimizers.descend(
-                self._sides()[side], state.optimizer[side], state.params, grads, lr
-            )
-            after = State(state.step, params, self.stats_after(loss, state), state.optimizer | {side: moved})
-            return after, {"loss": loss.value, **(loss.metrics or {})}
-
+    def update(
+        self, task: Task, state: State, batch: Batch, ctx: StepContext, lr: Array
+    ) -> tuple[State, Metrics]:
+        take_turn = functools.partial(self.descend, task, state, batch, ctx)
         # The idle optimiser must not run: even zero gradients would move its weights.
         return jax.lax.cond(
-            (now.step + 1) % (self.discriminator_steps + 1) == self.discriminator_steps,
-            lambda: turn("classifier", self.loss, lr),
-            lambda: turn("adversary", self.discriminator_loss, lr * self.discriminator_lr / self.lr),
+            (ctx.step + 1) % (self.discriminator_steps + 1) == self.discriminator_steps,
+            lambda: take_turn(lr, self.loss, "classifier"),
+            lambda: take_turn(lr * self.discriminator_lr / self.lr, self.discriminator_loss, "adversary"),
         )
 
-    def _sides(self) -> dict[str, Any]:
-        def side(decay: float, frozen: optimizers.Frozen) -> Any:
+    def players(self) -> dict[str, optax.GradientTransformation]:
+        def side(decay: float, frozen: optimizers.Frozen) -> optax.GradientTransformation:
             plain = optimizers.direction(self.optimizer, decay, self.beta1, 0.9)
             return optimizers.scale_each(optimizers.freeze(plain, frozen), self.rate)
 
@@ -103,9 +100,6 @@ class DANN(Supervised):
             "classifier": side(self.weight_decay, lambda path: path[0] == "adversary" or self.frozen(path)),
             "adversary": side(self.discriminator_weight_decay, lambda path: path[0] != "adversary"),
         }
-
-    def initial_optimizer(self, params: Tree) -> Any:
-        return {name: optimizer.init(params) for name, optimizer in self._sides().items()}
 
     def extra_params(self, key: Array, task: Task) -> Tree:
         widths = [self.spec(task).width, *[self.mlp_width] * (self.mlp_depth - 1), len(task.sources)]

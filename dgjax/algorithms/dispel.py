@@ -19,16 +19,23 @@ import jax
 import optax
 from jax import Array
 
-from dgjax.algorithms import optimizers
+from dgjax.algorithms.core import optimizers
+from dgjax.algorithms.core.gradient import (
+    Augmentation,
+    Gradient,
+    Loss,
+    StepContext,
+    initial_backbone,
+    pretrained,
+)
+from dgjax.algorithms.core.interface import Algorithm, Batch, Parents, Task, Weights, spec_of
+from dgjax.algorithms.core.network import Network, merge
+from dgjax.algorithms.core.search import LogUniform
 from dgjax.algorithms.erm import ERM
-from dgjax.algorithms.gradient import Augmentation, Gradient, Loss, Moment, initial_backbone, pretrained
-from dgjax.algorithms.interface import Algorithm, Batch, Parents, Task, Weights, spec_of
-from dgjax.algorithms.network import Network, merge
-from dgjax.algorithms.search import LogUniform
 from dgjax.model import Mask, Model, Spec, Tree
 from dgjax.nets import gumbel, heads
 from dgjax.nets.backbones import get_backbone
-from dgjax.settings import Count, NonNegative, Positive, WeightsSource
+from dgjax.runtime.settings import Count, NonNegative, Positive, WeightsSource
 
 
 class DISPEL(Gradient):
@@ -54,13 +61,13 @@ class DISPEL(Gradient):
     augmentation: Augmentation = "none"
     batch_norm: Literal["frozen", "train"] = "train"
 
-    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
-        base, inputs = now.parents["base"], merge(batch.inputs)
+    def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
+        base, inputs = ctx.parents["base"], merge(batch.inputs)
         outputs = base(inputs)
         generator, layer = _parts(net.model.spec)
-        style, net = net.embed(batch, generator)
-        a = heads.dense(net.params[layer], merge(style))
-        mask = gumbel.sample(now.key, a, self.tau)
+        features, net = net.embed(batch, generator)
+        a = heads.dense(net.params[layer], merge(features))
+        mask = gumbel.sample(ctx.key, a, self.tau)
         logits = base.classify(mask * outputs.features * outputs.mask, inputs)
 
         prediction = outputs.logits.argmax(-1)

@@ -15,15 +15,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dgjax.algorithms.gradient import Loss, Moment
-from dgjax.algorithms.interface import Batch, Learner, Metrics, Parents, Plan, State, Task, Weights
-from dgjax.algorithms.losses import cross_entropy, ring
+from dgjax.algorithms.core.gradient import Loss, StepContext
+from dgjax.algorithms.core.interface import Batch, Learner, Metrics, Parents, Plan, State, Task, Weights
+from dgjax.algorithms.core.losses import cross_entropy, ring
+from dgjax.algorithms.core.network import Network
+from dgjax.algorithms.core.supervised import Supervised
 from dgjax.algorithms.mixup import mix
-from dgjax.algorithms.network import Network
-from dgjax.algorithms.supervised import Supervised
 from dgjax.model import Model, Tree
 from dgjax.nets import heads
-from dgjax.settings import Count, NonNegative, Positive
+from dgjax.runtime.settings import Count, NonNegative, Positive
 
 
 class DomainEmbedder(Supervised):
@@ -38,8 +38,8 @@ class DomainEmbedder(Supervised):
     weight_decay: NonNegative = 1e-5
     replacement: bool = False
 
-    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
-        ring_key, share_key = jax.random.split(now.key)
+    def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
+        ring_key, share_key = jax.random.split(ctx.key)
         domains = batch.labels.shape[1]
         first, second = map(batch.domains, ring(ring_key, domains))
         blends = mix(
@@ -50,9 +50,11 @@ class DomainEmbedder(Supervised):
         phi = heads.project(net.params["head"], z)
         return Loss(prototypical_loss(phi), net, memory=phi[:, :domains].mean(0))
 
-    def update(self, task: Task, state: State, batch: Batch, now: Moment, lr: Array) -> tuple[State, Metrics]:
-        measuring = now.step >= self.steps
-        after, metrics = super().update(task, state, batch, now, jnp.where(measuring, 0, lr))
+    def update(
+        self, task: Task, state: State, batch: Batch, ctx: StepContext, lr: Array
+    ) -> tuple[State, Metrics]:
+        measuring = ctx.step >= self.steps
+        after, metrics = super().update(task, state, batch, ctx, jnp.where(measuring, 0, lr))
         return after._replace(memory=state.memory + measuring * after.memory / self.prototype_steps), metrics
 
     def extra_params(self, key: Array, task: Task) -> Tree:

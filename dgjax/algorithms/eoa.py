@@ -11,27 +11,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
-from dgjax.algorithms.interface import Learner, Parents, Plan, State, Task
+from dgjax.algorithms.core.interface import Combination, Parents, Task
 from dgjax.algorithms.sma import SMA
 from dgjax.model import Model, Spec
-from dgjax.settings import Count
+from dgjax.model.heads import LinearHead
+from dgjax.runtime.settings import Count
 
 
-class EoA(SMA):
+class EoA(Combination, SMA):
     name = "eoa"
 
     members: Count = 6
 
-    def learner(self, task: Task) -> Learner:
-        def init(key: Array, parents: Parents) -> State:
-            return State(jnp.zeros((), jnp.int32), {}, {}, None)
-
-        def readout(state: State, parents: Parents) -> Model:
-            return ensemble([parents[f"member {i}"] for i in range(self.members)])
-
-        return Learner(init, lambda key, state, parents, batch: (state, {}), readout)
+    def combine(self, parents: Parents) -> Model:
+        return ensemble([parents[f"member {i}"] for i in range(self.members)])
 
     def parents(self, task: Task) -> Mapping[str, Any]:
         replicas = (
@@ -42,17 +36,15 @@ class EoA(SMA):
     def spec(self, task: Task) -> Spec:
         return dataclasses.replace(self.base.spec(task), members=self.members)
 
-    def plan(self, task: Task) -> Plan:
-        """Its members have done all the training."""
-        return dataclasses.replace(self.base.plan(task), steps=0, validate_at=(0,), score=None, cached={})
-
     def tables(self, task: Task, parents: Mapping[str, Mapping[str, Any]]) -> dict[str, Sequence[Any]]:
         return {}
 
     def check(self, task: Task) -> None:
         spec = self.base.spec(task)
         self.require(self.members >= 2, "needs at least two members; one is sma")
-        self.require(not spec.masks and not spec.context, "joins only models with a linear head and no mask")
+        self.require(
+            not spec.masks and spec.head == LinearHead(), "joins only models with a linear head and no mask"
+        )
 
 
 def ensemble(members: Sequence[Model]) -> Model:

@@ -5,16 +5,16 @@
 The loss reads no domain labels, but each batch still takes equally many images from every source.
 """
 
-from dgjax.algorithms.gradient import Loss, Moment
-from dgjax.algorithms.interface import Batch
-from dgjax.algorithms.losses import cross_entropy
-from dgjax.algorithms.network import Network
-from dgjax.algorithms.supervised import Supervised
+from dgjax.algorithms.core.gradient import Loss, StepContext
+from dgjax.algorithms.core.interface import Batch
+from dgjax.algorithms.core.losses import cross_entropy
+from dgjax.algorithms.core.network import Network
+from dgjax.algorithms.core.supervised import Supervised
 
 
 class ERM(Supervised):
     name = "erm"
 
-    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
+    def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         logits, net = net.logits(batch)
         return Loss(cross_entropy(logits, batch.labels), net)

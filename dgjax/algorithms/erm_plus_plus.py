@@ -10,17 +10,17 @@ labels.
 from typing import Any, ClassVar, Literal
 
 import jax
+import optax
 from jax import Array
 
-from dgjax.algorithms import optimizers
+from dgjax.algorithms.core import optimizers
+from dgjax.algorithms.core.gradient import StepContext
+from dgjax.algorithms.core.interface import Batch, Learner, Metrics, State, Task
+from dgjax.algorithms.core.search import LogUniform
+from dgjax.algorithms.core.supervised import Supervised
 from dgjax.algorithms.erm import ERM
-from dgjax.algorithms.gradient import Moment
-from dgjax.algorithms.interface import Batch, Learner, Metrics, State, Task
-from dgjax.algorithms.search import LogUniform
 from dgjax.algorithms.sma import averaged
-from dgjax.algorithms.supervised import Supervised
-from dgjax.model import Tree
-from dgjax.settings import Count, Positive, Whole
+from dgjax.runtime.settings import Count, Positive, Whole
 
 
 class ERMPlusPlus(ERM):
@@ -33,25 +33,18 @@ class ERMPlusPlus(ERM):
     average_from: Count = 600
     batch_norm: Literal["frozen", "train"] = "train"
 
-    def update(self, task: Task, state: State, batch: Batch, now: Moment, lr: Array) -> tuple[State, Metrics]:
-        def phase(name: str, lr: Array | float) -> tuple[State, Metrics]:
-            grads, loss = self.gradient(self.loss, task, state, batch, now)
-            params, moved = optimizers.descend(
-                self._phases()[name], state.optimizer[name], state.params, grads, lr
-            )
-            after = State(state.step, params, self.stats_after(loss, state), state.optimizer | {name: moved})
-            return after, {"loss": loss.value}
-
+    def update(
+        self, task: Task, state: State, batch: Batch, ctx: StepContext, lr: Array
+    ) -> tuple[State, Metrics]:
         return jax.lax.cond(
-            now.step < self.head_steps, lambda: phase("head", self.head_lr), lambda: phase("all", lr)
+            ctx.step < self.head_steps,
+            lambda: self.descend(task, state, batch, ctx, self.head_lr, player="head"),
+            lambda: self.descend(task, state, batch, ctx, lr, player="all"),
         )
 
-    def _phases(self) -> dict[str, Any]:
+    def players(self) -> dict[str, optax.GradientTransformation]:
         plain = optimizers.direction(self.optimizer, self.weight_decay)
         return {"head": optimizers.freeze(plain, lambda path: path[0] != "head"), "all": self.direction()}
-
-    def initial_optimizer(self, params: Tree) -> Any:
-        return {name: optimizer.init(params) for name, optimizer in self._phases().items()}
 
     def learner(self, task: Task) -> Learner:
         return averaged(super().learner(task), self.average_from)

@@ -12,13 +12,13 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from dgjax.algorithms.gradient import Loss, Moment
-from dgjax.algorithms.interface import Batch, Task, Weights
-from dgjax.algorithms.losses import cross_entropy, logit_gradients
-from dgjax.algorithms.network import Network
-from dgjax.algorithms.search import LogUniform, Uniform
-from dgjax.algorithms.supervised import Annealed, Supervised
-from dgjax.settings import Fraction, NonNegative, Whole
+from dgjax.algorithms.core.gradient import Loss, StepContext
+from dgjax.algorithms.core.interface import Batch, Task, Weights
+from dgjax.algorithms.core.losses import cross_entropy, logit_gradients
+from dgjax.algorithms.core.network import Network
+from dgjax.algorithms.core.search import LogUniform, Uniform
+from dgjax.algorithms.core.supervised import Annealed, Supervised
+from dgjax.runtime.settings import Fraction, NonNegative, Whole
 
 
 class Fishr(Annealed):
@@ -34,16 +34,16 @@ class Fishr(Annealed):
     anneal_steps: Whole = 1500
     ema: Fraction = 0.95
 
-    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
+    def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         z, net = net.embed(batch)
         logits = net.classify(z)
         if self.head_bias:
             z = jnp.concatenate([z, jnp.ones_like(z[..., :1])], -1)  # the bias is a weight on a constant
         variances = gradient_variances(logit_gradients(logits, batch.labels), z)
-        average = self.ema * now.memory + (1 - self.ema) * variances
+        average = self.ema * ctx.memory + (1 - self.ema) * variances
         penalty = (average / (1 - self.ema)).var(0).mean()
         risk = cross_entropy(logits, batch.labels)
-        return Loss(risk + self.weight(now) * penalty, net, {"risk": risk, "penalty": penalty}, average)
+        return Loss(risk + self.weight(ctx) * penalty, net, {"risk": risk, "penalty": penalty}, average)
 
     def initial_memory(self, task: Task, start: Weights) -> Array:
         return jnp.zeros((len(task.sources), self.spec(task).width + self.head_bias, len(task.classes)))

@@ -12,13 +12,23 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from dgjax.algorithms.core.interface import (
+    Algorithm,
+    Batch,
+    Learner,
+    Metrics,
+    Parents,
+    Plan,
+    State,
+    Task,
+    spec_of,
+)
+from dgjax.algorithms.core.losses import cross_entropy
+from dgjax.algorithms.core.network import merge
 from dgjax.algorithms.erm import ERM
-from dgjax.algorithms.interface import Algorithm, Batch, Learner, Metrics, Parents, Plan, State, Task, spec_of
-from dgjax.algorithms.losses import cross_entropy
-from dgjax.algorithms.network import merge
-from dgjax.importance import keep_important, permutation_importance
 from dgjax.model import Mask, Model, Spec
-from dgjax.settings import Count, Fraction
+from dgjax.model.importance import keep_important, permutation_importance
+from dgjax.runtime.settings import Count, Fraction
 
 
 class GlobalMask(Algorithm):

@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dgjax.algorithms.gradient import Loss, Moment
-from dgjax.algorithms.interface import Batch, Task, Weights
-from dgjax.algorithms.losses import risks
-from dgjax.algorithms.network import Network
-from dgjax.algorithms.search import LogUniform
-from dgjax.algorithms.supervised import Supervised
-from dgjax.settings import NonNegative
+from dgjax.algorithms.core.gradient import Loss, StepContext
+from dgjax.algorithms.core.interface import Batch, Task, Weights
+from dgjax.algorithms.core.losses import risks
+from dgjax.algorithms.core.network import Network
+from dgjax.algorithms.core.search import LogUniform
+from dgjax.algorithms.core.supervised import Supervised
+from dgjax.runtime.settings import NonNegative
 
 
 class GroupDRO(Supervised):
@@ -27,10 +27,10 @@ class GroupDRO(Supervised):
 
     eta: NonNegative = 0.01
 
-    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
+    def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         z, net = net.embed_each(batch)
         r = risks(net.classify(z), batch.labels)
-        log_q = jax.nn.log_softmax(now.memory + self.eta * jax.lax.stop_gradient(r))
+        log_q = jax.nn.log_softmax(ctx.memory + self.eta * jax.lax.stop_gradient(r))
         return Loss((jnp.exp(log_q) * r).sum(), net, {"largest_weight": jnp.exp(log_q.max())}, log_q)
 
     def initial_memory(self, task: Task, start: Weights) -> Array:

@@ -12,14 +12,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dgjax.algorithms import optimizers
-from dgjax.algorithms.gradient import Loss, Moment
-from dgjax.algorithms.interface import Batch, Parents, Plan, Task, Weights
-from dgjax.algorithms.network import Network
-from dgjax.algorithms.supervised import Supervised
+from dgjax.algorithms.core import optimizers
+from dgjax.algorithms.core.gradient import Loss, StepContext
+from dgjax.algorithms.core.interface import Batch, Parents, Plan, Task, Weights
+from dgjax.algorithms.core.network import Network
+from dgjax.algorithms.core.supervised import Supervised
 from dgjax.model import Spec, normalise
 from dgjax.nets.unet import UNet
-from dgjax.settings import Count, Positive, WeightsSource
+from dgjax.runtime.settings import Count, Positive, WeightsSource
 
 
 class IdentityFit(Supervised):
@@ -32,7 +32,7 @@ class IdentityFit(Supervised):
     lr: Positive = 2e-2
     schedule: optimizers.Schedule = "cosine"
 
-    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
+    def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         x = normalise(self.backbone, batch.images)
         mapped, net = net.map(x)
         return Loss(jnp.mean((mapped.astype(jnp.float32) - x) ** 2), net)

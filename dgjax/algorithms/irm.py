@@ -8,13 +8,13 @@ negative. λ is 1 until `anneal_steps`.
 
 from typing import Any, ClassVar
 
-from dgjax.algorithms.gradient import Loss, Moment
-from dgjax.algorithms.interface import Batch, Task
-from dgjax.algorithms.losses import cross_entropy, logit_gradients
-from dgjax.algorithms.network import Network
-from dgjax.algorithms.search import LogUniform
-from dgjax.algorithms.supervised import Annealed, Supervised
-from dgjax.settings import NonNegative
+from dgjax.algorithms.core.gradient import Loss, StepContext
+from dgjax.algorithms.core.interface import Batch, Task
+from dgjax.algorithms.core.losses import cross_entropy, logit_gradients
+from dgjax.algorithms.core.network import Network
+from dgjax.algorithms.core.search import LogUniform
+from dgjax.algorithms.core.supervised import Annealed, Supervised
+from dgjax.runtime.settings import NonNegative
 
 
 class IRM(Annealed):
@@ -26,12 +26,12 @@ class IRM(Annealed):
 
     penalty_weight: NonNegative = 100.0
 
-    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
+    def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         logits, net = net.logits(batch)
         slopes = (logit_gradients(logits, batch.labels) * logits).sum(-1)
         penalty = (slopes[::2].mean(0) * slopes[1::2].mean(0)).mean()
         risk = cross_entropy(logits, batch.labels)
-        return Loss(risk + self.weight(now) * penalty, net, {"risk": risk, "penalty": penalty})
+        return Loss(risk + self.weight(ctx) * penalty, net, {"risk": risk, "penalty": penalty})
 
     def check(self, task: Task) -> None:
         super().check(task)

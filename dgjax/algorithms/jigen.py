@@ -16,15 +16,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dgjax.algorithms.gradient import Loss, Moment
-from dgjax.algorithms.interface import Batch, Task
-from dgjax.algorithms.losses import cross_entropy, example_losses
-from dgjax.algorithms.network import Network
-from dgjax.algorithms.search import Uniform
-from dgjax.algorithms.supervised import Supervised
+from dgjax.algorithms.core.gradient import Loss, StepContext
+from dgjax.algorithms.core.interface import Batch, Task
+from dgjax.algorithms.core.losses import cross_entropy, example_losses
+from dgjax.algorithms.core.network import Network
+from dgjax.algorithms.core.search import Uniform
+from dgjax.algorithms.core.supervised import Supervised
 from dgjax.model import Tree
 from dgjax.nets import heads
-from dgjax.settings import Count, NonNegative, Probability
+from dgjax.runtime.settings import Count, NonNegative, Probability
 
 TILES = 9
 
@@ -43,8 +43,8 @@ class JiGen(Supervised):
     grey_tiles: Probability = 0.1
     ordered_only: bool = False
 
-    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
-        keep_key, puzzle_key, grey_key = jax.random.split(now.key, 3)
+    def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
+        keep_key, puzzle_key, grey_key = jax.random.split(ctx.key, 3)
         shape = batch.labels.shape
         drawn = jax.random.randint(puzzle_key, shape, 0, self.puzzles + 1)
         puzzle = jnp.where(jax.random.bernoulli(keep_key, self.beta, shape), 0, drawn)

@@ -19,18 +19,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dgjax.algorithms import optimizers
-from dgjax.algorithms.gradient import Augmentation, Loss, Moment
+from dgjax.algorithms.core import optimizers
+from dgjax.algorithms.core.gradient import Augmentation, Loss, StepContext
+from dgjax.algorithms.core.interface import Batch, Parents, Plan, Task, Validation, Weights, spec_of
+from dgjax.algorithms.core.losses import cross_entropy, least_likely, negative_entropy, risks
+from dgjax.algorithms.core.network import Network, merge
+from dgjax.algorithms.core.search import LogUniform
+from dgjax.algorithms.core.supervised import Supervised
 from dgjax.algorithms.identity_fit import IdentityFit
-from dgjax.algorithms.interface import Batch, Parents, Plan, Task, Validation, Weights, spec_of
-from dgjax.algorithms.losses import cross_entropy, least_likely, negative_entropy, risks
-from dgjax.algorithms.network import Network, merge
-from dgjax.algorithms.search import LogUniform
-from dgjax.algorithms.supervised import Supervised
 from dgjax.model import Model, Spec, normalise
 from dgjax.nets.backbones import get_backbone
 from dgjax.nets.unet import UNet
-from dgjax.settings import Count, NonNegative, Positive, Whole
+from dgjax.runtime.settings import Count, NonNegative, Positive, Whole
 
 Uncertainty = Literal["entropy", "least_likely"]
 UNCERTAINTIES = {"entropy": negative_entropy, "least_likely": least_likely}
@@ -81,7 +81,7 @@ class DomainSpecific(LRDGStage):
     epochs: Count = 1000
     batch_size: Count = 200  # from its own source, and as many from the others
 
-    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
+    def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         z, net = net.embed_each(batch)
         logits = net.classify(z)
         terms = stage_1_terms(logits[:, 0], batch.labels[:, 0], logits[:, 1], self.uncertainty)
@@ -132,13 +132,13 @@ class LRDG(LRDGStage):
     identity_steps: Whole = 0  # M first learns to copy its input, in a stage of its own
     mapper_rate: Positive = 1.0  # M's learning rate, as a multiple of lr
 
-    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
+    def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         x = normalise(self.backbone, batch.images)
         mapped, net = net.map(x)
         z, net = net.apart(_embed, batch.with_images(mapped))
-        classifiers = [now.parents[_role(source)] for source in net.model.spec.sources]
+        classifiers = [ctx.parents[_role(source)] for source in net.model.spec.sources]
         specific = jnp.stack([self._frozen_logits(f, mapped[:, i]) for i, f in enumerate(classifiers)], 1)
-        errors = self._errors(merge(mapped), merge(x), now.parents)
+        errors = self._errors(merge(mapped), merge(x), ctx.parents)
         terms = stage_2_terms(net.classify(z), batch.labels, specific, errors, self.uncertainty)
         penalties = self.lambda2 * terms["uncertainty"] + self.lambda3 * terms["reconstruction"]
         return Loss(terms["classification"] + penalties, net, terms)

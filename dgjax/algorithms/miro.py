@@ -16,15 +16,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dgjax.algorithms.gradient import Loss, Moment
-from dgjax.algorithms.interface import Batch, Parents, Task, Weights
-from dgjax.algorithms.losses import cross_entropy
-from dgjax.algorithms.network import Network, merge
-from dgjax.algorithms.search import OneOf
-from dgjax.algorithms.supervised import Supervised
+from dgjax.algorithms.core.gradient import Loss, StepContext
+from dgjax.algorithms.core.interface import Batch, Parents, Task, Weights
+from dgjax.algorithms.core.losses import cross_entropy
+from dgjax.algorithms.core.network import Network, merge
+from dgjax.algorithms.core.search import OneOf
+from dgjax.algorithms.core.supervised import Supervised
 from dgjax.model import normalise
 from dgjax.nets.backbones import get_backbone
-from dgjax.settings import Count, NonNegative, Positive
+from dgjax.runtime.settings import Count, NonNegative, Positive
 
 FLOOR, START = 1e-5, 0.1
 
@@ -38,8 +38,8 @@ class MIRO(Supervised):
     lr: Positive = 3e-5
     eval_every: Count = 200
 
-    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
-        backbone, (params, stats) = get_backbone(self.backbone), now.parents.get("weights") or now.memory
+    def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
+        backbone, (params, stats) = get_backbone(self.backbone), ctx.parents.get("weights") or ctx.memory
         f = f0 = normalise(self.backbone, merge(batch.images))
         penalty = jnp.zeros(())
         for level, block in enumerate(backbone.blocks[:-1]):
@@ -50,7 +50,7 @@ class MIRO(Supervised):
         z, net = net.blocks(f, len(backbone.blocks) - 1)
         z, net = net.drop(z)
         risk = cross_entropy(net.classify(z), merge(batch.labels))
-        return Loss(risk + self.penalty_weight * penalty, net, {"risk": risk, "penalty": penalty}, now.memory)
+        return Loss(risk + self.penalty_weight * penalty, net, {"risk": risk, "penalty": penalty}, ctx.memory)
 
     def initial(self, key: Array, task: Task, parents: Parents) -> Weights:
         params, stats = super().initial(key, task, parents)

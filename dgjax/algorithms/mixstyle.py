@@ -15,15 +15,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dgjax.algorithms.gradient import Loss, Moment
-from dgjax.algorithms.interface import Batch, Task
-from dgjax.algorithms.losses import cross_entropy
-from dgjax.algorithms.network import Network, merge
-from dgjax.algorithms.search import OneOf
-from dgjax.algorithms.supervised import Supervised
+from dgjax.algorithms.core.gradient import Loss, StepContext
+from dgjax.algorithms.core.interface import Batch, Task
+from dgjax.algorithms.core.losses import cross_entropy
+from dgjax.algorithms.core.network import Network, merge
+from dgjax.algorithms.core.search import OneOf
+from dgjax.algorithms.core.supervised import Supervised
 from dgjax.model import normalise
 from dgjax.nets.backbones import get_backbone
-from dgjax.settings import Count, Positive, Probability
+from dgjax.runtime.settings import Count, Positive, Probability
 
 
 class MixStyle(Supervised):
@@ -36,12 +36,12 @@ class MixStyle(Supervised):
     stages: Count = 2  # mix after each of this many stages that follow the stem
     cross_domain: bool = False
 
-    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
+    def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         x, net = net.blocks(normalise(self.backbone, merge(batch.images)), 0, 1)
         for stage in range(1, self.stages + 1):
             x, net = net.blocks(x, stage, stage + 1)
             self.require(x.shape[1] * x.shape[2] > 1, "needs larger images: a 1x1 map has no variance")
-            on_key, share_key, partner_key = jax.random.split(jax.random.fold_in(now.key, stage), 3)
+            on_key, share_key, partner_key = jax.random.split(jax.random.fold_in(ctx.key, stage), 3)
             share = jax.random.beta(share_key, self.alpha, self.alpha, (len(x), 1, 1, 1))
             mixed = mix_styles(x, self.partners(partner_key, *batch.labels.shape), share)
             x = jnp.where(jax.random.bernoulli(on_key, self.probability), mixed, x)

@@ -10,13 +10,13 @@ from typing import Any, ClassVar
 import jax
 from jax import Array
 
-from dgjax.algorithms.gradient import Loss, Moment
-from dgjax.algorithms.interface import Batch
-from dgjax.algorithms.losses import ring, risks
-from dgjax.algorithms.network import Network
-from dgjax.algorithms.search import LogUniform
-from dgjax.algorithms.supervised import Supervised
-from dgjax.settings import Positive
+from dgjax.algorithms.core.gradient import Loss, StepContext
+from dgjax.algorithms.core.interface import Batch
+from dgjax.algorithms.core.losses import ring, risks
+from dgjax.algorithms.core.network import Network
+from dgjax.algorithms.core.search import LogUniform
+from dgjax.algorithms.core.supervised import Supervised
+from dgjax.runtime.settings import Positive
 
 
 class Mixup(Supervised):
@@ -27,8 +27,8 @@ class Mixup(Supervised):
 
     alpha: Positive = 0.2
 
-    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
-        ring_key, share_key = jax.random.split(now.key)
+    def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
+        ring_key, share_key = jax.random.split(ctx.key)
         domains = batch.labels.shape[1]
         first, second = map(batch.domains, ring(ring_key, domains))
         return mixed_loss(net, first, second, jax.random.beta(share_key, self.alpha, self.alpha, (domains,)))

@@ -13,15 +13,14 @@ import jax
 import optax
 from jax import Array
 
-from dgjax.algorithms import optimizers
+from dgjax.algorithms.core.gradient import Loss, StepContext
+from dgjax.algorithms.core.interface import Batch, Metrics, State, Task
+from dgjax.algorithms.core.losses import ring
+from dgjax.algorithms.core.search import LogUniform
+from dgjax.algorithms.core.supervised import Supervised
 from dgjax.algorithms.erm import ERM
-from dgjax.algorithms.gradient import Loss, Moment
-from dgjax.algorithms.interface import Batch, Metrics, State, Task
-from dgjax.algorithms.losses import ring
-from dgjax.algorithms.search import LogUniform
-from dgjax.algorithms.supervised import Supervised
 from dgjax.model import Tree
-from dgjax.settings import NonNegative
+from dgjax.runtime.settings import NonNegative
 
 
 class MLDG(ERM):
@@ -31,24 +30,24 @@ class MLDG(ERM):
 
     beta: NonNegative = 1.0
 
-    def update(self, task: Task, state: State, batch: Batch, now: Moment, lr: Array) -> tuple[State, Metrics]:
+    def update(
+        self, task: Task, state: State, batch: Batch, ctx: StepContext, lr: Array
+    ) -> tuple[State, Metrics]:
         def risk(at: State, domain: Array, key: Array) -> tuple[Tree, Loss]:
-            return self.gradient(self.loss, task, at, batch.domains(domain[None]), now._replace(key=key))
+            return self.gradient(self.loss, task, at, batch.domains(domain[None]), ctx._replace(key=key))
 
         def add_pair(sums: tuple[Tree, Tree], pair: tuple[Array, Array, Array]) -> tuple[Any, Array]:
             (total, stats), (i, j, keys) = sums, pair
             here = state._replace(stats=stats)
             g_i, train = risk(here, i, keys[0])
-            fresh = self.initial_optimizer(state.params)
-            ahead, _ = optimizers.descend(self.direction(), fresh, state.params, g_i, lr)
-            g_j, test = risk(here._replace(params=ahead), j, keys[1])
+            ahead = self.apply(here._replace(optimizer=self.initial_optimizer(state.params)), g_i, lr)
+            g_j, test = risk(ahead, j, keys[1])
             total = jax.tree.map(lambda t, a, b: t + (a + self.beta * b) / domains, total, g_i, g_j)
             return (total, self.stats_after(train, state)), train.value + self.beta * test.value
 
-        domains, (ring_key, pass_key) = len(task.sources), jax.random.split(now.key)
+        domains, (ring_key, pass_key) = len(task.sources), jax.random.split(ctx.key)
         pairs = (*ring(ring_key, domains), jax.random.split(pass_key, (domains, 2)))
         (grads, stats), losses = jax.lax.scan(
             add_pair, (optax.tree.zeros_like(state.params), state.stats), pairs
         )
-        params, optimizer = optimizers.descend(self.direction(), state.optimizer, state.params, grads, lr)
-        return State(state.step, params, stats, optimizer), {"loss": losses.mean()}
+        return self.apply(state._replace(stats=stats), grads, lr), {"loss": losses.mean()}

@@ -11,13 +11,13 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from dgjax.algorithms.gradient import Loss, Moment
-from dgjax.algorithms.interface import Batch
-from dgjax.algorithms.losses import cross_entropy, mean_over_pairs
-from dgjax.algorithms.network import Network
-from dgjax.algorithms.search import LogUniform
-from dgjax.algorithms.supervised import Supervised
-from dgjax.settings import NonNegative
+from dgjax.algorithms.core.gradient import Loss, StepContext
+from dgjax.algorithms.core.interface import Batch
+from dgjax.algorithms.core.losses import cross_entropy, mean_over_pairs
+from dgjax.algorithms.core.network import Network
+from dgjax.algorithms.core.search import LogUniform
+from dgjax.algorithms.core.supervised import Supervised
+from dgjax.runtime.settings import NonNegative
 
 BANDWIDTHS = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0, 1000.0)
 
@@ -29,7 +29,7 @@ class MMD(Supervised):
 
     gamma: NonNegative = 1.0
 
-    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
+    def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         z, net = net.embed_each(batch)
         risk, penalty = cross_entropy(net.classify(z), batch.labels), mean_over_pairs(mmd, z)
         return Loss(risk + self.gamma * penalty, net, {"risk": risk, "penalty": penalty})

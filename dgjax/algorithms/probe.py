@@ -14,14 +14,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dgjax.algorithms import optimizers
-from dgjax.algorithms.gradient import Augmentation, Gradient, Loss, Moment, initial_backbone, pretrained
-from dgjax.algorithms.interface import Batch, Metrics, Parents, State, Task, Weights
-from dgjax.algorithms.losses import example_losses
-from dgjax.algorithms.network import Network, merge
-from dgjax.algorithms.search import LogUniform
+from dgjax.algorithms.core import optimizers
+from dgjax.algorithms.core.gradient import (
+    Augmentation,
+    Gradient,
+    Loss,
+    StepContext,
+    initial_backbone,
+    pretrained,
+)
+from dgjax.algorithms.core.interface import Batch, Metrics, Parents, State, Task, Weights
+from dgjax.algorithms.core.losses import example_losses
+from dgjax.algorithms.core.network import Network, merge
+from dgjax.algorithms.core.search import LogUniform
 from dgjax.model import Model, Spec, Tree
-from dgjax.settings import Count, NonNegative, Positive, WeightsSource
+from dgjax.runtime.settings import Count, NonNegative, Positive, WeightsSource
 
 
 class Probe(Gradient):
@@ -40,20 +47,22 @@ class Probe(Gradient):
     augmentation: Augmentation = "none"
     eval_every: Count = 100
 
-    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
+    def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         inputs, labels = merge(batch)
         logits = net.model(inputs).logits
         peers = jnp.bincount(labels, length=logits.shape[-1])[labels]
         return Loss(jnp.average(example_losses(logits, labels), weights=1 / peers**self.balance), net)
 
-    def update(self, task: Task, state: State, batch: Batch, now: Moment, lr: Array) -> tuple[State, Metrics]:
+    def update(
+        self, task: Task, state: State, batch: Batch, ctx: StepContext, lr: Array
+    ) -> tuple[State, Metrics]:
         """The mean and the variance are those of all the batches so far."""
-        z = self.model(task, state.params, state.stats, now.parents).tower("encoder", merge(batch.inputs))
-        old, share = state.params["moments"], 1 / (now.step + 1)
+        z = self.model(task, state.params, state.stats, ctx.parents).tower("encoder", merge(batch.inputs))
+        old, share = state.params["moments"], 1 / (ctx.step + 1)
         mean = old["mean"] + share * (z.mean(0) - old["mean"])
         variance = old["variance"] + share * (jnp.mean((z - mean) * (z - old["mean"])) - old["variance"])
         params = state.params | {"moments": {"mean": mean, "variance": variance}}
-        return super().update(task, state._replace(params=params), batch, now, lr)
+        return super().update(task, state._replace(params=params), batch, ctx, lr)
 
     def model(self, task: Task, params: Tree, stats: Tree, parents: Parents) -> Model:
         encoder = parents.get("weights") or Weights(params["encoder"], stats["encoder"])

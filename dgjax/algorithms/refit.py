@@ -12,14 +12,14 @@ from typing import Any, ClassVar
 
 from jax import Array
 
+from dgjax.algorithms.core.gradient import Augmentation, Gradient, Loss, StepContext
+from dgjax.algorithms.core.interface import Algorithm, Batch, Parents, Task, Weights, spec_of
+from dgjax.algorithms.core.losses import cross_entropy
+from dgjax.algorithms.core.network import Network, merge
+from dgjax.algorithms.core.search import LogUniform
 from dgjax.algorithms.erm import ERM
-from dgjax.algorithms.gradient import Augmentation, Gradient, Loss, Moment
-from dgjax.algorithms.interface import Algorithm, Batch, Parents, Task, Weights, spec_of
-from dgjax.algorithms.losses import cross_entropy
-from dgjax.algorithms.network import Network, merge
-from dgjax.algorithms.search import LogUniform
 from dgjax.model import Model, Spec, Tree
-from dgjax.settings import Count, Positive
+from dgjax.runtime.settings import Count, Positive
 
 
 class Refit(Gradient):
@@ -33,7 +33,7 @@ class Refit(Gradient):
     augmentation: Augmentation = "none"
     eval_every: Count = 100
 
-    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
+    def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         inputs, labels = merge(batch)
         return Loss(cross_entropy(net.model(inputs).logits, labels), net)
 

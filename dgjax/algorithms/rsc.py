@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dgjax.algorithms.gradient import Loss, Moment
-from dgjax.algorithms.interface import Batch
-from dgjax.algorithms.losses import cross_entropy, example_losses
-from dgjax.algorithms.network import Network
-from dgjax.algorithms.search import Uniform
-from dgjax.algorithms.supervised import Supervised
-from dgjax.settings import Fraction
+from dgjax.algorithms.core.gradient import Loss, StepContext
+from dgjax.algorithms.core.interface import Batch
+from dgjax.algorithms.core.losses import cross_entropy, example_losses
+from dgjax.algorithms.core.network import Network
+from dgjax.algorithms.core.search import Uniform
+from dgjax.algorithms.core.supervised import Supervised
+from dgjax.runtime.settings import Fraction
 
 
 class RSC(Supervised):
@@ -32,7 +32,7 @@ class RSC(Supervised):
     feature_drop: Fraction = 1 / 3
     batch_drop: Fraction = 1 / 3
 
-    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
+    def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         z, net = net.embed(batch)
 
         def confidence(features: Array) -> Array:

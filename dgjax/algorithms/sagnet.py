@@ -15,18 +15,19 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
-from dgjax.algorithms import optimizers
-from dgjax.algorithms.gradient import Loss, Moment
-from dgjax.algorithms.interface import Batch, Metrics, State, Task
-from dgjax.algorithms.losses import cross_entropy
-from dgjax.algorithms.network import Network, merge
-from dgjax.algorithms.search import LogUniform
-from dgjax.algorithms.supervised import Supervised
+from dgjax.algorithms.core import optimizers
+from dgjax.algorithms.core.gradient import Loss, StepContext
+from dgjax.algorithms.core.interface import Batch, Metrics, State, Task
+from dgjax.algorithms.core.losses import cross_entropy
+from dgjax.algorithms.core.network import Network, merge
+from dgjax.algorithms.core.search import LogUniform
+from dgjax.algorithms.core.supervised import Supervised
 from dgjax.model import Tree
 from dgjax.nets import heads
-from dgjax.settings import NonNegative
+from dgjax.runtime.settings import NonNegative
 
 EPSILON = 1e-5
 
@@ -37,44 +38,39 @@ class SagNet(Supervised):
 
     adversary_weight: NonNegative = 0.1
 
-    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
+    def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         z, net = net.embed(batch)
-        partner_key, share_key = jax.random.split(now.key)
+        partner_key, share_key = jax.random.split(ctx.key)
         partners = jax.random.permutation(partner_key, batch.labels.size)
         restyled = mix_style(merge(z), partners, jax.random.uniform(share_key, (batch.labels.size, 1)))
         return Loss(cross_entropy(net.classify(restyled), merge(batch.labels)), net)
 
-    def style_loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
-        logits, net = _style_logits(net, batch, now.key)
+    def style_loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
+        logits, net = _style_logits(net, batch, ctx.key)
         return Loss(cross_entropy(logits, merge(batch.labels)), net)
 
-    def adversary_loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
-        logits, net = _style_logits(net, batch, now.key)
+    def adversary_loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
+        logits, net = _style_logits(net, batch, ctx.key)
         return Loss(-self.adversary_weight * jax.nn.log_softmax(logits).mean(), net)
 
-    def update(self, task: Task, state: State, batch: Batch, now: Moment, lr: Array) -> tuple[State, Metrics]:
+    def update(
+        self, task: Task, state: State, batch: Batch, ctx: StepContext, lr: Array
+    ) -> tuple[State, Metrics]:
         turns = {
             "loss": (self.loss, ("encoder", "head")),
             "style": (self.style_loss, ("style_head",)),
             "adversary": (self.adversary_loss, ("encoder",)),
         }
         metrics = {}
-        for (name, (objective, parts)), key in zip(turns.items(), jax.random.split(now.key, 3), strict=True):
-            grads, loss = self.gradient(objective, task, state, batch, now._replace(key=key))
-            params, optimizer = dict(state.params), dict(state.optimizer)
+        for (name, (objective, parts)), key in zip(turns.items(), jax.random.split(ctx.key, 3), strict=True):
+            grads, loss = self.gradient(objective, task, state, batch, ctx._replace(key=key))
+            state, metrics[name] = state._replace(stats=self.stats_after(loss, state)), loss.value
             for part in parts:
-                moved, optimizer[part] = optimizers.descend(
-                    self.direction(), optimizer[part], {part: params[part]}, {part: grads[part]}, lr
-                )
-                params |= moved
-            state, metrics[name] = (
-                State(state.step, params, self.stats_after(loss, state), optimizer),
-                loss.value,
-            )
+                state = self.apply(state, grads, lr, part)
         return state, metrics
 
-    def initial_optimizer(self, params: Tree) -> Any:
-        return {part: self.direction().init({part: weights}) for part, weights in params.items()}
+    def players(self) -> dict[str, optax.GradientTransformation]:
+        return {part: optimizers.only(part, self.direction()) for part in ("encoder", "head", "style_head")}
 
     def extra_params(self, key: Array, task: Task) -> Tree:
         return {"style_head": heads.init_dense(key, self.spec(task).width, len(task.classes))}

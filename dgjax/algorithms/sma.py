@@ -6,11 +6,10 @@ start − 1, …, t. Validation and selection see that average. It never feeds b
 
 from jax import Array
 
-from dgjax.algorithms.interface import Batch, Learner, Metrics, Parents, State, Task, Weights
-from dgjax.algorithms.wrapper import Wrapper, running_mean, unwrapped
-from dgjax.console import log
+from dgjax.algorithms.core.interface import Batch, Learner, Metrics, Parents, State, Task, Weights
+from dgjax.algorithms.core.wrapper import Wrapper, running_mean, unwrapped
 from dgjax.model import Model
-from dgjax.settings import Count
+from dgjax.runtime.settings import Count
 
 
 class SMA(Wrapper):
@@ -20,11 +19,6 @@ class SMA(Wrapper):
 
     def learner(self, task: Task) -> Learner:
         return averaged(self.base.learner(task), self.start)
-
-    def check(self, task: Task) -> None:
-        super().check(task)
-        if self.start > self.base.length(task):
-            log.warning("sma will average nothing: its start, %d, is past the last step.", self.start)
 
 
 def averaged(inner: Learner, start: int) -> Learner:

@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dgjax.algorithms.interface import Batch, Learner, Metrics, Parents, Plan, State, Task, Validation
-from dgjax.algorithms.search import OneOf
-from dgjax.algorithms.wrapper import Wrapper, running_mean, unwrapped
+from dgjax.algorithms.core.interface import Batch, Learner, Metrics, Parents, Plan, State, Task, Validation
+from dgjax.algorithms.core.search import OneOf
+from dgjax.algorithms.core.wrapper import Wrapper, running_mean, unwrapped
 from dgjax.model import Model, Tree
-from dgjax.settings import Count, NonNegative, Whole
+from dgjax.runtime.settings import Count, NonNegative, Whole
 
 
 class Segments(NamedTuple):

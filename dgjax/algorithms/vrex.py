@@ -7,13 +7,13 @@ The variance divides by the number of domains. λ is 1 until `anneal_steps`.
 
 from typing import Any, ClassVar
 
-from dgjax.algorithms.gradient import Loss, Moment
-from dgjax.algorithms.interface import Batch
-from dgjax.algorithms.losses import risks
-from dgjax.algorithms.network import Network
-from dgjax.algorithms.search import LogUniform
-from dgjax.algorithms.supervised import Annealed, Supervised
-from dgjax.settings import NonNegative
+from dgjax.algorithms.core.gradient import Loss, StepContext
+from dgjax.algorithms.core.interface import Batch
+from dgjax.algorithms.core.losses import risks
+from dgjax.algorithms.core.network import Network
+from dgjax.algorithms.core.search import LogUniform
+from dgjax.algorithms.core.supervised import Annealed, Supervised
+from dgjax.runtime.settings import NonNegative
 
 
 class VREx(Annealed):
@@ -25,7 +25,7 @@ class VREx(Annealed):
 
     penalty_weight: NonNegative = 10.0
 
-    def loss(self, net: Network, batch: Batch, now: Moment) -> Loss:
+    def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         logits, net = net.logits(batch)
         r = risks(logits, batch.labels)
-        return Loss(r.mean() + self.weight(now) * r.var(), net, {"risk": r.mean(), "penalty": r.var()})
+        return Loss(r.mean() + self.weight(ctx) * r.var(), net, {"risk": r.mean(), "penalty": r.var()})

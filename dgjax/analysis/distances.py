@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from dgjax.analysis import divergence, drawing
 from dgjax.analysis.study import Finding, NotApplicableError, Study
-from dgjax.console import progress
+from dgjax.runtime.console import progress
 
 MOST_IMAGES = 2000  # of a domain: an SVM's cost grows faster than their square
 MOST_ROWS = 28

@@ -12,7 +12,7 @@ import matplotlib
 import matplotlib.style
 from matplotlib.figure import Figure
 
-from dgjax.console import log
+from dgjax.runtime.console import log
 
 FORMATS = ("png", "svg")
 GREY = "#b8b8b8"

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 
 from dgjax.analysis import drawing
 from dgjax.analysis.study import Finding, NotApplicableError, Rows, Study
-from dgjax.importance import keep_important, permutation_importance
 from dgjax.model import Model
+from dgjax.model.importance import keep_important, permutation_importance
 
 SHARES = tuple(tenth / 10 for tenth in range(10))
 BATCH, SHUFFLES = 256, 20
@@ -33,7 +33,7 @@ def importance(study: Study) -> np.ndarray:
         return _permutation_importance(key, _head(study.model), rows.features[at], rows.labels[at], inputs)
 
     # DA-ERM's head is not linear, so it runs again for every feature.
-    return np.mean([shuffle(number) for number in range(1 if study.model.spec.context else SHUFFLES)], 0)
+    return np.mean([shuffle(number) for number in range(1 if study.model.spec.head.adapts else SHUFFLES)], 0)
 
 
 def _head(model: Model) -> Model:
@@ -79,7 +79,7 @@ def _draw(study: Study, domains: dict[str, dict[str, Any]]) -> Figure:
         look: dict[str, Any] = dict(lw=2.2, marker=".") if name in study.targets else dict(lw=1, ls="--")
         colour = colours.get(name, drawing.GREY)
         (line,) = axes.plot(100 * np.array(SHARES), 100 * np.array(curve["accuracy"]), color=colour, **look)
-        legend += [(line, f"{drawing.short(name)} ({study.role(name)})")] * (name in named)
+        legend += [(line, f"{drawing.short(name)} ({study.role(name)})")] if name in named else []
         if own := curve["own_mask"]:
             axes.plot(100 * own["share"], 100 * own["accuracy"], "*", color=colour, ms=11)
     if study.model.spec.masks:

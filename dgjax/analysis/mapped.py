@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array
 from matplotlib.figure import Figure
 
-from dgjax import inference
 from dgjax.analysis import drawing
 from dgjax.analysis.study import Finding, NotApplicableError, Study
+from dgjax.inference import passes
 from dgjax.model import Inputs, Model
 from dgjax.nets.backbones import get_backbone
 
@@ -26,10 +26,9 @@ def before_and_after(model: Model, inputs: Inputs) -> tuple[Array, Array]:
 def mapped(study: Study) -> Finding:
     if study.model.spec.mapper is None:
         raise NotApplicableError("the model has no mapping network")
-    members = study.model.spec.members
-    model = study.model.member(0) if members > 1 else study.model
+    model, members = study.model.members[0], len(study.model.members)
     pairs = {
-        name: inference.gather(before_and_after, model, study.samples[name].take(slice(MEASURED)))
+        name: passes.gather(before_and_after, model, study.samples[name].take(slice(MEASURED)))
         for name in (*study.targets, *study.sources)
     }
     domains = {name: _change(*pair) for name, pair in pairs.items()}
@@ -37,8 +36,8 @@ def mapped(study: Study) -> Finding:
     columns = [
         (name, *both) for name, (x, y) in pairs.items() for both in zip(x[:each], y[:each], strict=True)
     ]
-    title = "Images before and after the mapping network" + f" of the first of {members} members" * (
-        members > 1
+    title = "Images before and after the mapping network" + (
+        f" of the first of {members} members" if members > 1 else ""
     )
     summary = f"a pixel changes by {np.mean([d['mean_change'] for d in domains.values()]):.3f} of its range"
     return Finding(title, _draw(study, columns[:COLUMNS]), {"domains": domains}, list(pairs), summary)

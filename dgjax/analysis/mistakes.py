@@ -36,7 +36,9 @@ def _troubled(counts: Counts, names: set[str]) -> tuple[list[str], str]:
     """As many of the classes as a figure can name, and the words for its title if that is not all."""
     wrong = collections.Counter(name for pair in counts.elements() if pair[0] != pair[1] for name in pair)
     shown = sorted(sorted(names, key=lambda name: (-wrong[name], name))[:MOST_CLASSES])
-    return shown, f": the {len(shown)} of {len(names)} classes in most mistakes" * (len(shown) < len(names))
+    return shown, (
+        f": the {len(shown)} of {len(names)} classes in most mistakes" if len(shown) < len(names) else ""
+    )
 
 
 def class_accuracy(study: Study) -> Finding:
@@ -44,7 +46,9 @@ def class_accuracy(study: Study) -> Finding:
     names = {name for scores in domains.values() for name in scores["classes"]}
     classes, cut = _troubled(_count(study, study.shown), names)
     shown = dict(list(domains.items())[:MOST_DOMAINS])
-    title = f"Accuracy by class{cut}" + f", in {len(shown)} of {len(domains)} domains" * (shown != domains)
+    title = f"Accuracy by class{cut}" + (
+        f", in {len(shown)} of {len(domains)} domains" if shown != domains else ""
+    )
     scores = _scores(_count(study, study.shown))
     summary = f"{scores['accuracy']:.1%} on {scores['images']:,} images of {drawing.listed(study.shown)}"
     return Finding(title, _draw_accuracy(study, shown, classes), {"domains": domains}, list(domains), summary)
@@ -60,7 +64,7 @@ def _draw_accuracy(study: Study, domains: dict[str, dict[str, Any]], classes: li
     axes.set_yticks(range(len(classes) + 1), [*map(drawing.short, classes), "(all classes)"])
     axes.axhline(len(classes) - 0.5, color="white", lw=3)
     axes.xaxis.tick_top()
-    axes.set_xlabel("The model was trained on images of the sources." * bool(study.sources))
+    axes.set_xlabel("The model was trained on images of the sources." if study.sources else "")
     return figure
 
 
@@ -70,7 +74,7 @@ def confusion(study: Study) -> Finding:
     worst = max((cell for cell in cells if cell["true"] != cell["predicted"]), key=_images, default=None)
     summary = "most often {true} taken for {predicted} ({images})".format(**worst) if worst else "no mistakes"
     classes, cut = _troubled(counts, {name for pair in counts for name in pair})
-    where = drawing.listed(study.shown) + " (trained on)" * (not study.targets)
+    where = drawing.listed(study.shown) + (" (trained on)" if not study.targets else "")
     numbers = {"images_of": study.shown, "cells": cells}
     return Finding(
         f"Confusion on {where}{cut}", _draw_confusion(counts, classes), numbers, study.shown, summary

@@ -8,15 +8,15 @@ import numpy as np
 from etils import epath
 from threadpoolctl import threadpool_limits
 
-from dgjax import saving, storage
 from dgjax.analysis import distances, drawing, global_mask, mapped, masks, mistakes, tsne
 from dgjax.analysis.study import Finding, NotApplicableError, Study, sample
-from dgjax.console import log, show_logs
 from dgjax.data import Data, Images
 from dgjax.data.images import join
 from dgjax.errors import ConfigError, DataError, unknown
-from dgjax.evaluation import Labelled, as_domains, check_classes
-from dgjax.model import Model
+from dgjax.inference.evaluation import Labelled, as_domains, check_classes
+from dgjax.model import Model, saving
+from dgjax.runtime import storage
+from dgjax.runtime.console import log, show_logs
 
 ANALYSIS_VERSION = 1
 RECORD = "analysis.json"
@@ -148,7 +148,7 @@ def _about(study: Study, domains: Sequence[Images]) -> Record:
     def sampled(whole: Images) -> Record:
         part, role = study.samples[whole.name], study.role(whole.name)
         facts = {"role": role, "images": len(part), "of": len(whole), "fingerprint": part.fingerprint}
-        adapts = role == "target" and any(m and m.spec.context for m in (study.model, study.baseline))
+        adapts = role == "target" and any(m and m.spec.head.adapts for m in (study.model, study.baseline))
         return facts | ({"context": "its own sample, unlabelled"} if adapts else {})
 
     unmasked = "unmasked" if study.model.spec.masks else None

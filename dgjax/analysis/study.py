@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from dgjax import inference
 from dgjax.data import Images
 from dgjax.errors import DataError
+from dgjax.inference import passes
 from dgjax.model import Model
 
 
@@ -45,22 +45,22 @@ def sample(images: Images, count: int | None, seed: int) -> Images:
 
 def embed(model: Model, images: Images) -> Rows:
     """Runs the model. DA-ERM takes the context of a domain that is not a source from these very images."""
-    context = np.zeros(0, np.float32)
-    if model.spec.context and images.name in model.spec.sources:
-        context = model.params["context_head"]["prototypes"][model.spec.sources.index(images.name)]
-    elif model.spec.context:
-        context = inference.context_of(model, images)
-    outputs = inference.embed(model, images, context if model.spec.context else None)
+    prototypes, sources = model.spec.head.prototypes(model.params), model.spec.sources
+    if prototypes is not None and images.name in sources:
+        context: np.ndarray | None = np.asarray(prototypes[sources.index(images.name)])
+    else:
+        context = passes.context_of(model, images)
+    outputs = passes.embed(model, images, context)
     if not all(np.isfinite(array).all() for array in outputs):
         raise DataError(f"The model's outputs on {images.name} are not finite. Train it with a lower rate.")
     return Rows(
         np.full(len(images), images.name),
         np.array(images.classes)[images.labels],
-        inference.labels_for(model, images),
+        passes.labels_for(model, images),
         np.asarray(outputs.logits),
         np.asarray(outputs.features),
         np.asarray(outputs.mask),
-        np.tile(context, (len(images), 1)),
+        np.tile(np.zeros(0, np.float32) if context is None else context, (len(images), 1)),
     )
 
 

@@ -11,7 +11,7 @@ from sklearn.manifold import TSNE
 from dgjax.analysis import drawing, global_mask
 from dgjax.analysis.masks import has_instance_masks
 from dgjax.analysis.study import Finding, NotApplicableError, Study, within_class_share
-from dgjax.console import progress
+from dgjax.runtime.console import progress
 
 FEWEST_POINTS, MOST_POINTS = 8, 2000
 MOST_COLOURS = 10
@@ -93,12 +93,15 @@ def _draw(study: Study, panels: list[tuple[str, np.ndarray]], groupings: dict[st
         colours = drawing.colours(drawing.commonest(names, MOST_COLOURS))
         for axes, (_, points) in zip(row, panels, strict=True):
             _scatter(axes, points, names, colours)
-        labels = [drawing.short(name) + f" ({study.role(name)})" * (kind == "domain") for name in colours]
+        labels = [
+            drawing.short(name) + (f" ({study.role(name)})" if kind == "domain" else "") for name in colours
+        ]
         others = len(np.unique(names)) - len(colours)
         keys = [
-            row[-1].plot([], [], "o", color=c)[0] for c in [*colours.values(), *["#dddddd"] * (others > 0)]
+            row[-1].plot([], [], "o", color=c)[0]
+            for c in [*colours.values(), *(["#dddddd"] if others > 0 else [])]
         ]
-        labels += [f"{others} more"] * (others > 0)
+        labels += [f"{others} more"] if others > 0 else []
         row[-1].legend(
             keys, labels, title=f"by {kind}", alignment="left", loc="upper left", bbox_to_anchor=(1, 1)
         )

@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> tuple[Any, str]:
     from dgjax.analysis.run import RECORD, analyze, check_options
-    from dgjax.saving import load
+    from dgjax.model.saving import load
 
     model = options.load_model(args)
     chosen: dict[str, Any] = dict(
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
     check_options(model, **chosen)  # before the images are indexed, which can take minutes
     record = analyze(model, options.load_labelled(args, model), **chosen)
     results = record["results"]
-    lines = {name + "*" * each["uses_target"]: each["summary"] for name, each in results.items()}
+    lines = {name + ("*" if each["uses_target"] else ""): each["summary"] for name, each in results.items()}
     lines |= {name: f"skipped: {reason}" for name, reason in record["skipped"].items()}
     text = "".join(f"{name:<17} {line}\n" for name, line in lines.items())
     if any(each["uses_target"] for each in results.values()):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from dgjax.cli import options
-from dgjax.console import printable, table
+from dgjax.runtime.console import printable, table
 
 if TYPE_CHECKING:
     from dgjax.data.images import Images
@@ -43,8 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> tuple[Any, str]:
     from dgjax.data import catalog, load, prepare, sheet
-    from dgjax.data.columns import TableOptions
-    from dgjax.data.listing import count
+    from dgjax.data.readers.columns import TableOptions
+    from dgjax.runtime.words import count
 
     if args.sheet:
         sheet.format_for(args.sheet)  # before the wait

@@ -6,7 +6,8 @@ It downloads nothing. Each row is a run of configs/demo.py, which takes more opt
 import argparse
 from typing import Any
 
-from dgjax.console import table
+from dgjax.cli import process
+from dgjax.runtime.console import table
 
 NO_PENALTIES = {"algorithm.lambda2": 0, "algorithm.lambda3": 0}
 # The algorithm, its other settings, and the figure to draw.
@@ -30,6 +31,7 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
     from dgjax.config import load_config
     from dgjax.experiments import run as experiment
 
+    process.keep_compilations()
     rows, figures = {}, []
     for name, (algorithm, settings, figure) in ROWS.items():
         config = load_config(f"configs/demo.py:algorithm={algorithm}", settings | {"seed": args.seed})

@@ -7,7 +7,7 @@ import argparse
 from typing import Any
 
 from dgjax.cli import options
-from dgjax.console import table
+from dgjax.runtime.console import table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,12 +21,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> tuple[Any, str]:
-    from dgjax.evaluation import evaluate
+    from dgjax.inference.evaluation import evaluate
 
     model = options.load_model(args)
     scores = evaluate(model, options.load_labelled(args, model), context=args.context)
     sources = [name for name in scores["domains"] if name in model.spec.sources]
-    named = {name + " (a source)" * (name in sources): each for name, each in scores["domains"].items()}
+    named = {
+        name + (" (a source)" if name in sources else ""): each for name, each in scores["domains"].items()
+    }
     lines = [*named.items(), *([("all", scores)] if len(named) > 1 else [])]
     rows = [[name, f"{each['images']:,}", f"{100 * each['accuracy']:.1f}%"] for name, each in lines]
     caveat = "\nThe model was trained on the sources, so their accuracy says nothing of a new domain."

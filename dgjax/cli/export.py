@@ -21,11 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> tuple[Any, str]:
-    from dgjax.exporting import export
+    from dgjax.inference.exporting import export
 
     model = options.load_model(args)
     files, size = export(model, args.out, overwrite=args.overwrite), model.spec.image_size
-    arguments = "images, context" if model.spec.context else "images"
+    arguments = "images, context" if model.spec.head.adapts else "images"
     lines = [
         *(f"{role + ':':<12} {path}" for role, path in files.items()),
         f"\nWith uint8 RGB images [batch, {size}, {size}, 3], this gives probabilities:",

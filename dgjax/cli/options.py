@@ -8,6 +8,7 @@ import pathlib
 import re
 from typing import TYPE_CHECKING
 
+from dgjax.cli import process
 from dgjax.config import Text, run_file
 from dgjax.errors import ConfigError
 
@@ -62,6 +63,7 @@ def start_training(args: argparse.Namespace) -> Options:
         raise ConfigError(f"--checkpoint-seconds must be at least 0, not {args.checkpoint_seconds}.")
     if args.distributed:
         _join(args.distributed)
+    process.keep_compilations()
     from dgjax.training.loop import Options
 
     return Options(args.checkpoint_seconds, args.shard_state)
@@ -70,7 +72,7 @@ def start_training(args: argparse.Namespace) -> Options:
 def _join(cluster: str) -> None:
     import jax
 
-    from dgjax.console import log
+    from dgjax.runtime.console import log
 
     match = re.fullmatch(r"(.+:\d+),(\d+),(\d+)", cluster)
     if cluster != "auto" and not (match and int(match[3]) < int(match[2])):
@@ -144,8 +146,9 @@ def add_context(parser: argparse.ArgumentParser) -> None:
 
 
 def load_model(args: argparse.Namespace) -> Model:
-    from dgjax.saving import load
+    from dgjax.model.saving import load
 
+    process.keep_compilations()
     if args.plugin:
         run_file(pathlib.Path(args.plugin))
     return load(args.model)

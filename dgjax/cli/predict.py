@@ -15,8 +15,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from dgjax.cli import options
-from dgjax.console import inert, log, printable
 from dgjax.errors import ConfigError, DataError
+from dgjax.runtime.console import csv_safe, log, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> tuple[Any, str]:
     if args.csv and args.json:
         raise ConfigError("Choose one of --csv and --json.")
-    from dgjax.prediction import predictions
+    from dgjax.inference.prediction import predictions
 
     def skip(path: str, error: DataError) -> None:
         log.warning("%s", error)
@@ -60,7 +60,7 @@ def _print_text(rows: Iterable[dict[str, Any]]) -> None:
 def _print_csv(rows: Iterable[dict[str, Any]]) -> None:
     def cell(name: str) -> str:
         """A file gets the name as it is, so that a program can find the image again."""
-        return inert(printable(name) if sys.stdout.isatty() else name)
+        return csv_safe(printable(name) if sys.stdout.isatty() else name)
 
     writer = csv.writer(sys.stdout, lineterminator="\n")
     for number, row in enumerate(rows):

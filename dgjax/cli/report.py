@@ -12,7 +12,7 @@ import argparse
 import os
 from typing import Any
 
-from dgjax.console import log
+from dgjax.runtime.console import log
 
 FORMATS = {".txt": "text", ".md": "markdown", ".tex": "latex", ".csv": "csv", ".html": "html"}
 
@@ -36,8 +36,8 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> tuple[Any, str]:
-    from dgjax import storage
-    from dgjax.experiments import summary
+    from dgjax.experiments.report import summary
+    from dgjax.runtime import storage
 
     tables = summary.summarise(summary.read_folder(args.folder), args.selection)
     ending = os.path.splitext(args.out or "")[1].lower()
@@ -49,13 +49,13 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
 
 
 def _render(tables: Any, kind: str, published: bool) -> str:
-    from dgjax.experiments import document, formats
+    from dgjax.experiments.report import document, formats
 
     if kind == "csv":
         return formats.as_csv(tables, published)
     sections = document.sections(tables, published)
     if kind == "html":
-        from dgjax.experiments import page
+        from dgjax.experiments.report import page
 
         return page.html(tables, sections)
     return {"text": formats.text, "markdown": formats.markdown, "latex": formats.latex}[kind](sections)

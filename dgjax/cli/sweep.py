@@ -20,8 +20,8 @@ from dgjax import algorithms
 from dgjax.cli import options
 from dgjax.cli.report import add_selection
 from dgjax.config import load_config
-from dgjax.console import duration, log, table
 from dgjax.errors import ConfigError, unknown
+from dgjax.runtime.console import duration, log, table
 
 if TYPE_CHECKING:
     from etils import epath
@@ -68,14 +68,16 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
     names, numbers = _methods(args.algorithms), _seeds(seeds)
     running = options.start_training(args)
 
-    from dgjax import storage
     from dgjax.experiments import candidates, sweep
+    from dgjax.runtime import storage
 
     workdir = storage.resolve(args.workdir)
     space = candidates.space_of(args.config, names, overrides, args.grid, args.search)
     jobs = sweep.plan(space, targets, numbers, args.selection, workdir)
     own = sweep.share(jobs, worker, workers)
-    plan, text = _plan(own, workdir, f"Worker {args.worker}, of {len(jobs)} runs in all" * (workers > 1))
+    plan, text = _plan(
+        own, workdir, (f"Worker {args.worker}, of {len(jobs)} runs in all" if workers > 1 else "")
+    )
     if args.dry_run:
         return {"plan": plan}, text
     log.info("%s\n", text)
@@ -123,9 +125,9 @@ def _worker(text: str) -> tuple[int, int]:
 
 
 def _plan(jobs: Sequence[Job], workdir: epath.Path, whose: str) -> tuple[dict[str, Any], str]:
-    from dgjax.data.listing import count
     from dgjax.experiments import results
     from dgjax.experiments.costs import costs_of
+    from dgjax.runtime.words import count
 
     costs, finished = costs_of(jobs), sum(job.finished(workdir) for job in jobs)
     folds, seconds = sum(job.kind == results.FOLDS for job in jobs), sum(c["seconds"] for c in costs.values())
@@ -137,7 +139,7 @@ def _plan(jobs: Sequence[Job], workdir: epath.Path, whose: str) -> tuple[dict[st
     )
     seeds = sorted({job.data.seed for job in jobs})
     lines = [
-        f"{whose or 'Plan'}: {count(len(jobs), 'run')}{f' ({folds} of them folds)' * bool(folds)}, "
+        f"{whose or 'Plan'}: {count(len(jobs), 'run')}{f' ({folds} of them folds)' if folds else ''}, "
         f"{finished} finished. Targets: {', '.join(targets) or '-'}. "
         f"Seeds: {', '.join(map(str, seeds)) or '-'}.",
         table([["stage", "needed", "shared", "finished", "time left"], *rows]),
@@ -150,7 +152,8 @@ def _plan(jobs: Sequence[Job], workdir: epath.Path, whose: str) -> tuple[dict[st
 def _outcome(
     jobs: Sequence[Job], failed: dict[Job, str], workdir: epath.Path, args: argparse.Namespace
 ) -> tuple[dict[str, Any], list[str]]:
-    from dgjax.experiments import document, formats, results, summary, sweep
+    from dgjax.experiments import results, sweep
+    from dgjax.experiments.report import document, formats, summary
 
     tables = summary.summarise(results.read_runs(workdir, sweep.result_names(jobs)), args.selection)
     entries, commands = summary.as_json(tables), []
@@ -159,13 +162,16 @@ def _outcome(
         for choice in (choice for choice in entry["chosen"] if choice["candidates"] > 1):
             what = formats.one_line(f"{entry['algorithm']} on {entry['target']}, seed {choice['seed']}")
             commands += [f"# {what}", choice["command"]]
-    selection = [f"--selection={args.selection}"] * (args.selection != "source")
+    selection = [f"--selection={args.selection}"] if args.selection != "source" else []
     page = shlex.join(["dgjax", "report", args.workdir, *selection, "--out=report.html"])
     paragraphs = [
         formats.text(document.sections(tables)),
-        "\n".join(["The chosen settings. Each command prints its model's folder:", *commands])
-        * bool(commands),
-        f"{len(failed)} of the runs failed. The same command tries them again." * bool(failed),
+        (
+            "\n".join(["The chosen settings. Each command prints its model's folder:", *commands])
+            if commands
+            else ""
+        ),
+        (f"{len(failed)} of the runs failed. The same command tries them again." if failed else ""),
         f"Models are in {workdir / 'stages'}, and --json names each. For a page with curves: {page}",
     ]
     failures = [{"run": str(job), "error": error} for job, error in failed.items()]

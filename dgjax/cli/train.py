@@ -6,7 +6,7 @@ from typing import Any
 
 from dgjax.cli import options
 from dgjax.config import load_config
-from dgjax.console import table
+from dgjax.runtime.console import table
 
 split_overrides = options.split_overrides
 
@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
     running = options.start_training(args)
     algorithm = config.algorithm()
 
-    from dgjax.algorithms.interface import setting_types
+    from dgjax.algorithms.core.interface import setting_types
     from dgjax.experiments import run as experiment
     from dgjax.training.graph import describe
 

@@ -9,9 +9,10 @@ from typing import Any
 import grain
 import numpy as np
 
-from dgjax import storage
-from dgjax.data import Images, pixels
-from dgjax.data.augment import Augmentation
+from dgjax.data.images import Images
+from dgjax.data.pixels import cache
+from dgjax.data.pixels.augment import Augmentation
+from dgjax.runtime import storage
 
 Example = dict[str, np.ndarray]
 THREADS = min(os.cpu_count() or 1, 16)
@@ -31,10 +32,10 @@ class Reader:
     def __call__(self, images: Images, index: int) -> Example:
         example = {name: rows[int(images.digests[index])] for name, rows in self.cached.items()}
         if self.augmentation:
-            image, aspect = pixels.shrunk(images, index, self._side)
+            image, aspect = cache.shrunk(images, index, self._side)
             example |= {"image": image, "frame": np.array([*image.shape[:2], aspect], np.float32)}
         elif self.pixels:
-            example["image"] = pixels.plain(images, index, self.size, self.resize)
+            example["image"] = cache.plain(images, index, self.size, self.resize)
         return example
 
     def stack(self, examples: Sequence[Example]) -> Example:
@@ -45,7 +46,7 @@ class Reader:
 
     @functools.cached_property
     def _side(self) -> int:
-        return pixels.canvas_side(self.size, self.augmentation.area) if self.augmentation else self.size
+        return cache.canvas_side(self.size, self.augmentation.area) if self.augmentation else self.size
 
 
 def _on_canvases(images: Sequence[np.ndarray], side: int) -> np.ndarray:

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from dgjax.data import ranges
-from dgjax.data.listing import Problem, count
+from dgjax.data.listing import Problem
+from dgjax.runtime import ranges
+from dgjax.runtime.words import count
 
 BLANK = 2  # of 255: the most that the levels of a blank image differ by
 DARK = 16  # of 255: what the brightest of 12 bits becomes when it is read as 16

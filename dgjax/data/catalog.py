@@ -9,12 +9,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from dgjax.data import blanks, index
-from dgjax.data.decode import END_OF_JPEG
 from dgjax.data.images import Images, digest_of, join, present_classes, range_mark, relabel, with_range
-from dgjax.data.listing import Listing, Problem, Row, some
+from dgjax.data.listing import Listing, Problem, Row
 from dgjax.data.names import class_key, spellings
+from dgjax.data.pixels.decode import END_OF_JPEG
 from dgjax.errors import DataError
-from dgjax.storage import digest
+from dgjax.runtime.storage import digest
+from dgjax.runtime.words import listed
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -136,7 +137,7 @@ def class_problems(domains: Sequence[Images]) -> Iterator[Problem]:
         if missing := sorted(holders.keys() - own):
             only_here = {name for name in own if holders[name] == 1}
             hints = [_with_hint(name, only_here) for name in missing[:5]]
-            yield Problem(domain, f"has no images of {some(hints + missing[5:])}")
+            yield Problem(domain, f"has no images of {listed(hints + missing[5:])}")
 
 
 def _with_hint(missing: str, only_here: set[str]) -> str:

@@ -10,7 +10,7 @@ import io
 import numpy as np
 from PIL import Image
 
-from dgjax.data import Images
+from dgjax.data.images import Images
 
 SIDE = 24
 Rng = np.random.Generator

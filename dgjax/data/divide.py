@@ -9,9 +9,9 @@ import numpy as np
 from dgjax.data.catalog import Catalog
 from dgjax.data.groups import GroupedCatalog, split_groups
 from dgjax.data.images import Images
-from dgjax.data.listing import count, some
 from dgjax.data.splits import PROTOCOLS, require_both_parts
 from dgjax.errors import DataError
+from dgjax.runtime.words import count, listed
 
 
 class Remark(NamedTuple):
@@ -48,14 +48,14 @@ def split_sources(
         if isinstance(found, GroupedCatalog) and protocol != "official" and not len(validation):
             groups = sorted(set(found.groups(images)))
             raise DataError(
-                f"Source domain {images.name!r} has {count(len(groups), 'group')} ({some(groups)}), and "
+                f"Source domain {images.name!r} has {count(len(groups), 'group')} ({listed(groups)}), and "
                 "none can be held out and leave enough to train on. Choose a finer data.group_column."
             )
         require_both_parts(protocol, images.name, len(images), len(train), len(validation))
     if isinstance(found, GroupedCatalog) and (both := found.shared(*zip(*halves, strict=True))):
         raise DataError(
             f"The data's own split has {count(len(both), 'group')} in both training and validation: "
-            f"{some(both)}. Correct it, or set data.protocol to deepdg to draw a new one."
+            f"{listed(both)}. Correct it, or set data.protocol to deepdg to draw a new one."
         )
     return halves
 
@@ -67,7 +67,7 @@ def remarks(
         yield Remark("each group is in training or in validation, never in both.")
         if both := found.shared(sources, targets):
             yield Remark(
-                f"the sources and the target share {count(len(both), 'group')} ({some(both)}), which "
+                f"the sources and the target share {count(len(both), 'group')} ({listed(both)}), which "
                 "flatters the target's accuracy. If they only share names, make the names differ.",
                 logging.WARNING,
             )
@@ -78,7 +78,7 @@ def remarks(
     pooled = {part for images in sources for part in set(found.parts[images.name])} - {""}
     if protocol != "official" and len(pooled) > 1:
         yield Remark(
-            f"the {protocol} protocol pools the data's own parts ({some(sorted(pooled))}) and draws a new "
+            f"the {protocol} protocol pools the data's own parts ({listed(sorted(pooled))}) and draws a new "
             "split. To keep them, set data.protocol to official."
         )
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from dgjax.data import tiff
+from dgjax.data.pixels import tiff
 from dgjax.errors import DataError
-from dgjax.storage import digest
+from dgjax.runtime.storage import digest
 
 
 def hash_bytes(content: bytes) -> int:

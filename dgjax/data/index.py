@@ -15,12 +15,11 @@ import imagehash
 import numpy as np
 from PIL import Image
 
-from dgjax import storage
-from dgjax.console import progress
-from dgjax.data import ranges
-from dgjax.data.decode import END_OF_JPEG, UnreadableError, decode, format_of, is_deep_colour_png
 from dgjax.data.images import digest_of
 from dgjax.data.listing import Store
+from dgjax.data.pixels.decode import END_OF_JPEG, UnreadableError, decode, format_of, is_deep_colour_png
+from dgjax.runtime import ranges, storage
+from dgjax.runtime.console import progress
 
 VERSION = 2  # of the file, and of what `decode` accepts
 TRUNCATED = "the JPEG file is truncated"

@@ -3,10 +3,11 @@
 import collections
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from dgjax.errors import DataError
+from dgjax.runtime.words import listed
 
 
 class Row(NamedTuple):
@@ -102,7 +103,8 @@ def merges(where: str, role: str, names: Mapping[str, str]) -> list[Problem]:
         spelled[name].append(repr(typed))
     return [
         Problem(
-            where, f"{some(typed, 5, ' and ')} are taken as one {role}, {name!r}. If they differ, rename one"
+            where,
+            f"{listed(typed, 5, ' and ')} are taken as one {role}, {name!r}. If they differ, rename one",
         )
         for name, typed in spelled.items()
         if len(typed) > 1
@@ -113,16 +115,5 @@ class LayoutError(DataError):
     """Folders that do not say which images belong to which domain and class."""
 
 
-def some(items: Iterable[str], limit: int = 5, separator: str = ", ") -> str:
-    """The first few of many items, for a message."""
-    items = list(items)
-    more = [f"and {len(items) - limit:,} more"] if len(items) > limit else []
-    return separator.join([*items[:limit], *more])
-
-
 def bullets(problems: Sequence[Problem], limit: int = 5) -> str:
-    return "\n  " + some((f"{problem.path}: {problem.reason}" for problem in problems), limit, "\n  ")
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
+    return "\n  " + listed((f"{problem.path}: {problem.reason}" for problem in problems), limit, "\n  ")

@@ -1,33 +1,31 @@
 """From a name or a path to the sources and targets of one run."""
 
-import contextlib
-import dataclasses
-import gc
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from dgjax.console import log
-from dgjax.data import benchmarks, catalog, ranges, similar
+from dgjax.data import benchmarks, catalog, similar
 from dgjax.data.benchmarks import Benchmark
 from dgjax.data.catalog import Catalog, Copies
-from dgjax.data.columns import TableOptions, option
-from dgjax.data.decode import RESIZE_MODES
 from dgjax.data.divide import remarks, split, split_sources
-from dgjax.data.find import Request, find
+from dgjax.data.domains import Names, choose, with_named_parts
 from dgjax.data.groups import GroupedCatalog, with_groups
 from dgjax.data.images import Data, Images, Sources
-from dgjax.data.listing import Problem, bullets, count, some
-from dgjax.data.names import clean, loose_key, part_of
+from dgjax.data.listing import Problem, bullets
+from dgjax.data.names import clean
+from dgjax.data.readers.columns import TableOptions
+from dgjax.data.readers.find import Request, find
 from dgjax.data.splits import PROTOCOLS
 from dgjax.errors import ConfigError, DataError, unknown
-from dgjax.storage import PathLike
-
-Names = str | Sequence[str] | None
+from dgjax.runtime import ranges
+from dgjax.runtime.console import log
+from dgjax.runtime.settings import RESIZE_MODES
+from dgjax.runtime.storage import PathLike
+from dgjax.runtime.words import count, listed
 
 _said: set[str] = set()
 
@@ -85,12 +83,11 @@ def load_data(
     found, benchmark = open_catalog(
         source, root=root, lists=lists, official=official, table=table, pixel_range=pixel_range
     )
-    if not found.labelled_domains and _names_parts([*_as_names(target, ()), *_as_names(sources, ())], found):
-        found = _parts_as_domains(found)
+    found = with_named_parts(found, sources, target)
     _say_how_it_was_read(found)
     if protocol == "lrdg":
         protocol = _official_if_possible(found)
-    source_names, target_names = _choose(found, benchmark, sources, target)
+    source_names, target_names = choose(found, benchmark, sources, target)
     skipped = require_usable(
         found, source_names + target_names, skip_unreadable, "--config.data.skip_unreadable"
     )
@@ -143,18 +140,6 @@ def load_images(
     return tuple(catalog.unify(require_images(found)))
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Python's garbage collector would search a million new rows for cycles again and again."""
-    running = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if running:
-            gc.enable()
-
-
 def open_catalog(
     source: PathLike | None,
     *,
@@ -168,14 +153,13 @@ def open_catalog(
     table, pixel_range = table or TableOptions(), ranges.parse(pixel_range)
     if source == "demo":
         if table.given:
-            raise ConfigError(f"The demo has no table, so {some(table.given)} would do nothing.")
+            raise ConfigError(f"The demo has no table, so {listed(table.given)} would do nothing.")
         if pixel_range:
             raise ConfigError("The demo's images have 8 bits, so data.pixel_range would do nothing.")
         return _demo(root or lists), None
     benchmark = benchmarks.named(source) if isinstance(source, str) else None
     path, image_root = _where(os.fspath(source or ""), os.fspath(root or ""), benchmark)
-    with _collector_paused():
-        listing = find(path, Request(benchmark, os.fspath(lists or ""), image_root, official, table))
+    listing = find(path, Request(benchmark, os.fspath(lists or ""), image_root, official, table))
     known = benchmark or benchmarks.recognise({row.domain for row in listing.rows})
     if known:
         listing = benchmarks.standardise(listing, known)
@@ -205,7 +189,7 @@ def _demo(path: PathLike | None) -> Catalog:
 def _where(source: str, root: str, benchmark: Benchmark | None) -> tuple[str, str]:
     """The path to read, and the separate folder that it refers to, if any."""
     if benchmark and not root and not os.path.isdir(source):  # a folder called PACS, here, is that benchmark
-        from dgjax.data.download import download
+        from dgjax.data.benchmarks.download import download
 
         return download(benchmark.name), ""
     if not source and not root:
@@ -256,74 +240,6 @@ def _check_options(protocol: str, seed: int, image_size: int, resize: str, skip_
         raise ConfigError(f"data.skip_unreadable must be True or False, not {skip_unreadable!r}.")
 
 
-def _as_names(given: Names, domains: Sequence[str]) -> list[str]:
-    items = list(given) if isinstance(given, Sequence) and not isinstance(given, str) else [given]
-    texts = [clean(str(item)) for item in items if item is not None]
-    names = (name for text in texts for name in ([text] if text in domains else text.split(",")))
-    return [name.strip() for name in names if name.strip()]
-
-
-def _names_parts(names: list[str], found: Catalog) -> bool:
-    (parts,) = found.parts.values()
-    return bool(names) and {part_of(name) for name in names} <= set(parts) - {""}
-
-
-def _parts_as_domains(found: Catalog) -> Catalog:
-    """Lets `test` be the target of data that has a split and no domains. The rest is the one source."""
-    (images,), (parts,) = found.domains.values(), found.parts.values()
-    masks = {"test": parts == "test", "train": parts != "test"}
-    if not masks["test"].any():
-        masks = {"train": parts != "validation", "validation": parts == "validation"}
-    domains = {part: dataclasses.replace(images.take(mask), name=part) for part, mask in masks.items()}
-    layout = f"{found.layout}\n  With no domain labels, its parts stand in for domains: {', '.join(masks)}"
-    return dataclasses.replace(
-        found, layout=layout, domains=domains, parts={part: parts[mask] for part, mask in masks.items()}
-    )
-
-
-def _choose(
-    found: Catalog, benchmark: Benchmark | None, sources: Names, target: Names
-) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The sources and the targets, each in sorted order however they were given."""
-    domains = list(found.domains)
-    targets = {_match(name, found, benchmark) for name in _as_names(target, domains)}
-    chosen = {_match(name, found, benchmark) for name in _as_names(sources, domains)} or set(
-        domains
-    ) - targets
-    if chosen & targets:
-        raise ConfigError(f"{some(sorted(chosen & targets))} cannot be both a source and a target.")
-    if not chosen:
-        raise ConfigError(
-            f"Every domain of {found.name} is a target ({some(domains)}). Leave one to train on."
-        )
-    return tuple(sorted(chosen)), tuple(sorted(targets))
-
-
-def _match(name: str, found: Catalog, benchmark: Benchmark | None) -> str:
-    domains = list(found.domains)
-    known = benchmark or benchmarks.recognise(domains)
-    alias = known.domain(name) if known else None if found.labelled_domains else part_of(name)
-    by_initial = [d for d in domains if known and len(name) == 1 and d.lower().startswith(name.lower())]
-    by_key = [d for d in domains if loose_key(name) and loose_key(d) == loose_key(name)]
-    for matches in (
-        [d for d in domains if d == name],
-        by_key,
-        [d for d in domains if d == alias],
-        by_initial,
-    ):
-        if len(matches) == 1:
-            return matches[0]
-    if not found.labelled_domains and len(domains) == 1:
-        raise DataError(
-            f"Unknown domain {name!r}: {found.name} has no domain labels. Give no target, arrange the images "
-            f"as <domain>/<class>/<image>, or set {option('domain_column')}. It was read as: {found.layout}"
-        )
-    left_out = [
-        p for p in found.problems if p.reason.startswith("left out") and name in re.split(r"[/\\]", p.path)
-    ]
-    raise DataError(unknown("domain", name, domains) + (bullets(left_out, 3) if left_out else ""))
-
-
 def require_usable(found: Catalog, chosen: Sequence[str], skip: bool, option: str) -> int:
     """Stops at unusable files, unless they are to be skipped or lie in a domain that is not `chosen`."""
     unused = set(found.domains) - set(chosen or found.domains)
@@ -363,7 +279,7 @@ def _warn_of_problems(found: Catalog, sources: Sequence[Images], targets: Sequen
     for images in targets:
         if new := sorted(set(images.classes) - set(sources[0].classes)):
             _say_once(
-                f"{found.name}: target {images.name} has classes that no source has ({some(new)}). "
+                f"{found.name}: target {images.name} has classes that no source has ({listed(new)}). "
                 "Their images cannot be classified correctly."
             )
     copies = Copies([*sources, *targets])

@@ -11,14 +11,14 @@ from typing import Any
 
 from etils import epath
 
-from dgjax import storage
-from dgjax.console import progress
 from dgjax.data.catalog import Catalog, unify
 from dgjax.data.groups import GroupedCatalog
 from dgjax.data.images import Images
 from dgjax.data.names import clean
-from dgjax.data.tfds import INFO_FILE, NAME, VERSION, import_tfds
+from dgjax.data.readers.tfds import INFO_FILE, NAME, VERSION, offline_tfds
 from dgjax.errors import DataError
+from dgjax.runtime import storage
+from dgjax.runtime.console import progress
 
 _SHARD_BYTES = 2**28  # TFDS holds a shard in memory while it writes it
 
@@ -50,19 +50,23 @@ def _upload(built: pathlib.Path, target: epath.Path) -> None:
 
 
 def _build(found: Catalog, data_dir: str) -> pathlib.Path:
-    tfds = import_tfds()
     domains = unify([images for images in found.domains.values() if len(images)])
-    with progress(desc="Preparing", total=sum(map(len, domains)), unit=" images") as bar, _quiet():
+    with (
+        progress(desc="Preparing", total=sum(map(len, domains)), unit=" images") as bar,
+        _quiet(),
+        offline_tfds() as tfds,
+    ):
         shards = [_shards(found, images, bar.update) for images in domains]
         splits = dict(zip(_split_names(domains), shards, strict=True))
-        builder = _builder(found, domains[0].classes, splits)(data_dir=data_dir, file_format="array_record")
+        builder = _builder(tfds, found, domains[0].classes, splits)(
+            data_dir=data_dir, file_format="array_record"
+        )
         builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
     return pathlib.Path(builder.data_dir)
 
 
-def _builder(found: Catalog, classes: Sequence[str], splits: dict[str, list[_Shard]]) -> Any:
+def _builder(tfds: Any, found: Catalog, classes: Sequence[str], splits: dict[str, list[_Shard]]) -> Any:
     """Not a GeneratorBasedBuilder: past a gigabyte, that one spills to disk through TensorFlow."""
-    tfds = import_tfds()
     features = {
         "image": tfds.features.Image(),
         "label": tfds.features.ClassLabel(names=classes),
@@ -71,7 +75,7 @@ def _builder(found: Catalog, classes: Sequence[str], splits: dict[str, list[_Sha
     if isinstance(found, GroupedCatalog):
         features["group"] = tfds.features.Text()
 
-    class Builder(tfds.core.ShardBasedBuilder, skip_registration=True):  # type: ignore[name-defined,call-arg]
+    class Builder(tfds.core.ShardBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
         name = NAME
         VERSION = tfds.core.Version(f"{VERSION}.0.0")
         code_path = None  # looking for it imports a package that TFDS does not install

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from dgjax import storage
-from dgjax.console import printable, progress
-from dgjax.data.decode import decode
 from dgjax.data.images import Images
+from dgjax.data.pixels.decode import decode
 from dgjax.errors import ConfigError
+from dgjax.runtime import storage
+from dgjax.runtime.console import printable, progress
 
 MAX_CLASSES, MAX_DOMAINS = 400, 24
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".pdf": "PDF"}

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dgjax.data import pixels
 from dgjax.data.catalog import Catalog
 from dgjax.data.images import Images, join
 from dgjax.data.listing import Problem
+from dgjax.data.pixels import cache
 
 _DISTANCE = 8  # of a hash's 64 bits
 # Hashes that differ in up to four bits agree in two of these six blocks, and most that differ in more do.
@@ -58,5 +58,5 @@ def close_pairs(looks: np.ndarray, group: np.ndarray) -> np.ndarray:
 
 
 def _alike(images: Images, first: int, second: int) -> bool:
-    one, other = (pixels.plain(images, i, _SIDE, "squash").mean(-1) for i in (first, second))
+    one, other = (cache.plain(images, i, _SIDE, "squash").mean(-1) for i in (first, second))
     return bool((one - other).std() < _DIFFERENCE * min(one.std(), other.std()))

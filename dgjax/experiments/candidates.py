@@ -1,25 +1,23 @@
-"""What a sweep tries: each method's config, with the overrides, grid points and draws that reach it.
-
-A method is a chain of names, outermost first: DISPEL on CORAL is `("dispel", "coral")`.
-"""
+"""What a sweep tries: each method's config, with the overrides, grid points and draws that reach it."""
 
 import dataclasses
 import itertools
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from numpy.random import RandomState
 
-from dgjax import algorithms, devices, presets
-from dgjax.algorithms.wrapper import Wrapper
+from dgjax import algorithms
+from dgjax.algorithms.core.wrapper import Wrapper
 from dgjax.config import Config, Text, load_config
+from dgjax.config.resolve import Chain, chain_of, names_of, place, takes_base
 from dgjax.data.splits import seed_hash
 from dgjax.errors import ConfigError, unknown
+from dgjax.runtime import devices
 
-Chain = tuple[str, ...]
 Settings = dict[str, Any]  # by dotted name
 PREFIX = "algorithm."
 
@@ -60,7 +58,7 @@ class Space:
         placed = {PREFIX + name: value for name, value in self._settings(chain, own, trial, seed).items()}
         reached = [name for name, value in point.items() if any(value is each for each in placed.values())]
         varied = [f"{name.removeprefix(PREFIX)}={point[name]}" for name in reached]
-        label = ", ".join(varied + [f"draw {trial}"] * bool(trial))
+        label = ", ".join(varied + ([f"draw {trial}"] if trial else []))
         return Candidate(self.methods[chain], rest | placed | {"seed": seed}, label)
 
     def _settings(self, chain: Chain, given: Settings, trial: int, seed: int) -> Settings:
@@ -70,7 +68,7 @@ class Space:
             named |= {name.removeprefix("base."): v for name, v in given.items() if name.startswith("base.")}
         settings = draw(chain, trial, seed)
         for name in sorted(named, key=lambda name: name.count("base.")):  # the more exact name wins
-            settings |= {where: named[name]} if (where := _place(chain, name)) else {}
+            settings |= {where: named[name]} if (where := place(chain, name)) else {}
         if chain[1:] in self.methods and "base" not in given:
             settings |= {f"base.{k}": v for k, v in self._settings(chain[1:], given, trial, seed).items()}
         return settings
@@ -81,7 +79,7 @@ def space_of(
 ) -> Space:
     """`names` are such as `erm` or `dispel:coral`. With none, it is the config's own algorithm."""
     choices = [_choice_for(choice, name) for name in names] or [choice]
-    chains = [tuple(_chain(load_config(each).algorithm_options)) for each in choices]
+    chains = [chain_of(load_config(each).algorithm_options) for each in choices]
     for name, chain in zip(names, chains, strict=False):
         if chain[: name.count(":") + 1] != tuple(name.split(":")):
             raise ConfigError(
@@ -89,8 +87,8 @@ def space_of(
             )
     space = Space(dict(zip(chains, choices, strict=True)), overrides, _parse_grid(grid, overrides), trials)
     for name in [*overrides, *space.grid]:
-        if name.startswith(PREFIX) and not any(_place(c, name.removeprefix(PREFIX)) for c in chains):
-            known = {PREFIX + each for c in chains for link in c for each in _names(link)}
+        if name.startswith(PREFIX) and not any(place(c, name.removeprefix(PREFIX)) for c in chains):
+            known = {PREFIX + each for c in chains for link in c for each in names_of(link)}
             raise ConfigError(unknown(f"setting of {', '.join(c[0] for c in chains)}:", name, sorted(known)))
     return space
 
@@ -99,30 +97,11 @@ def _choice_for(choice: str, method: str) -> str:
     """The config's own `base=` stays for the methods that take a base and name none."""
     file, dot_py, text = choice.partition(".py:")
     name, _, base = method.partition(":")
-    dropped = ("algorithm=", "base=") if base or not presets.takes_base(name) else ("algorithm=",)
+    dropped = ("algorithm=", "base=") if base or not takes_base(name) else ("algorithm=",)
     words = [word for word in map(str.strip, text.split(",")) if word and not word.startswith(dropped)]
-    return f"{file}{dot_py[:3]}:" + ",".join([*words, f"algorithm={name}", *[f"base={base}"] * bool(base)])
-
-
-def _chain(options: Mapping[str, Any]) -> Iterator[str]:
-    yield (name := options.get("name", "erm"))
-    if "base" in _names(name) and isinstance(base := options.get("base", {}), dict):
-        yield from _chain(base)
-
-
-def _names(algorithm: str) -> set[str]:
-    return {setting.name for setting in dataclasses.fields(algorithms.get(algorithm))}
-
-
-def _place(chain: Chain, name: str) -> str | None:
-    """Where a setting lands: on the outermost algorithm that has it, if any does."""
-    first, _, rest = name.partition(".")
-    if not chain:
-        return None
-    if first in _names(chain[0]) and not (first == "base" and rest):
-        return name
-    inner = _place(chain[1:], rest if first == "base" else name)
-    return inner and f"base.{inner}"
+    return f"{file}{dot_py[:3]}:" + ",".join(
+        [*words, f"algorithm={name}", *([f"base={base}"] if base else [])]
+    )
 
 
 def _parse_grid(axes: Sequence[str], overrides: Settings) -> dict[str, list[Text]]:
@@ -148,7 +127,7 @@ def draw(chain: Chain, trial: int, seed: int) -> Settings:
     if trial == 0:
         return {}
     cls, stream = algorithms.get(chain[0]), seed_hash(trial, seed)
-    scope = f"{cls.name}." * (len(chain) > 1)  # or a method's lr would rise and fall with its base's
+    scope = f"{cls.name}." if len(chain) > 1 else ""  # or a method's lr would rise and fall with its base's
     drawn = {
         name: sample(RandomState(seed_hash(stream, scope + name))) for name, sample in cls.search.items()
     }

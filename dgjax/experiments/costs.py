@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from dgjax.algorithms.interface import Pretrained, Task
+from dgjax.algorithms.core.interface import Pretrained, Task
 from dgjax.experiments import results
 from dgjax.experiments.sweep import Job, stages_of
 from dgjax.training import forecast

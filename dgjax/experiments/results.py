@@ -16,10 +16,10 @@ from typing import Any, Literal
 import numpy as np
 from etils import epath
 
-from dgjax import storage
-from dgjax.console import log
 from dgjax.data import benchmarks
 from dgjax.data.splits import PROTOCOLS
+from dgjax.runtime import storage
+from dgjax.runtime.console import log
 
 RESULT_VERSION = 1
 SWEEP_VERSION = 1

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from dgjax import devices, inference, saving, storage
-from dgjax.algorithms.interface import Algorithm
-from dgjax.console import log
+from dgjax.algorithms.core.interface import Algorithm
 from dgjax.data import Data, Images
 from dgjax.data.batches import Reader
-from dgjax.evaluation import check_classes
 from dgjax.experiments.results import RESULT_VERSION, RESULTS, Result
-from dgjax.model import Model
+from dgjax.inference import passes
+from dgjax.inference.evaluation import check_classes
+from dgjax.model import Model, saving
+from dgjax.runtime import devices, storage
+from dgjax.runtime.console import log
 from dgjax.training.features import cached_reader
 from dgjax.training.graph import Stage, contents, stage_of, task_of
 from dgjax.training.loop import Options
@@ -121,7 +122,7 @@ def _about(model: Model, data: Data) -> Result:
         "resize": spec.resize,
         "masks": [dataclasses.asdict(mask) for mask in spec.masks],
         "uses_target": "unlabelled target images give the model its context"
-        if spec.context and data.targets
+        if spec.head.adapts and data.targets
         else None,
     }
 
@@ -146,15 +147,13 @@ def _score(model: Model, data: Data, cached: Mapping[str, int]) -> Result:
 def _score_target(model: Model, read: Reader, images: Images, holdout: Images | None) -> Result:
     check_classes(model, images, strict=False)
     unlabelled = holdout if holdout is not None and len(holdout) else images
-    context: dict[str, Any] = (
-        {"context": inference.context_of(model, unlabelled)} if model.spec.context else {}
-    )
-    logits, masks = inference.gather(inference.logits_and_mean_mask, model, images, read, **context)
-    labels = inference.labels_for(model, images)
-    result = inference.score(logits, labels)._asdict() | {"fingerprint": images.fingerprint}
+    context = passes.conditioning(model, None, passes.context_of(model, unlabelled))
+    logits, masks = passes.gather(passes.logits_and_mean_mask, model, images, read, **context)
+    labels = passes.labels_for(model, images)
+    result = passes.score(logits, labels)._asdict() | {"fingerprint": images.fingerprint}
     if holdout is not None and len(holdout):  # read by oracle selection alone
-        held, _ = inference.gather(inference.logits_and_mean_mask, model, holdout, read, **context)
-        result["holdout_accuracy"] = inference.score(held, inference.labels_for(model, holdout)).accuracy
+        held, _ = passes.gather(passes.logits_and_mean_mask, model, holdout, read, **context)
+        result["holdout_accuracy"] = passes.score(held, passes.labels_for(model, holdout)).accuracy
     per_image = {"labels": labels, "predictions": logits.argmax(-1)}
     packed = {name: " ".join(map(str, values)) for name, values in per_image.items()}
     return result | {"mean_mask": float(masks.mean())} | packed

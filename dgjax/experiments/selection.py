@@ -99,4 +99,4 @@ def _changes(pool: Sequence[Run], usual: Run) -> str:
         for name, seen in values.items()
         if seen != {str(usual.settings.get(name, "default"))}
     ]
-    return ", ".join(changed[:3] + ["..."] * (len(changed) > 3))
+    return ", ".join(changed[:3] + (["..."] if len(changed) > 3 else []))

@@ -9,16 +9,16 @@ from typing import Any
 
 from etils import epath
 
-from dgjax import devices, storage
-from dgjax.algorithms.interface import Task
+from dgjax.algorithms.core.interface import Task
 from dgjax.config import Config
-from dgjax.console import log
 from dgjax.data import Data
 from dgjax.errors import ConfigError, DgjaxError, TrainingError
 from dgjax.experiments import results
 from dgjax.experiments.candidates import Candidate, Chain, Space
 from dgjax.experiments.results import FOLDS, RESULTS
 from dgjax.experiments.run import bases, is_scored, result_name, score_stage, update_card
+from dgjax.runtime import devices, storage
+from dgjax.runtime.console import log
 from dgjax.training import forecast
 from dgjax.training.graph import Stage, contents, describe, stage_of, task_of
 from dgjax.training.loop import Options
@@ -49,7 +49,7 @@ class Job:
 
     def __str__(self) -> str:
         where = " and ".join(images.name for images in self.data.targets)
-        fold = f" (a fold trained on {', '.join(self.data.sources.names)})" * (self.kind == FOLDS)
+        fold = f" (a fold trained on {', '.join(self.data.sources.names)})" if self.kind == FOLDS else ""
         label = self.candidate.label and f", {self.candidate.label}"
         return f"{self.method} on {where}{fold}, seed {self.data.seed}{label}"
 
@@ -235,7 +235,7 @@ def _attempt(job: Job, workdir: epath.Path, options: Options, diverged: dict[str
 def _note_failure(job: Job, error: str | None, workdir: epath.Path) -> None:
     path, label = results.failure_path(workdir, job.result), job.candidate.label
     if devices.is_leader() and error:
-        reason = f"With {label}: " * bool(label) + error.splitlines()[0]
+        reason = (f"With {label}: " if label else "") + error.splitlines()[0]
         storage.write_record(path, "failure", results.FAILURE_VERSION, {"error": reason})
     elif devices.is_leader():
         path.unlink(missing_ok=True)

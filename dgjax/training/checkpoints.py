@@ -2,10 +2,8 @@
 
 import functools
 import json
-import logging
 import os
 import re
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,9 +12,9 @@ import jax.numpy as jnp
 from etils import epath
 from jax import Array
 
-from dgjax import devices, storage
-from dgjax.console import log
 from dgjax.errors import StorageError
+from dgjax.runtime import devices, storage
+from dgjax.runtime.console import log
 
 VERSION = 1
 
@@ -31,19 +29,6 @@ def _checksum(arrays: dict[str, Array]) -> Array:
 def _named(tree: Any) -> dict[str, Array]:
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in leaves}
-
-
-@functools.cache
-def _hush_orbax() -> None:
-    """When a save or a restore fails, each of Orbax's threads prints a traceback too, some of them later."""
-    logging.getLogger("absl").addFilter(lambda record: "run() raised an exception" not in str(record.msg))
-    earlier = sys.unraisablehook
-
-    def hook(failure: Any) -> None:
-        if failure.object is not None or str(failure.exc_value) != "Event loop is closed":
-            earlier(failure)
-
-    sys.unraisablehook = hook
 
 
 def _cause(error: Exception) -> Exception:
@@ -86,7 +71,6 @@ class Checkpoints:
     def _manager(self) -> Any:
         import orbax.checkpoint as ocp  # slow, and a short stage never needs it
 
-        _hush_orbax()
         options = ocp.CheckpointManagerOptions(
             preservation_policy=ocp.checkpoint_managers.LatestN(2),
             enable_async_checkpointing=False,  # the next step overwrites the donated state

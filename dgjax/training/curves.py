@@ -9,7 +9,7 @@ from typing import Any
 
 from etils import epath
 
-from dgjax import storage
+from dgjax.runtime import storage
 
 EVERY = 5  # seconds
 

@@ -18,14 +18,15 @@ from tokenize import TokenError
 import jax
 import numpy as np
 
-from dgjax import devices, inference, storage
-from dgjax.console import log
 from dgjax.data import Images
 from dgjax.data.batches import Reader
 from dgjax.data.images import join
+from dgjax.inference import passes
 from dgjax.model import Model, cut_name
+from dgjax.model.saving import fingerprint
 from dgjax.nets.backbones import get_backbone
-from dgjax.saving import fingerprint
+from dgjax.runtime import devices, storage
+from dgjax.runtime.console import log
 from dgjax.training import user_code
 
 VERSION = 2
@@ -58,10 +59,10 @@ def features(model: Model, part: str, blocks: int, sets: Sequence[Images]) -> di
 
 
 def _computed(
-    forward: inference.Forward, model: Model, images: Images
+    forward: passes.Forward, model: Model, images: Images
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Digests and outputs, a file's worth at a time. One stream keeps every host, thread and device busy."""
-    stream, size = inference.stream(forward, model, images), inference.batch_size(model)
+    stream, size = passes.stream(forward, model, images), passes.batch_size(model)
     batches = math.ceil(IMAGES_PER_FILE / size)
     for start in range(0, len(images), batches * size):
         outputs = np.concatenate(list(itertools.islice(stream, batches)))
@@ -69,7 +70,7 @@ def _computed(
 
 
 @functools.cache
-def _tower(part: str, blocks: int) -> inference.Forward:
+def _tower(part: str, blocks: int) -> passes.Forward:
     return lambda model, inputs: model.tower(part, inputs, stop=blocks)
 
 

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 from jax import Array
 
-from dgjax import devices, inference
-from dgjax.algorithms.interface import Plan
+from dgjax.algorithms.core.interface import Plan
 from dgjax.data import Sources
-from dgjax.data.augment import AUGMENTATIONS
 from dgjax.data.batches import Reader, prefetch, training_batches
+from dgjax.data.pixels.augment import AUGMENTATIONS
+from dgjax.inference import passes
 from dgjax.model import Model
+from dgjax.runtime import devices
 from dgjax.training.features import cached_reader
 
 
@@ -46,12 +47,10 @@ class Feed:
         # The reading threads also start each transfer, so it overlaps the steps before it.
         return prefetch(batches[start:].map(devices.assemble))
 
-    def validate(self, model: Model) -> dict[str, inference.Score]:
+    def validate(self, model: Model) -> dict[str, passes.Score]:
         scores = {}
         for index, (name, images) in enumerate(zip(self.sources.names, self.sources.validation, strict=True)):
             domain = np.array(index, np.int32)
-            logits, _ = inference.gather(
-                inference.logits_and_mean_mask, model, images, self.reader, domain=domain
-            )
-            scores[name] = inference.score(logits, images.labels)
+            logits, _ = passes.gather(passes.logits_and_mean_mask, model, images, self.reader, domain=domain)
+            scores[name] = passes.score(logits, images.labels)
         return scores

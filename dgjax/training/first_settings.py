@@ -4,7 +4,7 @@ The first release hashed every setting into a stage's key. A setting of any othe
 its default, so changing that default needs a new `revision`. A user's own defaults are hashed with the code.
 """
 
-from dgjax.algorithms.interface import Algorithm
+from dgjax.algorithms.core.interface import Algorithm
 
 _FIRST = """
     adversary_weight alpha anneal_steps augmentation average_from backbone balance base batch_drop batch_norm

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dgjax import devices
-from dgjax.algorithms.interface import Plan, Task
+from dgjax.algorithms.core.interface import Plan, Task
 from dgjax.model import Spec
 from dgjax.nets.backbones import get_backbone
 from dgjax.nets.unet import UNet
+from dgjax.runtime import devices
 
 PASSES_PER_UPDATE = 3  # the backward pass costs about two forward ones
 

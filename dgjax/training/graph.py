@@ -8,14 +8,14 @@ from typing import Any
 
 from etils import epath
 
-from dgjax import storage
-from dgjax.algorithms.interface import Algorithm, Pretrained, Task, nested, setting_types
-from dgjax.console import log
+from dgjax.algorithms.core.interface import Algorithm, Pretrained, Task, nested, setting_types
 from dgjax.data import Data, Sources
 from dgjax.errors import ConfigError
 from dgjax.model import Model
-from dgjax.saving import fingerprint
-from dgjax.settings import WeightsSource
+from dgjax.model.saving import fingerprint
+from dgjax.runtime import storage
+from dgjax.runtime.console import log
+from dgjax.runtime.settings import WeightsSource
 from dgjax.training import soundness, user_code
 from dgjax.training.first_settings import is_later_default
 from dgjax.training.steps import check_divisible

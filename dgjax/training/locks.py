@@ -12,8 +12,8 @@ from collections.abc import Iterator
 import filelock
 from etils import epath
 
-from dgjax import devices, storage
-from dgjax.console import log
+from dgjax.runtime import devices, storage
+from dgjax.runtime.console import log
 
 LEASE_SECONDS = 120.0
 

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from dgjax import devices
-from dgjax.algorithms.interface import Learner, Metrics, Parents, Plan, State, Validation, mean_accuracy
-from dgjax.console import log, progress
+from dgjax.algorithms.core.interface import Learner, Metrics, Parents, Plan, State, Validation, mean_accuracy
 from dgjax.data import Sources
 from dgjax.errors import TrainingError
 from dgjax.model import Model
+from dgjax.runtime import devices
+from dgjax.runtime.console import log, progress
 from dgjax.training import memory, steps
 from dgjax.training.checkpoints import Checkpoints
 from dgjax.training.curves import Curves, write_curves

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import jax
 
-from dgjax.algorithms.gradient import Gradient
-from dgjax.algorithms.interface import Algorithm
-from dgjax.algorithms.wrapper import Wrapper
+from dgjax.algorithms.core.gradient import Gradient
+from dgjax.algorithms.core.interface import Algorithm
+from dgjax.algorithms.core.wrapper import Wrapper
 from dgjax.errors import TrainingError
 
 ADVICE = "lower its batch_size or the image_size, or use more devices. Finished stages are kept."

@@ -1,11 +1,12 @@
 """Settings that count steps, and would never take their effect in a run that is shorter."""
 
+from dgjax.algorithms.core.gradient import Gradient
+from dgjax.algorithms.core.interface import Algorithm, Task
+from dgjax.algorithms.core.supervised import Annealed, Supervised
+from dgjax.algorithms.core.wrapper import Wrapper
 from dgjax.algorithms.erm_plus_plus import ERMPlusPlus
-from dgjax.algorithms.gradient import Gradient
-from dgjax.algorithms.interface import Algorithm, Task
-from dgjax.algorithms.supervised import Annealed, Supervised
-from dgjax.algorithms.wrapper import Wrapper
-from dgjax.console import log
+from dgjax.algorithms.sma import SMA
+from dgjax.runtime.console import log
 
 NEVER_REACHED = (
     (Gradient, "warmup_steps", "its lr is never reached"),
@@ -23,6 +24,8 @@ def refuse_long_warm_up(algorithm: Algorithm, task: Task) -> None:
 def warn_of_unreached(algorithm: Algorithm, task: Task) -> None:
     """These come from a default or a config, when someone shortens a run to try it out."""
     trained = _unwrapped(algorithm)
+    if isinstance(algorithm, SMA) and algorithm.start > algorithm.base.length(task):
+        log.warning("sma will average nothing: its start, %d, is past the last step.", algorithm.start)
     if isinstance(trained, Supervised) and trained.steps and trained.epochs != type(trained).epochs:
         log.warning(
             "%s trains for its %d steps. Set steps=0 to train for its %s epochs.",

@@ -5,7 +5,8 @@ import json
 
 from etils import epath
 
-from dgjax import saving, storage
+from dgjax.model import saving
+from dgjax.runtime import storage
 
 
 def model_checksum(folder: epath.Path, *, thorough: bool = False) -> str | None:

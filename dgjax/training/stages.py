@@ -5,24 +5,22 @@ A stage's folder gets `stage.json` first and `done.json` last, so it is absent, 
 
 import contextlib
 import dataclasses
-import importlib.metadata
-import shlex
-import sys
 from typing import Any
 
+import jax
 from etils import epath
 
-import dgjax
-from dgjax import devices, saving, storage
-from dgjax.algorithms.interface import Algorithm, Pretrained, Task, Weights, mean_accuracy
-from dgjax.console import duration, log, show_logs
+from dgjax.algorithms.core.interface import Algorithm, Combination, Pretrained, Weights
 from dgjax.data import Data, Images
 from dgjax.errors import StorageError
-from dgjax.model import Model
+from dgjax.model import Model, saving
+from dgjax.runtime import devices, storage
+from dgjax.runtime.console import duration, log, show_logs
 from dgjax.training import forecast, locks, memory, milestones
+from dgjax.training.cards import card_of, precision_of
+from dgjax.training.feed import Feed
 from dgjax.training.graph import STAGE_VERSION, Stage, describe, stage_of, task_of
-from dgjax.training.loop import Loop, Options, Progress, as_validation
-from dgjax.training.steps import compute_dtype
+from dgjax.training.loop import Loop, Options, Progress
 from dgjax.weights import load_weights
 
 LONG_ON_A_CPU = 2e9  # pixels: several times what any cpu preset reads in a stage
@@ -72,7 +70,6 @@ def finish(last: Stage, data: Data, options: Options) -> Model:
     show_logs()
     stages = _unfinished(last)
     if stages:
-        devices.keep_compilations()
         _warn_if_long(stages, data)
     for stage in stages:
         milestones.warn_of_unreached(stage.algorithm, task_of(data.sources))
@@ -154,14 +151,20 @@ def _train(stage: Stage, data: Data, weights: dict[Any, Weights], options: Optio
     log.info(
         "%s: training for %d steps on %s, in %s", algorithm.name, plan.steps, ", ".join(task.sources), folder
     )
-    if plan.precision == "bfloat16" and _precision(algorithm, task) != plan.precision:
+    if plan.precision == "bfloat16" and precision_of(algorithm, task) != plan.precision:
         log.warning(
             "%s trains on cached float32 features, so precision=bfloat16 does nothing.", algorithm.name
         )
     with memory.explained(algorithm.name):
-        model, progress = _run_in_memory(stage, data, parents, options)
+        if isinstance(algorithm, Combination):
+            model = jax.device_get(algorithm.combine(parents))
+            scores = Feed(data.sources, plan, data.seed, None).validate(model)
+            by_source = {name: score._asdict() for name, score in scores.items()}
+            progress = Progress(selected_step=0, selected=by_source, last=by_source)
+        else:
+            model, progress = _run_in_memory(stage, data, parents, options)
     if devices.is_leader():
-        card = _card(stage, data, progress, parents)
+        card = card_of(stage, data, progress, parents)
         saving.save(Model(model.spec, model.params, model.stats, card), folder / "model", overwrite=True)
         storage.remove_partial_files(folder)
         storage.write_record(folder / "done.json", "stage", STAGE_VERSION, {"steps": progress.step})
@@ -186,40 +189,3 @@ def _run_in_memory(
         except memory.TooLarge as error:
             log.warning("%s So it trains with remat, which is slower and gives the same result.", str(error))
     return run(lean)
-
-
-def _precision(algorithm: Algorithm, task: Task) -> str:
-    """What its steps ran in. Features that are cached whole meet only heads, which are float32."""
-    plan = algorithm.plan(task)
-    return "float32" if plan.cached == algorithm.spec(task).depths or not plan.steps else compute_dtype(plan)
-
-
-def _card(stage: Stage, data: Data, progress: Progress, parents: dict[str, Any]) -> dict[str, Any]:
-    task, models = task_of(data.sources), {role: p for role, p in parents.items() if isinstance(p, Model)}
-    seconds = {key: s for model in models.values() for key, s in model.card.get("stage_seconds", {}).items()}
-    inherited = {source for model in models.values() for source in model.card.get("pretrained", ())}
-    return {
-        "algorithm": stage.algorithm.name,
-        "settings": describe(stage.algorithm),
-        "pretrained": sorted(
-            inherited | {p.source for p in stage.parents.values() if isinstance(p, Pretrained)}
-        ),
-        "classes": task.classes,
-        "sources": task.sources,
-        "dataset": data.name,
-        "protocol": data.sources.protocol,
-        "split": data.sources.fingerprint,
-        "seed": data.seed,
-        "stage": stage.folder.name,
-        "steps": progress.step,
-        "selected_step": progress.selected_step,
-        "validation": progress.selected,
-        "validation_accuracy": progress.selected and mean_accuracy(as_validation(progress.selected)),
-        "last_validation_accuracy": progress.last and mean_accuracy(as_validation(progress.last)),
-        "tables": stage.algorithm.tables(task, {role: model.card for role, model in models.items()}),
-        "stage_seconds": seconds | {stage.folder.name: round(progress.seconds, 1)},
-        "hardware": devices.describe() | {"precision": _precision(stage.algorithm, task)},
-        "versions": {"dgjax": dgjax.__version__}
-        | {name: importlib.metadata.version(name) for name in ("jax", "flax", "optax")},
-        "command": shlex.join(["python", *sys.orig_argv[1:]]),
-    }

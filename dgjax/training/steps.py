@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dgjax import devices
-from dgjax.algorithms.interface import Batch, Learner, Metrics, Parents, Plan, State
-from dgjax.data.augment import AUGMENTATIONS, augment
+from dgjax.algorithms.core.interface import Batch, Learner, Metrics, Parents, Plan, State
+from dgjax.data.pixels.augment import AUGMENTATIONS, augment
 from dgjax.errors import ConfigError
+from dgjax.runtime import devices
 
 
 def compute_dtype(plan: Plan) -> str:

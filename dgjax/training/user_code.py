@@ -21,9 +21,9 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from dgjax import storage
-from dgjax.algorithms.interface import Algorithm
+from dgjax.algorithms.core.interface import Algorithm
 from dgjax.nets import backbones
+from dgjax.runtime import storage
 
 FRAMEWORKS = ("dgjax", "flax", "jax")
 # The special methods that can change a result. The others are written by Python, dataclasses or Flax.

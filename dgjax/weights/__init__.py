@@ -5,8 +5,8 @@ import os
 import re
 from typing import Any
 
-from dgjax import storage
 from dgjax.errors import WeightsError
+from dgjax.runtime import storage
 
 _SUFFIXES = (".safetensors", ".pth", ".pt", ".bin")
 

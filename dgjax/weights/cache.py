@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import orbax.checkpoint as ocp
 
-from dgjax import storage
 from dgjax.errors import WeightsError
+from dgjax.runtime import storage
 
 VERSION = 1
 

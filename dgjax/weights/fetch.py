@@ -1,8 +1,6 @@
 """From a hub id, an address or a path to named NumPy arrays."""
 
 import contextlib
-import hashlib
-import http.client
 import os
 import pathlib
 import re
@@ -14,9 +12,9 @@ from collections.abc import Iterator
 import numpy as np
 import safetensors.numpy
 
-from dgjax import storage
-from dgjax.console import log, progress
 from dgjax.errors import WeightsError
+from dgjax.runtime import storage, transfer
+from dgjax.runtime.console import log
 from dgjax.weights import pth
 
 _TIMEOUT = 10
@@ -65,30 +63,15 @@ def _from_url(url: str, path: pathlib.Path) -> pathlib.Path:
         local = address.scheme == "http" and address.hostname in ("localhost", "127.0.0.1", "::1")
         if address.scheme != "https" and not local:
             raise WeightsError(f"A weights address must start with https://, and {url} does not.")
-        checksum = _download(url, path)
-    except (OSError, ValueError, http.client.HTTPException) as error:
+        # torchvision ends a file's name with the start of its SHA-256.
+        promised = re.search(r"-([0-9a-f]{8,})\.pth$", address.path)
+        log.info("Downloading %s", url)
+        transfer.fetch(transfer.Remote(url, promised[1] if promised else ""), path)
+    except transfer.ERRORS as error:
         raise WeightsError(
             f"Cannot download {url} ({_reason(error)}). Check the address and the connection, or {_BY_HAND}"
         ) from error
-    # torchvision ends a file's name with the start of its SHA-256.
-    promised = re.search(r"-([0-9a-f]{8,})\.pth$", address.path)
-    if promised and not checksum.startswith(promised[1]):
-        raise WeightsError(f"The download of {url} does not match the checksum in its name. Try again.")
     return path
-
-
-def _download(url: str, path: pathlib.Path) -> str:
-    """Saves the file and returns its SHA-256."""
-    log.info("Downloading %s", url)
-    checksum = hashlib.sha256()
-    with urllib.request.urlopen(url, timeout=_TIMEOUT) as response, path.open("wb") as file:
-        with progress(desc="weights", total=response.length, unit="B", unit_scale=True) as bar:
-            while chunk := response.read(1 << 20):
-                checksum.update(chunk)
-                bar.update(file.write(chunk))
-        if response.length:
-            raise OSError(f"the connection closed {response.length} bytes before the end")
-    return checksum.hexdigest()
 
 
 def read_tensors(path: pathlib.Path, source: str) -> dict[str, np.ndarray]:

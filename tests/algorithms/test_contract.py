@@ -10,7 +10,7 @@ import pytest
 
 import dgjax
 from dgjax import algorithms
-from dgjax.algorithms.interface import setting_types
+from dgjax.algorithms.core.interface import Combination, setting_types
 from dgjax.nets import ops
 from dgjax.training import steps
 from dgjax.training.feed import Feed
@@ -107,6 +107,9 @@ def test_four_devices_agree_with_one(algorithm, trained, data, on_four_devices):
 
 def test_step_lowers_for_accelerators_in_mixed_precision(algorithm, trained, data, workdir):
     stage, task = stage_of(algorithm, data, workdir), task_of(data.sources)
+    if isinstance(algorithm, Combination):  # its members take the steps
+        stage = next(iter(stage.parents.values()))
+        algorithm = stage.algorithm
     parents = {role: load_stage(parent) for role, parent in stage.parents.items()}
     plan = dataclasses.replace(
         algorithm.plan(task), steps=1, precision="bfloat16", augmentation="lrdg", cached={}
@@ -118,7 +121,7 @@ def test_step_lowers_for_accelerators_in_mixed_precision(algorithm, trained, dat
         traced = step.trace(np.zeros(2, np.uint32), state, parents, rows)
         for platform in ("tpu", "cuda"):
             text = traced.lower(lowering_platforms=(platform,)).as_text()
-            assert ("bf16" in text) == (algorithm.name != "eoa")
+            assert "bf16" in text
             assert rounded_products(text) == []
     assert {leaf.dtype.name for leaf in jax.tree.leaves(traced.out_info)} <= {"float32", "int32"}
 

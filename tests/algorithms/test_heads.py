@@ -10,12 +10,13 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 import dgjax
-from dgjax import algorithms, inference
+from dgjax import algorithms
 from dgjax.algorithms import ERM, Probe, Refit
-from dgjax.algorithms.interface import Batch, Task, Weights
-from dgjax.algorithms.supervised import Supervised
+from dgjax.algorithms.core.interface import Batch, Task, Weights
+from dgjax.algorithms.core.supervised import Supervised
 from dgjax.config import Text, load_config
 from dgjax.errors import ConfigError
+from dgjax.inference import passes
 from dgjax.model import Model
 from dgjax.nets import backbones
 from dgjax.nets.vit import ViT
@@ -112,7 +113,7 @@ def test_cached_blocks_give_the_model_that_running_them_does(data, tmp_path):
     shorter = dgjax.fit(ERM(**settings | dict(steps=1)), data, tmp_path)
     assert_identical(cached.params["encoder"]["layer0"], shorter.params["encoder"]["layer0"])
     assert differ(cached.params["encoder"]["layer1"], shorter.params["encoder"]["layer1"])
-    assert inference.embed(cached, data.target).features.shape == (24, 8)
+    assert passes.embed(cached, data.target).features.shape == (24, 8)
 
 
 SINGLE_STAGE = [

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import dgjax
-from dgjax.algorithms import DISPEL, LRDG, DomainSpecific, Loss, Moment
-from dgjax.algorithms.interface import Batch, Task, Validation, Weights
-from dgjax.algorithms.losses import least_likely, negative_entropy
-from dgjax.data import pixels
+from dgjax.algorithms import DISPEL, LRDG, DomainSpecific, Loss, StepContext
+from dgjax.algorithms.core.interface import Batch, Task, Validation, Weights
+from dgjax.algorithms.core.losses import least_likely, negative_entropy
+from dgjax.data.pixels import cache
 from dgjax.errors import ConfigError
 from dgjax.model import normalise
 from dgjax.nets.backbones import get_backbone
@@ -73,7 +73,7 @@ def test_each_term_reaches_its_networks_and_no_other(term, moved):
         return Loss(loss.metrics[term], loss.net)
 
     def value(parents):
-        grads, loss = SMALL.gradient(alone, TASK, state, BATCH, Moment(KEY, 0, None, parents))
+        grads, loss = SMALL.gradient(alone, TASK, state, BATCH, StepContext(KEY, 0, None, parents))
         return loss.value, grads
 
     frozen, grads = jax.jit(jax.grad(value, has_aux=True))(parents)
@@ -103,7 +103,7 @@ def test_batch_statistics_come_from_one_domain_at_a_time():
             return Loss(net.map(batch.images)[0][:, 0].var(), net)
 
         return SMALL.gradient(
-            first_domain, TASK, state, BATCH.with_images(images), Moment(KEY, 0, None, parents)
+            first_domain, TASK, state, BATCH.with_images(images), StepContext(KEY, 0, None, parents)
         )[0]
 
     assert_identical(
@@ -161,7 +161,7 @@ def test_the_warm_start_teaches_the_mapper_to_copy_and_stage_2_starts_from_it(da
     warmed = dataclasses.replace(SMALL, width=8, identity_steps=60)
     task = task_of(data.sources)
     fitted = dgjax.fit(warmed.parents(task)["identity"], data, tmp_path)
-    x = np.stack([pixels.plain(data.target, i, 12, "squash") for i in range(8)]) / np.float32(255)
+    x = np.stack([cache.plain(data.target, i, 12, "squash") for i in range(8)]) / np.float32(255)
     assert np.mean((fitted.mapped(x) - normalise("tiny", x)) ** 2) < 0.1 * normalise("tiny", x).var()
     start = warmed.initial(KEY, task, {"identity": fitted})
     assert_identical(start.params["mapper"], fitted.params["mapper"])

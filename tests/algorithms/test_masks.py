@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 import dgjax
-from dgjax import inference
 from dgjax.algorithms import DISPEL, ERM, SMA, GlobalMask
-from dgjax.algorithms.interface import Batch, Task
+from dgjax.algorithms.core.interface import Batch, Task
 from dgjax.errors import ConfigError
-from dgjax.importance import keep_important, permutation_importance
+from dgjax.inference import passes
 from dgjax.model import Model, Spec
+from dgjax.model.importance import keep_important, permutation_importance
 from dgjax.nets import gumbel
 from tests.algorithms.cases import small
 from tests.support import QUICK, assert_identical, differ
@@ -96,13 +96,13 @@ def test_only_the_generator_trains(data, workdir, freeze):
 
 def test_the_frozen_encoder_sees_each_image_once(data, tmp_path, monkeypatch):
     monkeypatch.setenv("DGJAX_CACHE", str(tmp_path))
-    base, seen, stream = dgjax.fit(MASK.base, data, tmp_path), [], inference.stream
+    base, seen, stream = dgjax.fit(MASK.base, data, tmp_path), [], passes.stream
 
     def counting(forward, model, images, read=None, **constants):
         seen.append(0 if read and read.cached else len(images))
         return stream(forward, model, images, read, **constants)
 
-    monkeypatch.setattr(inference, "stream", counting)
+    monkeypatch.setattr(passes, "stream", counting)
     for tau in (0.1, 0.5):
         dgjax.fit(dataclasses.replace(MASK, base=base, tau=tau), data, tmp_path)
     assert sum(seen) == 90
@@ -116,7 +116,7 @@ def test_masks_follow_any_finished_model(data, workdir, base):
     ):
         model = dgjax.fit(follower, data, workdir)
         plain, masked = (
-            inference.embed(m, data.sources.train[0]) for m in (dgjax.fit(small(base), data, workdir), model)
+            passes.embed(m, data.sources.train[0]) for m in (dgjax.fit(small(base), data, workdir), model)
         )
         np.testing.assert_allclose(masked.features, plain.features, atol=1e-6)
         assert (masked.mask <= plain.mask).all() and len(model.spec.masks) == 1 + (base == "global_mask")

@@ -9,7 +9,7 @@ import pytest
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from dgjax.algorithms import DISPEL, ERM, LRDG, DomainSpecific
-from dgjax.algorithms.interface import Batch, Task
+from dgjax.algorithms.core.interface import Batch, Task
 from dgjax.model import Model
 from tests.algorithms.recorded import inputs
 

@@ -7,28 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dgjax.algorithms import (
-    ERM,
-    MIRO,
-    SMA,
-    SWAD,
-    ERMPlusPlus,
-    Fishr,
-    JiGen,
-    MixStyle,
-    Probe,
-    SagNet,
-    optimizers,
-)
+from dgjax.algorithms import ERM, MIRO, SMA, SWAD, ERMPlusPlus, Fishr, JiGen, MixStyle, Probe, SagNet
+from dgjax.algorithms.core import optimizers
+from dgjax.algorithms.core.interface import Batch, Learner, State, Task, Validation, Weights
+from dgjax.algorithms.core.losses import cross_entropy, logit_gradients, ring
+from dgjax.algorithms.core.network import Network
 from dgjax.algorithms.domain_embedder import prototypical_loss
 from dgjax.algorithms.eoa import ensemble
 from dgjax.algorithms.fishr import gradient_variances
-from dgjax.algorithms.interface import Batch, Learner, State, Task, Validation, Weights
 from dgjax.algorithms.jigen import permutations, shuffle_tiles
-from dgjax.algorithms.losses import cross_entropy, logit_gradients, ring
 from dgjax.algorithms.mixstyle import mix_styles
 from dgjax.algorithms.mixup import mixed_loss
-from dgjax.algorithms.network import Network
 from dgjax.algorithms.sagnet import mix_style, swap_content
 from dgjax.algorithms.sma import averaged
 from dgjax.nets.backbones import get_backbone

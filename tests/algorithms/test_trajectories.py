@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from dgjax import algorithms, register_backbone
-from dgjax.algorithms.interface import Batch, Task
+from dgjax.algorithms.core.interface import Batch, Task
 
 REFERENCE = json.loads(pathlib.Path(__file__).with_name("trajectories.json").read_text())
 OUR_NAMES = {

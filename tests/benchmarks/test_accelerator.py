@@ -9,7 +9,7 @@ from benchmarks.accelerator import agreement, comparison, tables
 from benchmarks.accelerator.__main__ import main
 from benchmarks.accelerator.papers import untrained_parents
 from dgjax.algorithms import CORAL, LRDG, Batch, DomainSpecific
-from dgjax.algorithms.interface import Task
+from dgjax.algorithms.core.interface import Task
 from tests.support import QUICK, write_folder
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dgjax.console import log
 from dgjax.data import load
+from dgjax.runtime.console import log
 
 
 class Disk:

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
-from dgjax import load_data, storage
-from dgjax.data import pixels, spill
-from dgjax.data.augment import AUGMENTATIONS
+from dgjax import load_data
 from dgjax.data.batches import Reader, draws, prefetch, training_batches
+from dgjax.data.pixels import cache, spill
+from dgjax.data.pixels.augment import AUGMENTATIONS
+from dgjax.runtime import storage
 from tests.support import assert_identical, differ
 
 
@@ -27,9 +28,7 @@ def test_each_column_holds_one_domain_with_its_labels(data):
     assert batch["image"].dtype == np.uint8 and (batch["domain"] == [0, 1, 2]).all()
     for (row, domain), label in np.ndenumerate(batch["label"]):
         images = data.sources.train[domain]
-        known = {
-            pixels.plain(images, i, 12, "squash").tobytes(): images.labels[i] for i in range(len(images))
-        }
+        known = {cache.plain(images, i, 12, "squash").tobytes(): images.labels[i] for i in range(len(images))}
         assert known[batch["image"][row, domain].tobytes()] == label
 
 
@@ -57,20 +56,20 @@ def test_small_images_are_not_enlarged_before_cropping(data):
 @pytest.fixture
 def two_epochs(data, monkeypatch, request):
     """Reads 24 images of 192 kB twice, checks their pixels, and returns how many it decoded."""
-    calls, decode, images = [], pixels.decode, data.sources.train[0]
-    expected = [pixels.prepare(images.read(index), "", 256, "squash") for index in range(24)]
-    monkeypatch.setattr(pixels, "decode", lambda *given, **named: calls.append(1) or decode(*given, **named))
+    calls, decode, images = [], cache.decode, data.sources.train[0]
+    expected = [cache.prepare(images.read(index), "", 256, "squash") for index in range(24)]
+    monkeypatch.setattr(cache, "decode", lambda *given, **named: calls.append(1) or decode(*given, **named))
     monkeypatch.setattr(spill, "RESERVE", 0)
-    request.addfinalizer(pixels.cache.cache_clear)
+    request.addfinalizer(cache.cache.cache_clear)
 
     def read(memory, disk):
-        monkeypatch.setenv(pixels.BOUND, str(memory))
-        monkeypatch.setenv(pixels.DISK_BOUND, str(disk))
-        pixels.cache.cache_clear()
+        monkeypatch.setenv(cache.BOUND, str(memory))
+        monkeypatch.setenv(cache.DISK_BOUND, str(disk))
+        cache.cache.cache_clear()
         for index in [*range(24)] * 2:
-            np.testing.assert_array_equal(pixels.plain(images, index, 256, "squash"), expected[index])
-        assert sum(entry.pixels.nbytes for entry in pixels.cache().values()) <= memory * 2**20
-        assert pixels.cache().disk.size <= disk * 2**20
+            np.testing.assert_array_equal(cache.plain(images, index, 256, "squash"), expected[index])
+        assert sum(entry.pixels.nbytes for entry in cache.cache().values()) <= memory * 2**20
+        assert cache.cache().disk.size <= disk * 2**20
         return len(calls)
 
     return read

@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 
-from dgjax import storage
 from dgjax.main import main
+from dgjax.runtime import storage
 
 DOMAINS = ("a", "b", "c")
 

@@ -5,10 +5,11 @@ import shutil
 import numpy as np
 import pytest
 
-from dgjax import load_data, storage
+from dgjax import load_data
 from dgjax.config import Text
 from dgjax.experiments import candidates, results, sweep
 from dgjax.experiments.costs import costs_of
+from dgjax.runtime import storage
 from dgjax.training import forecast, stages
 from tests.experiments.records import cells, command
 from tests.support import ROOT, write_folder

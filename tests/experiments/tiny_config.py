@@ -1,6 +1,6 @@
 """A config whose runs take a moment."""
 
-from dgjax import presets
+from dgjax.config import presets
 from tests.support import QUICK
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import dgjax
+from dgjax.moved import MOVED
 from tests.release import keys, record
 
 HERE = pathlib.Path(__file__).parent
@@ -60,3 +61,8 @@ def test_names_arguments_and_defaults_remain():
         now = record.arguments(getattr(importlib.import_module(module), name))
         assert {each for each in then if not each.endswith("=")} <= set(now), where  # that had no default
         assert "=" in "".join(then) or now[: len(then)] == then, f"{where} has its arguments in another order"
+
+
+def test_an_old_path_is_the_module_that_took_its_place():
+    for old, new in MOVED.items():
+        assert importlib.import_module(old) is importlib.import_module(new)

@@ -21,7 +21,7 @@ import time
 
 from dgjax import load
 from dgjax.main import main
-from dgjax.saving import fingerprint
+from dgjax.model.saving import fingerprint
 from tests.scale.processes import CONFIG, Process, assert_same_run, train
 from tests.scale.tiny import STEPS
 from tests.support import write_folder

@@ -115,7 +115,7 @@ def test_zeroed_features_are_computed_again(place, plain, data, tmp_path, monkey
         stream.write(bytes(32))
     rows = features.features(model, "encoder", 1, data.targets)
     found = [rows[digest] for digest in data.target.digests.tolist()]
-    np.testing.assert_allclose(found, dgjax.inference.embed(model, data.target).features, atol=1e-6)
+    np.testing.assert_allclose(found, dgjax.inference.passes.embed(model, data.target).features, atol=1e-6)
 
 
 def test_features_that_cannot_be_read_are_kept(plain, data, tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 
 from dgjax import load
 from dgjax.main import main
-from dgjax.saving import named_arrays
+from dgjax.model.saving import named_arrays
 
 CONFIG = pathlib.Path(__file__).with_name("tiny.py")
 PATIENCE = 600  # seconds, after which a test is taken to hang

@@ -7,8 +7,8 @@ import time
 import pytest
 
 import dgjax
-from dgjax import storage
 from dgjax.main import main
+from dgjax.runtime import storage
 from dgjax.training import locks
 from tests.scale import bucket
 from tests.scale.processes import Process, assert_same_run, at_step, train

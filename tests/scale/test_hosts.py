@@ -13,13 +13,13 @@ from unittest import mock
 import jax
 import pytest
 
-from dgjax import devices, storage
-from dgjax.algorithms.interface import Algorithm, Task
+from dgjax.algorithms.core.interface import Algorithm, Task
 from dgjax.cli.options import _join
 from dgjax.config import load_config
 from dgjax.data.batches import Reader
 from dgjax.errors import ConfigError
 from dgjax.nets import ops
+from dgjax.runtime import devices, storage
 from dgjax.training.checkpoints import Checkpoints
 from dgjax.training.steps import check_divisible
 from tests.scale.processes import Process, assert_same_run, at_step, train

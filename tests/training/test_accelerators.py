@@ -9,14 +9,15 @@ import numpy as np
 import pytest
 
 import dgjax
-from dgjax import devices, exporting, inference
 from dgjax.algorithms import CORAL, ERM, Batch, Network
-from dgjax.algorithms.gradient import Weights
+from dgjax.algorithms.core.gradient import Weights
 from dgjax.errors import StorageError, TrainingError
+from dgjax.inference import exporting, passes
 from dgjax.model import Model, Spec
 from dgjax.nets import ops
 from dgjax.nets.backbones import get_backbone
 from dgjax.nets.unet import UNet
+from dgjax.runtime import devices
 from dgjax.training import curves, features, memory, steps
 from dgjax.training.graph import task_of
 from dgjax.training.loop import Loop
@@ -166,14 +167,14 @@ def test_features_are_padded_once_however_large_a_batch_is(batch, files, model, 
     sets, sent, assemble = [*data.sources.train, *data.sources.validation], [], devices.assemble
     monkeypatch.setenv("DGJAX_CACHE", str(tmp_path))
     monkeypatch.setattr(features, "IMAGES_PER_FILE", 20)
-    monkeypatch.setattr(inference, "batch_size", lambda _: batch)
+    monkeypatch.setattr(passes, "batch_size", lambda _: batch)
     monkeypatch.setattr(devices, "assemble", lambda rows: sent.append(1) or assemble(rows))
     rows = features.features(model, "encoder", 1, sets)
     assert len(sent) == -(-90 // batch)
     assert sorted(len(np.load(file)) for file in tmp_path.glob("features/*/*.npy")) == files
     for images in sets:
         found = [rows[digest] for digest in images.digests.tolist()]
-        np.testing.assert_allclose(found, inference.embed(model, images).features, atol=1e-6)
+        np.testing.assert_allclose(found, passes.embed(model, images).features, atol=1e-6)
 
 
 def test_no_step_waits_for_the_curves_and_a_failed_write_is_reported(tmp_path, monkeypatch):

@@ -1,0 +1,231 @@
+"""The base of every method that trains by gradient descent: it turns a loss into a learner."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from dgjax.algorithms.core import optimizers
+from dgjax.algorithms.core.interface import (
+    Algorithm,
+    Batch,
+    Learner,
+    Metrics,
+    Parents,
+    Plan,
+    Pretrained,
+    State,
+    Task,
+    Weights,
+    mean_accuracy,
+)
+from dgjax.algorithms.core.network import Network
+from dgjax.model import Model, Tree
+from dgjax.nets.backbones import get_backbone
+from dgjax.runtime.settings import Count, NonNegative, Positive, Replica, Whole
+
+Augmentation = Literal["domainbed", "lrdg", "crop", "none"]
+
+
+class StepContext(NamedTuple):
+    """What a loss may read beside the network and the batch."""
+
+    key: Array
+    step: Array  # finished updates
+    memory: Any
+    parents: Parents
+
+
+Moment = StepContext  # its first released name
+
+
+class Loss(NamedTuple):
+    value: Array
+    net: Network  # as it is after the forward passes
+    metrics: Metrics | None = None
+    memory: Any = None
+
+
+Objective = Callable[[Network, Batch, StepContext], Loss]
+
+
+class Gradient(Algorithm):
+    """A method gives `spec`, `initial` and `loss`. One with several updates a step replaces `update`."""
+
+    averages: ClassVar[bool] = False  # whether its read-out is already an average of weights
+
+    steps: Count = 5001
+    batch_size: Count = 32
+    optimizer: optimizers.Optimizer = "adam"
+    lr: Positive = 5e-5
+    weight_decay: NonNegative = 0.0
+    schedule: optimizers.Schedule = "constant"
+    warmup_steps: Whole = 0
+    augmentation: Augmentation = "domainbed"
+    replacement: bool = True  # False shuffles each epoch instead
+    eval_every: Count = 300
+    selection: Literal["validation", "last"] = "validation"
+    batch_norm: Literal["frozen", "train"] = "frozen"  # frozen keeps the statistics; scale and shift train
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"  # auto is bfloat16 where that is quicker
+    remat: bool = False  # recompute activations in the backward pass, to save memory
+    replica: Replica = 0  # another draw of the initial weights and the batches, on the same split
+
+    def initial(self, key: Array, task: Task, parents: Parents) -> Weights:
+        """The weights to train. Keys that are no part of the model, such as a critic, are not saved."""
+        raise NotImplementedError
+
+    def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
+        raise NotImplementedError
+
+    def initial_memory(self, task: Task, start: Weights) -> Any:
+        """What the first step finds in `ctx.memory`. Later steps find the last `Loss.memory`."""
+        return None
+
+    def frozen(self, path: tuple[str, ...]) -> bool:
+        """Whether the weight at this path stays as it starts."""
+        return False
+
+    def rate(self, path: tuple[str, ...]) -> float:
+        """The multiple of `lr` that the weight at this path trains at."""
+        return 1.0
+
+    def groups(self, task: Task) -> tuple[tuple[int, ...], ...]:
+        """The sources that fill each column of a batch."""
+        return task.separately
+
+    def length(self, task: Task) -> int:
+        return self.steps
+
+    def constant_blocks(self, task: Task) -> Mapping[str, int]:
+        """For each tower, the leading blocks that never change. Without augmentation they are cached."""
+        return {}
+
+    def plan(self, task: Task) -> Plan:
+        steps = self.length(task)
+        return Plan(
+            steps=steps,
+            batch_size=self.batch_size,
+            groups=self.groups(task),
+            validate_at=(*range(self.eval_every, steps, self.eval_every), steps),
+            score=mean_accuracy if self.selection == "validation" else None,
+            augmentation=self.augmentation,
+            replacement=self.replacement,
+            precision=self.precision,
+            replica=self.replica,
+            cached=self.constant_blocks(task) if self.augmentation == "none" else {},
+        )
+
+    def learner(self, task: Task) -> Learner:
+        def init(key: Array, parents: Parents) -> State:
+            start = self.initial(key, task, parents)
+            optimizer, memory = self.initial_optimizer(start.params), self.initial_memory(task, start)
+            return State(jnp.zeros((), jnp.int32), start.params, start.stats, optimizer, memory)
+
+        def step(key: Array, state: State, parents: Parents, batch: Batch) -> tuple[State, Metrics]:
+            ctx = StepContext(key, state.step, state.memory, parents)
+            lr = self.lr * optimizers.factor(self.schedule, state.step, self.length(task), self.warmup_steps)
+            state, metrics = self.update(task, state, batch, ctx, lr)
+            return state._replace(step=ctx.step + 1), metrics
+
+        def readout(state: State, parents: Parents) -> Model:
+            model = self.model(task, state.params, state.stats, parents)
+            return Model(model.spec, {part: model.params[part] for part in model.spec.parts}, model.stats)
+
+        return Learner(init, step, readout)
+
+    def update(
+        self, task: Task, state: State, batch: Batch, ctx: StepContext, lr: Array
+    ) -> tuple[State, Metrics]:
+        """One step down the gradient of `loss`."""
+        return self.descend(task, state, batch, ctx, lr)
+
+    def descend(
+        self,
+        task: Task,
+        state: State,
+        batch: Batch,
+        ctx: StepContext,
+        lr: Array | float,
+        objective: Objective | None = None,
+        player: str | None = None,
+    ) -> tuple[State, Metrics]:
+        """One step down `objective`, by default `loss`, with the optimiser of one of the `players` if any."""
+        grads, loss = self.gradient(objective or self.loss, task, state, batch, ctx)
+        state = self.apply(state._replace(stats=self.stats_after(loss, state)), grads, lr, player)
+        return state._replace(memory=loss.memory), {"loss": loss.value, **(loss.metrics or {})}
+
+    def apply(self, state: State, grads: Tree, lr: Array | float, player: str | None = None) -> State:
+        """The weights and the optimiser after one update."""
+        if player is None:
+            params, moved = optimizers.descend(self.direction(), state.optimizer, state.params, grads, lr)
+            return state._replace(params=params, optimizer=moved)
+        direction = self.players()[player]
+        params, moved = optimizers.descend(direction, state.optimizer[player], state.params, grads, lr)
+        return state._replace(params=params, optimizer=state.optimizer | {player: moved})
+
+    def gradient(
+        self, objective: Objective, task: Task, state: State, batch: Batch, ctx: StepContext
+    ) -> tuple[Tree, Loss]:
+        net_key, loss_key = jax.random.split(ctx.key)
+        ctx = ctx._replace(key=loss_key, parents=jax.lax.stop_gradient(ctx.parents))
+
+        def value(params: Tree) -> tuple[Array, Loss]:
+            model = self.model(task, optimizers.stop_gradient(params, self.frozen), state.stats, ctx.parents)
+            loss = objective(self.network(model, net_key), batch, ctx)
+            return loss.value, loss
+
+        return jax.grad(value, has_aux=True)(state.params)
+
+    def direction(self) -> optax.GradientTransformation:
+        plain = optimizers.direction(self.optimizer, self.weight_decay)
+        return optimizers.scale_each(optimizers.freeze(plain, self.frozen), self.rate)
+
+    def players(self) -> Mapping[str, optax.GradientTransformation]:
+        """The optimisers by name, for a method in which several take turns."""
+        return {}
+
+    def initial_optimizer(self, params: Tree) -> optax.OptState:
+        players = {name: direction.init(params) for name, direction in self.players().items()}
+        return players or self.direction().init(params)
+
+    def model(self, task: Task, params: Tree, stats: Tree, parents: Parents) -> Model:
+        return Model(self.spec(task), params, stats)
+
+    def network(self, model: Model, key: Array) -> Network:
+        return Network(model, key, train_bn=self.batch_norm == "train", remat=self.remat)
+
+    @staticmethod
+    def stats_after(loss: Loss, state: State) -> Tree:
+        return {part: loss.net.model.stats[part] for part in state.stats}
+
+    def check_warm_up(self, steps: int) -> None:
+        self.require(
+            self.warmup_steps <= steps,
+            f"would never reach its lr: its warmup_steps of {self.warmup_steps} is above its {steps} steps. "
+            "Lower warmup_steps, or raise steps",
+        )
+
+    def check_backbone(self, task: Task, backbone: str) -> None:
+        least, patch = get_backbone(backbone).min_size, get_backbone(backbone).patch
+        self.require(
+            task.image_size >= least,
+            f"needs images of at least {least} pixels for {backbone}, not {task.image_size}",
+        )
+        below = task.image_size // patch * patch
+        self.require(
+            below == task.image_size,
+            f"needs whole {patch}-pixel patches for {backbone}: set image_size to {below} or {below + patch}",
+        )
+
+
+def pretrained(role: str, backbone: str, weights: str) -> dict[str, Pretrained]:
+    """The parent that a `weights` setting asks for: "default", "none", a hub id or a file."""
+    source = {"default": get_backbone(backbone).weights, "none": None}.get(weights, weights)
+    return {} if source is None else {role: Pretrained(backbone, source)}
+
+
+def initial_backbone(key: Array, backbone: str, task: Task, loaded: Weights | None) -> Weights:
+    return loaded or Weights(*get_backbone(backbone).init(key, task.image_size))

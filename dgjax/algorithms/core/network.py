@@ -1,0 +1,121 @@
+"""A model in training mode, on `[example, domain, …]` batches."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dgjax.algorithms.core.interface import Batch
+from dgjax.model import Model, Tree, cut_name, known_prefix, normalise
+from dgjax.nets import heads
+from dgjax.nets.backbones import get_backbone
+
+STATIC = {"static": True}
+Forward = Callable[["Network", Batch], tuple[Array, "Network"]]
+
+
+def merge(tree: Any) -> Any:
+    """`[example, domain, …]` as rows. With examples first, each device keeps the rows that it has."""
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), tree)
+
+
+def unmerge(tree: Any, batch: Batch) -> Any:
+    return jax.tree.map(lambda x: x.reshape(*batch.labels.shape, *x.shape[1:]), tree)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Network:
+    """Each pass returns its output and the network after it: new batch-norm statistics, a new key."""
+
+    model: Model
+    key: Array
+    train_bn: int = field(default=False, metadata=STATIC)  # see nets/layers.py
+    dropout: float = field(default=0.0, metadata=STATIC)
+    frozen_blocks: int = field(default=0, metadata=STATIC)  # these run as at inference
+    remat: bool = field(default=False, metadata=STATIC)
+
+    @property
+    def params(self) -> Tree:
+        return self.model.params
+
+    def embed(self, batch: Batch, part: str = "encoder") -> tuple[Array, Network]:
+        """Features after dropout, `[example, domain, feature]`, from one pass over all domains."""
+        inputs = merge(batch.inputs)
+        start = known_prefix(part, inputs)
+        x = (
+            inputs[cut_name(part, start)]
+            if start
+            else normalise(self.model.spec.towers[part], inputs["image"])
+        )
+        z, net = self.blocks(x, start, part=part)
+        z, net = net.drop(z)
+        return unmerge(z, batch), net
+
+    def embed_each(self, batch: Batch) -> tuple[Array, Network]:
+        """As `embed`, but where batch norm trains, each domain has statistics of its own."""
+        return self.apart(Network.embed, batch)
+
+    def apart(self, forward: Forward, batch: Batch) -> tuple[Array, Network]:
+        """Runs `forward` once, with batch norm as if it ran on one domain after another."""
+        domains = batch.labels.shape[1] if self.train_bn else False
+        output, net = forward(dataclasses.replace(self, train_bn=domains), batch)
+        return output, dataclasses.replace(net, train_bn=self.train_bn)
+
+    def map(self, x: Array) -> tuple[Array, Network]:
+        """The mapper's output for normalised images. Its batch norm trains, on each domain apart."""
+        unet, weights = self.model.spec.mapper, (self.params["mapper"], self.model.stats["mapper"])
+        assert unet is not None
+        mapped, stats = unet.apply(*weights, merge(x), train_bn=x.shape[1], remat=self.remat)
+        return mapped.reshape(x.shape), self.with_stats("mapper", stats)
+
+    def classify(self, z: Array) -> Array:
+        return self.model.classify(z)
+
+    def logits(self, batch: Batch) -> tuple[Array, Network]:
+        z, net = self.embed(batch)
+        return net.classify(z), net
+
+    def each_domain(self, forward: Forward, batch: Batch) -> tuple[Array, Network]:
+        """Runs `forward` on one domain after another, and joins its outputs along the domain axis."""
+        # Unrolled: a loop keeps more for its backward pass, and slows convolutions' gradients on a CPU.
+        net, outputs = self, []
+        for domain in range(batch.labels.shape[1]):
+            output, net = forward(net, batch.domains(jnp.array([domain])))
+            outputs.append(output)
+        return jnp.concatenate(outputs, 1), net
+
+    def blocks(
+        self, x: Array, start: int = 0, stop: int | None = None, part: str = "encoder"
+    ) -> tuple[Array, Network]:
+        """Runs some blocks of a backbone on rows of normalised images or of activations."""
+        backbone = get_backbone(self.model.spec.towers[part])
+        stop = len(backbone.blocks) if stop is None else stop
+        first_trained = min(max(start, self.frozen_blocks), stop)
+        params, stats = self.params[part], self.model.stats.get(part, {})
+        key, dropout_key = jax.random.split(self.key)
+        if start < first_trained:
+            x, _ = backbone.apply(params, stats, x, start=start, stop=first_trained, remat=self.remat)
+        if first_trained < stop:
+            mode: dict[str, Any] = dict(train_bn=self.train_bn, dropout_key=dropout_key, remat=self.remat)
+            x, stats = backbone.apply(params, stats, x, start=first_trained, stop=stop, **mode)
+        return x, self.with_stats(part, stats)._with_key(key)
+
+    def drop(self, z: Array) -> tuple[Array, Network]:
+        key, dropout_key = jax.random.split(self.key)
+        return heads.dropout(dropout_key, z, self.dropout), self._with_key(key)
+
+    def with_stats(self, part: str, stats: Tree) -> Network:
+        return self._with(self.model.stats | {part: stats}, self.key) if stats else self
+
+    def _with_key(self, key: Array) -> Network:
+        return dataclasses.replace(self, key=key)
+
+    def _with(self, stats: Tree, key: Array) -> Network:
+        return dataclasses.replace(self, model=Model(self.model.spec, self.params, stats), key=key)

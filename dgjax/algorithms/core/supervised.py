@@ -1,0 +1,145 @@
+"""The base of the methods that fine-tune an encoder and a linear head. Defaults are DomainBed's of 2020."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dgjax.algorithms.core.gradient import Gradient, StepContext, initial_backbone, pretrained
+from dgjax.algorithms.core.interface import Batch, Metrics, Parents, State, Task, Weights
+from dgjax.algorithms.core.network import Network
+from dgjax.algorithms.core.search import LogUniform, OneOf
+from dgjax.algorithms.probe import Probe
+from dgjax.model import Model, Spec, Tree
+from dgjax.nets import heads
+from dgjax.nets.backbones import get_backbone
+from dgjax.runtime.settings import Count, Fraction, NonNegative, Positive, WeightsSource, Whole
+
+Earlier = TypeVar("Earlier", bound="Supervised")
+
+
+class Supervised(Gradient):
+    reads_pixels: ClassVar[bool] = False  # whether the loss needs `batch.images`, beyond `net.embed(batch)`
+    search: ClassVar[dict[str, Any]] = {
+        "lr": LogUniform(-5, -3.5),
+        "weight_decay": LogUniform(-6, -2),
+        "batch_size": LogUniform(3, 5.5, base=2, whole=True),
+        "dropout": OneOf((0.0, 0.1, 0.5)),
+    }
+
+    steps: Whole = 5001  # 0 trains for `epochs` instead
+    epochs: Count | None = None  # each ends with the smallest source
+    backbone: str = "resnet50"
+    weights: WeightsSource = "default"  # or a hub id, a file, or "none" to start at random
+    frozen_blocks: Whole = 0  # leading blocks of the backbone that keep their weights and statistics
+    dropout: Fraction = 0.0
+    head_bias: bool = True
+    head: Probe | None = None  # trained first, on this backbone and its weights, as the head to start from
+    head_rate: Positive = 1.0  # the head starts at random, so a short run gains from a multiple of lr
+
+    def extra_params(self, key: Array, task: Task) -> Tree:
+        """Weights that train beside the encoder and the head."""
+        return {}
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        self.check_backbone(task, self.backbone)
+        self.require(self.length(task) > 0, "needs steps of at least 1, or else epochs")
+        self.require(self.head is None or self.head_bias, "needs head_bias=true to start from a probe's head")
+        blocks = get_backbone(self.backbone).blocks
+        self.require(
+            self.frozen_blocks <= len(blocks),
+            f"cannot freeze {self.frozen_blocks} blocks: {self.backbone} has {', '.join(blocks)}",
+        )
+
+    def parents(self, task: Task) -> Mapping[str, Any]:
+        weights = pretrained("weights", self.backbone, self.weights)
+        if self.head is None:
+            return weights
+        return {
+            **weights,
+            "head": dataclasses.replace(self.head, backbone=self.backbone, weights=self.weights),
+        }
+
+    def handed_down(self, stage: Earlier) -> Earlier:
+        """An earlier stage of this method, with this one's network wherever it has kept a default."""
+        shared = ("backbone", "weights", "precision", "remat")
+        unset = (name for name in shared if getattr(stage, name) == getattr(type(stage), name))
+        inherited = dataclasses.replace(stage, **{name: getattr(self, name) for name in unset})
+        same_network = inherited.backbone == self.backbone
+        return inherited if same_network else dataclasses.replace(inherited, weights=stage.weights)
+
+    def length(self, task: Task) -> int:
+        shortest = min(sum(task.sizes[source] for source in group) for group in self.groups(task))
+        return self.steps or (self.epochs or 0) * max(shortest // self.batch_size, 1)
+
+    def spec(self, task: Task) -> Spec:
+        return Spec(
+            task.classes,
+            task.sources,
+            self.backbone,
+            task.image_size,
+            task.resize,
+            pixel_range=task.pixel_range,
+        )
+
+    def constant_blocks(self, task: Task) -> Mapping[str, int]:
+        return {"encoder": self.frozen_blocks} if self.frozen_blocks and not self.reads_pixels else {}
+
+    def initial(self, key: Array, task: Task, parents: Parents) -> Weights:
+        encoder_key, head_key, extra_key = jax.random.split(key, 3)
+        encoder = initial_backbone(encoder_key, self.backbone, task, parents.get("weights"))
+        head = heads.init_dense(head_key, self.spec(task).width, len(task.classes), bias=self.head_bias)
+        if probe := parents.get("head"):
+            encoder, head = (
+                Weights(probe.params["encoder"], probe.stats.get("encoder", {})),
+                probe.params["head"],
+            )
+        params = {"encoder": encoder.params, "head": head} | self.extra_params(extra_key, task)
+        return Weights(params, {"encoder": encoder.stats})
+
+    def frozen(self, path: tuple[str, ...]) -> bool:
+        return path[0] == "encoder" and path[1] in get_backbone(self.backbone).blocks[: self.frozen_blocks]
+
+    def rate(self, path: tuple[str, ...]) -> float:
+        return self.head_rate if path[0] == "head" else 1.0
+
+    def network(self, model: Model, key: Array) -> Network:
+        net = super().network(model, key)
+        return dataclasses.replace(net, dropout=self.dropout, frozen_blocks=self.frozen_blocks)
+
+    def check_maps(self) -> None:
+        self.require(
+            get_backbone(self.backbone).maps, f"needs convolutional maps, which {self.backbone} lacks"
+        )
+
+    def check_pairs(self, purpose: str) -> None:
+        self.require(self.batch_size >= 2, f"needs a batch_size of at least 2, for {purpose}")
+
+
+class Annealed(Supervised):
+    """A penalty that takes its full weight at `anneal_steps`, where the optimiser starts afresh.
+
+    Adam's moments would otherwise be far too small for the gradients that follow.
+    """
+
+    needs_domains = True
+    early_weight: ClassVar[float] = 1.0
+
+    penalty_weight: NonNegative
+    anneal_steps: Whole = 500
+
+    def weight(self, ctx: StepContext) -> Array:
+        return jnp.where(ctx.step < self.anneal_steps, self.early_weight, self.penalty_weight)
+
+    def update(
+        self, task: Task, state: State, batch: Batch, ctx: StepContext, lr: Array
+    ) -> tuple[State, Metrics]:
+        def choose(fresh: Array, old: Array) -> Array:
+            return jnp.where(ctx.step == self.anneal_steps, fresh, old)
+
+        optimizer = jax.tree.map(choose, self.initial_optimizer(state.params), state.optimizer)
+        return super().update(task, state._replace(optimizer=optimizer), batch, ctx, lr)

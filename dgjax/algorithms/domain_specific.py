@@ -1,1 +1,0 @@
-from dgjax.algorithms.lrdg import *  # noqa

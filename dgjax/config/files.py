@@ -1,0 +1,129 @@
+"""Reads a config file, and applies the `--config.…` flags to it."""
+
+from __future__ import annotations
+
+import inspect
+import pathlib
+import runpy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from dgjax.config.resolve import build, typed
+from dgjax.errors import ConfigError, DgjaxError, refuse_unknown, unknown
+from dgjax.runtime import settings
+
+if TYPE_CHECKING:
+    from dgjax.algorithms.core.interface import Algorithm
+    from dgjax.data import Data
+
+PACKAGE = pathlib.Path(__file__).parent.parent
+
+
+@dataclass(frozen=True)
+class Config:
+    seed: int
+    data_options: Mapping[str, Any]
+    algorithm_options: Mapping[str, Any]
+    notice: str = ""  # shown with the result
+    overridden: tuple[str, ...] = ()  # the dotted names that flags have set
+
+    def data(self) -> Data:
+        from dgjax.data import load_data
+
+        options = dict(self.data_options)
+        return load_data(options.pop("name", None), seed=self.seed, **options)
+
+    def algorithm(self) -> Algorithm:
+        algorithm = build(self.algorithm_options)
+        _check_without_data(algorithm, any(name.endswith(".warmup_steps") for name in self.overridden))
+        return algorithm
+
+
+def _check_without_data(algorithm: Algorithm, warm_up_given: bool) -> None:
+    """A config's own warm-up may outlast a run that a flag has shortened. Training warns of that."""
+    from dgjax.algorithms import DISPEL, Probe, Supervised
+    from dgjax.algorithms.core.gradient import Gradient
+    from dgjax.algorithms.core.interface import nested
+    from dgjax.nets.backbones import get_backbone
+
+    for each in nested(algorithm):
+        if isinstance(each, Supervised | Probe | DISPEL):
+            get_backbone(each.generator if isinstance(each, DISPEL) else each.backbone)
+        if warm_up_given and isinstance(each, Gradient) and each.steps:
+            each.check_warm_up(each.steps)
+
+
+def load_config(choice: str, overrides: Mapping[str, Any] | None = None) -> Config:
+    """`choice` is `FILE.py[:TEXT]`. `overrides` maps dotted names, such as `data.root`, to values."""
+    fields: dict[str, Any] = {"seed": 0, "notice": "", "data": {}} | _read(choice)
+    for name, value in (overrides or {}).items():
+        _assign(fields, name, value)
+    known = [f"--config.{name}" for name in ("seed", "data", "algorithm", "notice")]
+    refuse_unknown("option", (f"--config.{name}" for name in fields), known)
+    for name in ("data", "algorithm"):
+        if not isinstance(fields.get(name), dict):
+            raise ConfigError(f"config.{name} must be a group of settings, as in configs/demo.py.")
+    seed = typed("--config.seed", fields["seed"], settings.Seed)
+    data = _data_options(fields["data"])
+    return Config(seed, data, fields["algorithm"], str(fields["notice"]), tuple(overrides or ()))
+
+
+def _read(choice: str) -> dict[str, Any]:
+    name, dot_py, text = choice.partition(".py:")
+    path = find_config(name + dot_py[:3])
+    get_config = run_file(path).get("get_config")
+    if get_config is None:
+        raise ConfigError(f"{path} defines no get_config(). See configs/demo.py for an example.")
+    if text and not inspect.signature(get_config).parameters:
+        raise ConfigError(f"{path} takes no text after its colon, so it cannot use {text!r}.")
+    config = get_config(text) if inspect.signature(get_config).parameters else get_config()
+    return config.to_dict() if hasattr(config, "to_dict") else dict(config)
+
+
+def find_config(name: str) -> pathlib.Path:
+    """The file itself, or for `configs/NAME.py` the copy that is installed with dgjax."""
+    path = pathlib.Path(name).expanduser()
+    packaged = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
+    if path.is_file():
+        return path
+    if path.parent == pathlib.Path("configs") and (packaged / path.name).is_file():
+        return packaged / path.name
+    raise ConfigError(
+        unknown("config file", name, [f"configs/{p.name}" for p in sorted(packaged.glob("*.py"))])
+    )
+
+
+def run_file(path: pathlib.Path) -> dict[str, Any]:
+    """Runs a user's Python file, which may register algorithms and backbones."""
+    try:
+        return runpy.run_path(str(path), run_name=f"dgjax_config_{path.stem}")
+    except DgjaxError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"{path} failed with {type(error).__name__}: {error}") from error
+
+
+def _assign(fields: dict[str, Any], name: str, value: Any) -> None:
+    *groups, last = name.split(".")
+    for group in groups:
+        if fields.get(group) is None:
+            fields[group] = {}
+        if not isinstance(fields[group], dict):
+            raise ConfigError(f"--config.{name} does not exist: {group} is a single value.")
+        fields = fields[group]
+    if groups and groups[0] == "algorithm" and last == "name":
+        raise ConfigError(f"Choose an algorithm after the config's colon: --config=FILE.py:algorithm={value}")
+    fields[last] = value
+
+
+def _data_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    from dgjax.data import load_data
+
+    defaults = {name: p.default for name, p in inspect.signature(load_data).parameters.items()}
+    defaults = {"name": defaults.pop("source")} | {
+        name: defaults[name] for name in defaults if name != "seed"
+    }
+    refuse_unknown("data option", given, defaults)
+    kinds = {name: Any if default is None else type(default) for name, default in defaults.items()}
+    return {name: typed(f"--config.data.{name}", value, kinds[name]) for name, value in given.items()}

@@ -1,0 +1,226 @@
+"""What the files in `configs/` share: the text after the colon, the presets and the papers' settings.
+
+A config lists only what it changes. Everything else is the algorithm's default, in its own file.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from dgjax import algorithms
+from dgjax.config.resolve import takes_base
+from dgjax.errors import ConfigError, unknown
+
+Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The text after the colon, such as `cpu,algorithm=dispel,base=coral,backbone=resnet18`."""
+
+    algorithm: str
+    base: str
+    backbone: str
+    cpu: bool
+    frozen: bool = False  # nothing is fine-tuned
+    short: bool = False
+
+
+def choose(
+    text: str,
+    *,
+    algorithm: str,
+    backbone: str,
+    cpu_backbone: str = "resnet18",
+    frozen_backbone: str | None = None,
+    cpu_frozen_backbone: str | None = None,
+    presets: tuple[str, ...] = ("cpu",),
+) -> Choice:
+    """The keywords are the config's defaults. The frozen ones are for a method that fine-tunes nothing."""
+    given: dict[str, str] = {}
+    for word in filter(None, map(str.strip, text.split(","))):
+        name, _, value = word.partition("=")
+        if word not in presets and not (name in ("algorithm", "base", "backbone") and value):
+            choices = [*presets, "algorithm=NAME", "base=NAME", "backbone=NAME"]
+            raise ConfigError(unknown("choice after the config's colon", word, choices))
+        given[name] = value
+    cpu, short = "cpu" in given, "short" in given
+    algorithm, base = given.get("algorithm", algorithm), given.get("base", "erm")
+    if cpu and short:
+        raise ConfigError("cpu and short are two presets. Give one of them.")
+    frozen = not all(algorithms.get(name).fine_tunes for name in (algorithm, base))
+    if "base" in given and not takes_base(algorithm):
+        those = ", ".join(filter(takes_base, algorithms.names()))
+        raise ConfigError(f"{algorithm} takes no base. These do: {those}.")
+    default = cpu_backbone if cpu else backbone
+    if frozen and frozen_backbone:
+        default = cpu_frozen_backbone if cpu and cpu_frozen_backbone else frozen_backbone
+    return Choice(algorithm, base, given.get("backbone", default), cpu, frozen, short)
+
+
+def assemble(choice: Choice, data: Settings, shared: Settings, methods: Mapping[str, Settings]) -> ConfigDict:
+    """Every fine-tuning method gets `shared`, so that they compare fairly. `methods` adds to each."""
+
+    def settings(name: str, base: str) -> Settings:
+        own = {"name": name, **methods.get(name, {})}
+        if takes_base(name):
+            return own | {"base": settings(base, "erm")}
+        given = {k: v for k, v in shared.items() if k == "weights" or algorithms.get(name).fine_tunes}
+        return {"backbone": choice.backbone} | given | own
+
+    data = {"root": None, "target": None} | data
+    return ConfigDict({"seed": 0, "data": data, "algorithm": settings(choice.algorithm, choice.base)})
+
+
+# The cpu and short presets. Their choices were made on source validation; docs/results.md has the figures.
+
+AS_ERM: Settings = dict(replacement=True, head_bias=True)  # where LRDG's own defaults differ
+
+
+def cpu_weights(backbone: str) -> str:
+    return "microsoft/resnet-18" if backbone == "resnet18" else "default"
+
+
+def _brief(choice: Choice, steps: int, batch_norm: str) -> tuple[Settings, dict[str, Settings]]:
+    """The shared settings and each method's own, for a few hundred steps."""
+    shared: Settings = dict(weights=cpu_weights(choice.backbone), steps=steps, eval_every=steps // 3)
+    shared |= dict(batch_size=16, augmentation="domainbed", batch_norm=batch_norm)
+    shared |= dict(optimizer="adam", lr=1e-4, head_rate=10.0, weight_decay=0.0)
+    shared |= dict(schedule="cosine", warmup_steps=20)
+    specific = shared | AS_ERM | dict(steps=steps // 4, eval_every=steps // 4, warmup_steps=5)
+    specific |= dict(weights="default", batch_norm="frozen")  # "default" takes those of stage 2
+    mapper = dict(width=8, depth=2, identity_steps=100, mapper_rate=30.0)
+    return shared, short_run(steps) | {
+        "dispel": dict(freeze_generator=True) | cached_dispel(1000),
+        "lrdg": AS_ERM | mapper | dict(specific=specific),
+        "da_erm": dict(embedder=dict(steps=40, prototype_steps=20, batch_size=8, lr=1e-5)),
+    }
+
+
+def on_cpu(choice: Choice, data: Settings, batch_norm: str = "frozen") -> ConfigDict:
+    """ResNet-18 at 112 pixels for a few hundred steps: minutes on a laptop."""
+    return assemble(choice, data | {"image_size": 112}, *_brief(choice, 300, batch_norm))
+
+
+def _short(choice: Choice, data: Settings) -> ConfigDict:
+    """The paper's networks, weights and images, for a few hundred steps. Only the U-Net is narrower."""
+    shared, methods = _brief(choice, 300, "train")
+    methods["dispel"] = dict(steps=150, batch_size=32, eval_every=50, optimizer="adam", lr=1e-4)
+    methods["dispel"] |= dict(weight_decay=0.0, schedule="cosine")
+    methods["lrdg"] |= dict(depth=4)
+    return assemble(choice, data, shared, methods)
+
+
+def cached_dispel(steps: int) -> Settings:
+    adam = dict(optimizer="adam", lr=1e-3, weight_decay=0.0, schedule="constant")
+    return adam | dict(steps=steps, batch_size=128, eval_every=max(steps // 10, 1))
+
+
+def short_run(steps: int) -> dict[str, Settings]:
+    """Moves the milestones that methods count in steps to their place in a run of this length."""
+    return {
+        "irm": dict(anneal_steps=steps // 3, penalty_weight=1.0),
+        "vrex": dict(anneal_steps=steps // 10),
+        "fishr": dict(anneal_steps=steps // 3),
+        "dann": dict(discriminator_lr=3e-4),
+        "cdann": dict(discriminator_lr=3e-4),
+        "swad": dict(segment_steps=steps // 10, refresh_steps=steps // 6),
+        "sma": dict(start=steps // 3),
+        "eoa": dict(start=steps // 3, members=3),
+        "erm_plus_plus": dict(head_steps=steps // 10, head_lr=1e-3, average_from=steps // 3),
+    }
+
+
+# The papers' settings.
+
+DEEPDG: Settings = dict(
+    steps=12000,
+    batch_size=32,
+    optimizer="sgd",
+    lr=1e-3,
+    weight_decay=5e-4,
+    schedule="steps",
+    batch_norm="train",
+)
+# Stage 2's. It sums its loss over three sources where other methods average, so they get three times the
+# rate and a third of the decay, which makes the same update.
+LIKE_LRDG: Settings = dict(
+    steps=0,
+    epochs=1200,
+    batch_size=10,
+    optimizer="sgd",
+    lr=3e-3,
+    weight_decay=1e-4 / 3,
+    eval_every=1000,
+    schedule="triangular",
+    augmentation="lrdg",
+    replacement=False,
+    batch_norm="train",
+    head_bias=False,
+)
+# What the authors of these methods change for each data set.
+BY_DATA_SET: dict[str, dict[str, Settings]] = {
+    "pacs": {"miro": dict(penalty_weight=0.01), "da_erm": dict(embedder=dict(steps=1000))},
+    "vlcs": {
+        "miro": dict(penalty_weight=0.01, lr=1e-5, dropout=0.5, weight_decay=1e-6),
+        "swad": dict(tolerance=0.2, segment_steps=50),
+    },
+    "office_home": {"miro": dict(dropout=0.1, weight_decay=1e-6)},
+    "terra_incognita": {"miro": dict(weight_decay=1e-4)},
+    "domainnet": {
+        "miro": dict(dropout=0.1, steps=15001, eval_every=1000),
+        "swad": dict(segment_steps=500),
+        "da_erm": dict(steps=5001),
+    },
+}
+
+
+def _baselines(dataset: str, shared: Settings) -> dict[str, Settings]:
+    """Keeps a paper's shared SGD from breaking the methods that need something else."""
+    # The sides take turns, so twice the length gives the encoder ERM's updates. `beta1` is SGD's momentum.
+    doubled = {name: 2 * shared[name] for name in ("steps", "epochs") if name in shared}
+    dann = doubled | dict(beta1=0.9, discriminator_lr=shared["lr"])
+    methods = {"dann": dann, "cdann": dann}
+    for name in ("miro", "da_erm", "lrdg"):  # the optimiser and batch norm's mode are part of these
+        methods[name] = {setting: getattr(algorithms.get(name), setting) for setting in shared}
+    return methods | {name: methods.get(name, {}) | own for name, own in BY_DATA_SET.get(dataset, {}).items()}
+
+
+def dispel_paper(
+    dataset: str, target: str, rates: Mapping[tuple[str, str], float]
+) -> Callable[[str], ConfigDict]:
+    """A `get_config` for DISPEL on a base trained as DeepDG does. `rates` are by (base, backbone)."""
+
+    def get_config(text: str = "") -> ConfigDict:
+        choice = choose(text, algorithm="dispel", backbone="resnet50", presets=("cpu", "short"))
+        if choice.cpu:
+            return on_cpu(choice, {"name": dataset, "target": target, "protocol": "domainbed"})
+        data = {"name": dataset, "target": target, "protocol": "deepdg", "image_size": 224}
+        if choice.short:
+            return _short(choice, data)
+        # Where the paper has no rate for a base or a backbone, it is that of the nearest ERM.
+        nearest = rates.get(("erm", choice.backbone), rates["erm", "resnet50"])
+        lr = rates.get((choice.base, choice.backbone), nearest)
+        dispel = dict(lr=lr, batch_size=128 if choice.backbone == "resnet18" else 64)
+        return assemble(choice, data, DEEPDG, _baselines(dataset, DEEPDG) | {"dispel": dispel})
+
+    return get_config
+
+
+def lrdg_paper(dataset: str, target: str, backbone: str, protocol: str) -> Callable[[str], ConfigDict]:
+    """A `get_config` for LRDG. Any other algorithm trains as its last classifier does."""
+
+    def get_config(text: str = "") -> ConfigDict:
+        choice = choose(text, algorithm="lrdg", backbone=backbone, presets=("cpu", "short"))
+        if choice.cpu:
+            return on_cpu(choice, {"name": dataset, "target": target, "protocol": "domainbed"}, "train")
+        data = {"name": dataset, "target": target, "protocol": protocol, "image_size": 224, "resize": "crop"}
+        if choice.short:
+            return _short(choice, data)
+        methods = _baselines(dataset, LIKE_LRDG)
+        methods["lrdg"] |= dict(specific={"backbone": choice.backbone})
+        return assemble(choice, data, LIKE_LRDG, methods)
+
+    return get_config

@@ -1,0 +1,111 @@
+"""Where each setting belongs, and an algorithm from nested settings.
+
+A method is a chain of names, outermost first: DISPEL on CORAL is `("dispel", "coral")`. A setting goes to the
+outermost link that has it, and `base.` before its name skips a link.
+"""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import inspect
+import typing
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from dgjax import algorithms
+from dgjax.errors import ConfigError, unknown
+from dgjax.runtime import settings
+
+if TYPE_CHECKING:
+    from dgjax.algorithms.core.interface import Algorithm
+
+Chain = tuple[str, ...]
+
+
+class Text(str):
+    """A value as typed on the command line. It is parsed once the type of its setting is known."""
+
+
+def names_of(algorithm: str) -> list[str]:
+    return [setting.name for setting in dataclasses.fields(algorithms.get(algorithm))]
+
+
+def takes_base(algorithm: str) -> bool:
+    return "base" in names_of(algorithm)
+
+
+def chain_of(options: Mapping[str, Any]) -> Chain:
+    """A base that is left out is ERM. One that is a saved model ends the chain."""
+    name, base = options.get("name", "erm"), options.get("base") or {}
+    return (name, *chain_of(base)) if takes_base(name) and isinstance(base, dict) else (name,)
+
+
+def place(chain: Chain, name: str) -> str | None:
+    """The full dotted name of a setting, if any link has it."""
+    first, _, rest = name.partition(".")
+    if not chain:
+        return None
+    if first in names_of(chain[0]) and not (first == "base" and rest):
+        return name
+    inner = place(chain[1:], rest if first == "base" else name)
+    return inner and f"base.{inner}"
+
+
+def merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    groups = (name for name in above if isinstance(above[name], dict) and isinstance(below.get(name), dict))
+    return {**below, **above, **{name: merged(below[name], above[name]) for name in groups}}
+
+
+def build(
+    options: Mapping[str, Any], cls: type[Algorithm] | None = None, flag: str = "--config.algorithm"
+) -> Algorithm:
+    from dgjax.algorithms.core.interface import setting_types
+
+    chain = () if cls else chain_of(options)
+    cls = cls or algorithms.get(str(options.get("name")))
+    kinds = setting_types(cls)
+    own = {name: value for name, value in options.items() if name in kinds}
+    for name in (name for name in options if name not in (*kinds, "name")):
+        if not place(chain, name):
+            known = dict.fromkeys([*kinds, *(each for link in chain for each in names_of(link))])
+            raise ConfigError(unknown(f"{cls.name} setting", name, known))
+        own["base"] = merged(own.get("base") or {}, {name: options[name]})
+    return cls(**{name: _setting(f"{flag}.{name}", value, kinds[name]) for name, value in own.items()})
+
+
+def _setting(flag: str, value: Any, kind: Any) -> Any:
+    """A group of settings, or its name, is an inner algorithm. A path in place of a model is loaded."""
+    from dgjax.algorithms.core.interface import Algorithm
+    from dgjax.model import Model
+    from dgjax.model.saving import load
+
+    choices = typing.get_args(kind) or (kind,)
+    inner = next((each for each in choices if inspect.isclass(each) and issubclass(each, Algorithm)), None)
+    if inner and isinstance(value, dict):
+        return (
+            build(value, inner, flag) if hasattr(inner, "name") else build({"name": "erm"} | value, flag=flag)
+        )
+    if inner and isinstance(value, str) and value == getattr(inner, "name", None):
+        return inner()
+    if Model in choices and isinstance(value, str):
+        return load(value)
+    if tuple[Model, ...] in choices and isinstance(value, str | list):
+        return tuple(map(load, value.split(",") if isinstance(value, str) else value))
+    return typed(flag, value, kind)
+
+
+def typed(flag: str, value: Any, kind: Any) -> Any:
+    return settings.check(flag, _parse(value, kind) if isinstance(value, Text) else value, kind)
+
+
+def _parse(text: Text, kind: Any) -> Any:
+    plain = typing.get_args(kind)[0] if typing.get_origin(kind) is typing.Annotated else kind
+    if plain in (str, Any) or typing.get_origin(plain) is typing.Literal:
+        return str(text)
+    if plain is bool:
+        return {"true": True, "1": True, "false": False, "0": False}.get(text.lower(), str(text))
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return str(text)

@@ -1,0 +1,239 @@
+"""Reads prepared TensorFlow Datasets folders, without TensorFlow.
+
+Records are read directly. TFDS's own sources return palette and CMYK images in wrong colours, and cannot
+index TFRecord files, its default format.
+"""
+
+import contextlib
+import functools
+import glob
+import json
+import os
+import pathlib
+import re
+import struct
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from dgjax.data.listing import Listing, Problem, Row
+from dgjax.data.names import clean, part_of
+from dgjax.data.readers.unpack import cached
+from dgjax.errors import DataError
+from dgjax.runtime.console import progress
+from dgjax.runtime.words import count, listed
+
+VERSION = 1  # the major version of the sets that `prepare` writes
+NAME = "dgjax_images"
+INFO_FILE = "dataset_info.json"
+_MANIFEST = "rows.json"
+
+
+@contextlib.contextmanager
+def offline_tfds() -> Iterator[Any]:
+    """The library, kept from looking each builder up in a public bucket. That has no public switch."""
+    import tensorflow_datasets as tfds
+    from tensorflow_datasets.core.utils import gcs_utils
+
+    before, gcs_utils._is_gcs_disabled = gcs_utils._is_gcs_disabled, True
+    try:
+        yield tfds
+    finally:
+        gcs_utils._is_gcs_disabled = before
+
+
+def default_folder() -> str:
+    return os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
+
+
+def prepared_folders(path: str) -> list[str]:
+    """The newest version of each prepared set at `path`, which may also hold its versions or configs."""
+    for pattern in ("", "[0-9]*.*.*", "*/[0-9]*.*.*"):
+        infos = glob.glob(os.path.join(glob.escape(path), pattern, INFO_FILE))
+        folders = [
+            os.path.dirname(info) for info in infos if _is_prepared(os.path.dirname(info), bool(pattern))
+        ]
+        if folders:
+            folders.sort(key=lambda folder: [int(n) for n in re.findall(r"\d+", os.path.basename(folder))])
+            return sorted({os.path.dirname(folder): folder for folder in folders}.values())
+    return []
+
+
+def _is_prepared(folder: str, versioned: bool) -> bool:
+    """Hugging Face's folders have a file of the same name, but no `features.json`."""
+    finished = not versioned or re.fullmatch(r"\d+\.\d+\.\d+", os.path.basename(folder))
+    return bool(finished) and os.path.isfile(os.path.join(folder, "features.json"))
+
+
+def read_prepared(folders: Sequence[str]) -> Listing:
+    """Each set is a domain. Within one set, a `domain` feature or else the splits' names give domains."""
+    files = sorted(entry.path for folder in folders for entry in os.scandir(folder) if entry.is_file())
+    folder = cached(files, lambda into: (into / _MANIFEST).write_text(json.dumps(_scan(folders))))
+    manifest = json.loads(pathlib.Path(folder, _MANIFEST).read_bytes())
+    rows = [Row(*row[:5]) for row in manifest["rows"]]
+    if not rows:
+        raise DataError(f"{listed(folders)} holds no labelled image.")
+    where = {row[2]: (row[5], row[6]) for row in manifest["rows"]}
+    store = _Records(
+        os.path.commonpath(folders), [_Shard(*shard) for shard in manifest["shards"]], where, folder
+    )
+    problems = [Problem(*problem) for problem in manifest["problems"]]
+    return Listing(
+        f"TensorFlow Datasets, {count(len(folders), 'prepared set')}",
+        store,
+        rows,
+        problems,
+        manifest["holder"],
+    )
+
+
+def _scan(folders: Sequence[str]) -> dict[str, Any]:
+    """Reads every record once, for its label and position."""
+    infos = [_info(folder) for folder in folders]
+    found: dict[str, Any] = {"rows": [], "shards": [], "problems": [], "holder": infos[0].config_name or ""}
+    for folder, info, name in zip(folders, infos, _set_names(folders, infos), strict=True):
+        by_split = not name and len(info.splits) > 1 and not any(map(part_of, info.splits))
+        for split in info.splits.values():
+            prefix = f"{name}/{split.name}".lstrip("/")
+            _scan_split(folder, info, split, split.name if by_split else name, prefix, found)
+    return found
+
+
+def _set_names(folders: Sequence[str], infos: Sequence[Any]) -> list[str]:
+    """What tells several sets apart: their configs, their names, or else their folders."""
+    if len(folders) == 1:
+        return [""]
+    places = [os.path.relpath(folder, os.path.commonpath(folders)) for folder in folders]
+    choices = ([info.config_name for info in infos], [info.name for info in infos], places)
+    return next(names for names in choices if all(names) and len(set(names)) == len(names))
+
+
+def _info(folder: str) -> Any:
+    try:
+        with offline_tfds() as tfds:
+            info = tfds.builder_from_directory(folder).info
+    except Exception as error:  # TFDS passes on whatever its parsers raise
+        raise DataError(f"Cannot open the prepared set {folder}: {error}. Prepare it again.") from error
+    if info.name == NAME and info.version.major > VERSION:
+        raise DataError(
+            f"{folder} has format version {info.version}, from a later dgjax. Upgrade dgjax to read it."
+        )
+    if info.file_format and info.file_format.value not in ("array_record", "tfrecord"):
+        raise DataError(
+            f"{folder} holds {info.file_format.value} files. Prepare it as array_record or tfrecord."
+        )
+    return info
+
+
+def _feature(info: Any, kind: str, usual: str, folder: str) -> str:
+    features = info.features.items() if hasattr(info.features, "items") else ()
+    names = [name for name, feature in features if type(feature).__name__ == kind and name != "domain"]
+    if usual not in names and len(names) != 1:
+        raise DataError(
+            f"{folder} needs one {kind} feature, or one called {usual!r}. It has {listed(names) or 'none'}."
+        )
+    return usual if usual in names else names[0]
+
+
+def _scan_split(folder: str, info: Any, split: Any, domain: str, prefix: str, found: dict[str, Any]) -> None:
+    image, label = _feature(info, "Image", "image", folder), _feature(info, "ClassLabel", "label", folder)
+    names = {name: getattr(feature, "names", None) for name, feature in info.features.items()}
+    number = 0
+    with progress(desc=f"Reading labels of {prefix}", total=split.num_examples) as bar:
+        for file in (os.path.join(folder, name) for name in split.filenames):
+            found["shards"].append((file, image))
+            for position, features in _Shard(file, image).examples():
+                text = functools.partial(_text, features, names)
+                name = f"{prefix}/{number:08d} {os.path.basename(text('file_name'))}".rstrip()
+                own = text("domain") or domain
+                part = text("part") if info.name == NAME else part_of(split.name)
+                if text(label):
+                    row = Row(own, text(label), name, part, text("group") if info.name == NAME else "")
+                    found["rows"].append((*row, len(found["shards"]) - 1, position))
+                else:
+                    found["problems"].append(Problem(f"{folder}/{name}", "it has no label", "unusable", own))
+                number += 1
+                bar.update()
+    if number != split.num_examples:
+        raise DataError(
+            f"{folder} has {number:,} of the {split.num_examples:,} records of {split.name}. Copy it again."
+        )
+
+
+def _text(features: Any, names: dict[str, Any], key: str) -> str:
+    if key not in features:
+        return ""
+    if not features[key].int64_list.value:
+        return clean(b"".join(features[key].bytes_list.value).decode(errors="replace"))
+    number = features[key].int64_list.value[0]
+    return "" if number < 0 else clean(names[key][number]) if number < len(names[key] or ()) else str(number)
+
+
+class _Shard:
+    """One file of records. A position is an index in ArrayRecord, and a byte offset in TFRecord."""
+
+    def __init__(self, file: str, image: str) -> None:
+        self.file, self.image, self._lock = file, image, threading.Lock()
+        self._indexed = ".array_record" in os.path.basename(file)
+
+    @functools.cached_property
+    def _reader(self) -> Any:
+        from array_record.python.array_record_module import ArrayRecordReader
+
+        os.stat(self.file)  # the reader would take a missing file for an empty one
+        return ArrayRecordReader(self.file, options="readahead_buffer_size:0", file_reader_buffer_size=32768)
+
+    def examples(self) -> Iterator[tuple[int, Any]]:
+        try:
+            for position in range(self._reader.num_records()) if self._indexed else self._offsets():
+                yield position, self.features(position)
+        except OSError as error:
+            raise DataError(
+                f"Cannot read {self.file}: {error.strerror or error}. Copy or prepare it again."
+            ) from error
+
+    def _offsets(self) -> Iterator[int]:
+        """A TFRecord is 8 bytes of length, a 4-byte checksum, the content and another checksum."""
+        with open(self.file, "rb") as file:
+            while len(header := file.read(8)) == 8:
+                yield file.tell() - 8
+                file.seek(struct.unpack("<Q", header)[0] + 8, os.SEEK_CUR)
+
+    def features(self, position: int) -> Any:
+        from tensorflow_datasets.proto import tf_example_pb2
+
+        try:
+            return tf_example_pb2.Example.FromString(self._record(position)).features.feature
+        except OSError:
+            raise
+        except Exception as error:  # from protobuf or ArrayRecord's C++
+            raise OSError(f"a record is damaged ({error})") from error
+
+    def _record(self, position: int) -> bytes:
+        if self._indexed:
+            with self._lock:
+                return bytes(self._reader.read([position])[0])
+        with open(self.file, "rb") as file:
+            file.seek(position)
+            (length,) = struct.unpack("<Q4x", file.read(12))
+            return file.read(min(length, os.path.getsize(self.file)))
+
+
+class _Records:
+    """The store of prepared sets."""
+
+    def __init__(
+        self, root: str, shards: list[_Shard], where: dict[str, tuple[int, int]], version: str
+    ) -> None:
+        self.root, self._shards, self._where, self._version = root, shards, where, version
+
+    def path(self, name: str) -> str:
+        return f"{self.root}/{name}"
+
+    def read(self, name: str) -> bytes:
+        number, position = self._where[name]
+        shard = self._shards[number]
+        return b"".join(shard.features(position)[shard.image].bytes_list.value)
+
+    def stamp(self, name: str) -> str:
+        return self._version

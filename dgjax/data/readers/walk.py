@@ -1,0 +1,136 @@
+"""Lists the files under a folder, without what operating systems and notebooks leave there."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator
+
+from dgjax.data.listing import Problem
+from dgjax.data.pixels.decode import format_of
+from dgjax.errors import DataError
+from dgjax.runtime.console import progress
+from dgjax.runtime.storage import PathLike
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".png", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".heic", ".heif"),
+)
+# Never opened to see whether they are images after all. Camera raw files would pass for TIFF.
+_OTHER_SUFFIXES = (
+    *(
+        ".txt",
+        ".csv",
+        ".tsv",
+        ".json",
+        ".xml",
+        ".xmp",
+        ".md",
+        ".yaml",
+        ".yml",
+        ".py",
+        ".ipynb",
+        ".npy",
+        ".mat",
+    ),
+    *(".psd", ".cr2", ".nef", ".arw", ".dng", ".bak", ".tmp", ".part", ".crdownload", "~"),
+)
+_JUNK = (
+    *("__macosx", "__pycache__", "@eadir", "$recycle.bin", "#recycle", "system volume information"),
+    *("lost+found", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tree:
+    """A folder's content. Paths are relative to `root` and use forward slashes."""
+
+    root: str
+    images: dict[str, list[str]]  # folder -> the names of the images directly in it, if there are any
+    others: list[str]
+    problems: list[Problem]
+
+
+def is_junk(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.lower() in _JUNK or name.endswith("Zone.Identifier")
+
+
+def scan(root: str) -> Tree:
+    tree = Tree(root, {}, [], [])
+    with progress(desc="Listing files", unit=" files") as bar:
+        for folder, images, others in _walk(root, "", (os.path.realpath(root),), tree.problems):
+            if images:
+                tree.images[folder.rstrip("/")] = images
+            tree.others.extend(folder + name for name in others)
+            bar.update(len(images) + len(others))
+    return tree
+
+
+def find_images(paths: PathLike | Iterable[PathLike]) -> Iterator[str]:
+    """The given files, and the images under the given folders in sorted order, one folder at a time."""
+    given = [paths] if isinstance(paths, str | os.PathLike) else paths
+    expanded = [os.path.expanduser(path) for path in given]
+    for path in expanded:
+        if not os.path.exists(path):
+            raise DataError(f"{path} does not exist. Give image files, or folders that hold some.")
+    return (image for path in expanded for image in _images_under(path))
+
+
+def _images_under(path: str) -> Iterator[str]:
+    if not os.path.isdir(path):
+        yield path
+    else:
+        for folder, images, _ in _walk(path, "", (os.path.realpath(path),), []):
+            yield from (os.path.join(path, folder + name) for name in images)
+
+
+def _walk(
+    root: str, folder: str, above: tuple[str, ...], problems: list[Problem]
+) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Yields (folder, images, other files). `above` holds the real paths that led here, to stop at loops."""
+    folders, images, others = _entries(os.path.join(root, folder), problems)
+    yield folder, images, others
+    for name in folders:
+        path = os.path.join(root, folder, name)
+        real = os.path.realpath(path) if os.path.islink(path) else os.path.join(above[-1], name)
+        if any(os.path.join(visited, "").startswith(os.path.join(real, "")) for visited in above):
+            problems.append(Problem(path, "left out: a link back to a folder above it"))
+        elif (
+            os.path.islink(path) and os.path.dirname(real) == above[-1] and os.path.basename(real) in folders
+        ):
+            problems.append(Problem(path, f"left out: another name for {os.path.basename(real)}"))
+        else:
+            yield from _walk(root, f"{folder}{name}/", (*above, real), problems)
+
+
+def _entries(path: str, problems: list[Problem]) -> tuple[list[str], list[str], list[str]]:
+    """The sorted names of the folders, images and other files in one folder."""
+    try:
+        with os.scandir(path) as listing:
+            entries = [entry for entry in listing if not is_junk(entry.name)]
+    except OSError as error:
+        raise DataError(
+            f"Cannot list {path}: {error.strerror}. Make it readable, or move it away."
+        ) from error
+    folders, images = [], []
+    others: list[str] = []
+    for entry in entries:
+        named_as_image = entry.name.lower().endswith(IMAGE_SUFFIXES)
+        if entry.is_symlink() and not os.path.exists(entry):
+            if named_as_image:
+                images.append(entry.name)  # so that it is named with the other unreadable images
+            else:
+                problems.append(Problem(entry.path, "left out: a link to something that does not exist"))
+        elif entry.is_dir():
+            folders.append(entry.name)
+        elif entry.is_file():
+            (images if named_as_image or _starts_as_image(entry.path) else others).append(entry.name)
+    return sorted(folders), sorted(images), sorted(others)
+
+
+def _starts_as_image(path: str) -> bool:
+    if path.lower().endswith(_OTHER_SUFFIXES):
+        return False
+    try:
+        with open(path, "rb") as file:
+            return format_of(file.read(16)) is not None
+    except OSError:
+        return False

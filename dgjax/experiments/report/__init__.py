@@ -1,0 +1,1 @@
+"""From runs to statistics, then tables, then text, LaTeX or HTML."""

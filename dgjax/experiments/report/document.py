@@ -1,0 +1,208 @@
+"""A report in words: titles, grids of plain text and notes, which each format escapes in its own way."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from dgjax.experiments.report import domainbed, published
+from dgjax.experiments.report.statistics import LEVEL, Difference, Estimate
+from dgjax.experiments.report.summary import Row, Table, mean_of
+from dgjax.experiments.results import Run, Setup
+from dgjax.experiments.selection import RULES, Cell, group
+from dgjax.runtime.console import duration
+from dgjax.runtime.words import count
+
+LISTED = 8  # unfinished runs named under a table
+
+
+class Grid(NamedTuple):
+    caption: str
+    rows: Sequence[Sequence[str]]  # the first is the header
+    notes: Sequence[str] = ()
+
+
+class Section(NamedTuple):
+    title: str
+    grids: Sequence[Grid]
+
+
+def sections(tables: Sequence[Table], with_published: bool = False) -> list[Section]:
+    """One for each table."""
+    namesakes, found = group(tables, lambda table: _title(table.setup)), []
+    for table in tables:
+        title = _title(table.setup)
+        grids = [_accuracies(table), _differences(table), _costs(table)]
+        grids += [_published(table.setup)] if with_published else []
+        version = _version(table.setup, [each.setup for each in namesakes[title]])
+        found.append(Section(title + version, [grid for grid in grids if len(grid.rows) > 1 or grid.notes]))
+    return found
+
+
+def _version(setup: Setup, namesakes: Sequence[Setup]) -> str:
+    """What tells a table from others of its title."""
+    data = f", data {setup.fingerprint[:8]}" if len({each.fingerprint for each in namesakes}) > 1 else ""
+    networks = {each.network for each in namesakes}
+    return data + (f", network {setup.network[:8] or 'not recorded'}" if len(networks) > 1 else "")
+
+
+def _title(setup: Setup) -> str:
+    start = {"": "", "default": "", "none": " from scratch"}.get(setup.weights, f" ({setup.weights})")
+    parts = [
+        f"{setup.protocol} protocol",
+        setup.backbone + start,
+        f"{setup.image_size} px{' cropped' if setup.resize == 'crop' else ''}" if setup.image_size else "",
+        f"trained on {' + '.join(setup.sources)}" if setup.sources else "",
+    ]
+    return f"{setup.dataset}: {', '.join(filter(None, parts))}"
+
+
+def _percent(share: float | None, sign: str = "") -> str:
+    return "-" if share is None else f"{100 * share:{sign}.1f}"
+
+
+def _estimate(estimate: Estimate | None) -> str:
+    if estimate is None:
+        return "-"
+    return _percent(estimate.mean) + ("" if estimate.stderr is None else f" ± {_percent(estimate.stderr)}")
+
+
+def _accuracies(table: Table) -> Grid:
+    several = len(table.targets) > 1
+    rows = [["method", *table.targets, *(["average"] if several else []), "seeds"]]
+    for row in table.rows:
+        counts = sorted({each.seeds for each in row.accuracy.values()} or {0})
+        seeds = str(counts[0]) if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
+        cells = [_cell(row, target, table.rule, counts[-1]) for target in table.targets]
+        rows.append([row.name, *cells, *([_estimate(row.average)] if several else []), seeds])
+    caption = f"Accuracy on the unseen domain, % (mean ± standard error). Selected by {RULES[table.rule]}."
+    return Grid(caption, rows, [*_remarks(table), *_unfinished(table)])
+
+
+def _cell(row: Row, target: str, rule: str, most_seeds: int) -> str:
+    if (cell := row.cells.get(target)) is None:
+        return "not run"
+    lacks = {status: len(cell.having(status)) for status in ("failed", "missing")}
+    lacks["no folds"] = _without_folds(cell, rule)
+    if (estimate := row.accuracy.get(target)) is None:
+        return ", ".join(what for what, number in lacks.items() if number) or "no folds"
+    flags = [count(estimate.seeds, "seed")] if estimate.seeds < most_seeds else []
+    flags += [f"{number} {what.replace('no ', 'without ')}" for what, number in lacks.items() if number]
+    return _estimate(estimate) + (f" ({', '.join(flags)})" if flags else "")
+
+
+def _without_folds(cell: Cell, rule: str) -> int:
+    """Trained models that could not compete. DomainBed's checkpoints are not counted one by one."""
+    unscored = (run for run in cell.having("finished") if run.stage and run.scores[rule] is None)
+    return sum(run not in cell.chosen.values() for run in unscored)
+
+
+def _remarks(table: Table) -> Iterator[str]:
+    cells = [cell for row in table.rows for cell in row.cells.values()]
+    theirs = table.setup.protocol.startswith(domainbed.PROTOCOL)
+    if table.rule == "oracle":
+        part = "a held-out fifth of" if table.setup.protocol == "domainbed" else "the very images scored in"
+        yield (
+            f"Oracle: settings were chosen on {'a held-out part of' if theirs else part} the target, "
+            "so these figures are optimistic and are not domain generalization."
+        )
+    if table.rule == "leave-one-out" and any(
+        _without_folds(cell, table.rule) or (theirs and not cell.chosen) for cell in cells
+    ):
+        fix = (
+            "DomainBed's runs with two test domains" if theirs else "`dgjax sweep --selection=leave-one-out`"
+        )
+        yield f"Candidates without all their folds cannot be chosen. The folds come from {fix}."
+    if theirs:
+        yield "DomainBed prints the same means with smaller errors: its variance divides by n, not n - 1."
+    if table.setup.differs_from_published:
+        yield "This copy of the data is not the published one, so these figures do not compare with papers'."
+    if table.setup.other_names:
+        yield f"Some runs knew the same data or weights as {', '.join(table.setup.other_names)}."
+    if any(" (code " in row.name for row in table.rows):
+        yield "Each version of your own code has a row, named by the `contents.code` of its results."
+    most = {row.name: _most_candidates(row) for row in table.rows}
+    if not theirs and max(most.values()) > 1:
+        counts = ", ".join(f"{name} {number}" for name, number in most.items() if number)
+        yield f"Candidates for each target and seed, at most: {counts}."
+    for row in table.rows:
+        caveats = {run.caveat for cell in row.cells.values() for run in cell.runs if run.caveat}
+        yield from (f"{row.name} {caveat}." for caveat in sorted(caveats))
+    if any(row.name.endswith("]") and row.chosen and row.chosen[0].method != row.name for row in table.rows):
+        yield "A row with brackets has other settings on other seeds, so it is kept apart from its method's."
+
+
+def _most_candidates(row: Row) -> int:
+    return max((cell.candidates(seed) for cell in row.cells.values() for seed in cell.chosen), default=0)
+
+
+def _unfinished(table: Table) -> list[str]:
+    runs = (
+        run for row in table.rows for c in row.cells.values() for run in c.runs if run.status != "finished"
+    )
+    groups = group(runs, lambda run: (run.status, run.method, run.target))
+    lines = [_lack(each) for _, each in sorted(groups.items())]
+    return lines[:LISTED] + (
+        [f"And {len(lines) - LISTED} more cells lack runs."] if len(lines) > LISTED else []
+    )
+
+
+def _lack(runs: Sequence[Run]) -> str:
+    first, seeds = runs[0], sorted({run.seed for run in runs})
+    noun = "seeds" if len(seeds) > 1 else "seed"
+    where = f"{first.method} on {first.target}, {noun} {', '.join(map(str, seeds))}"
+    cause = first.error and first.error.split(". ")[0].rstrip(".") + "."  # the rest is advice
+    return f"{first.status.capitalize()}: {where}. {cause or ''}".strip()
+
+
+def _differences(table: Table) -> Grid:
+    rows = [["method", "against", "target", "difference", f"{LEVEL:.0%} interval", "seeds", "verdict"]]
+    shown: list[Difference] = []
+    for row in table.rows:
+        overall = row.average_difference if len(table.targets) > 1 else None
+        for target, each in [*row.differences.items(), *([("average", overall)] if overall else [])]:
+            interval = "-" if each.low is None else f"{_percent(each.low, '+')} to {_percent(each.high, '+')}"
+            figures = [_percent(each.mean, "+"), interval, str(each.seeds), each.verdict]
+            rows.append([row.name, row.against, target, *figures])
+            shown.append(each)
+    notes = list(_interval_notes(shown))
+    if alone := [
+        r.name for r in table.rows if r.chosen and r.chosen[0].method != "erm" and not r.differences
+    ]:
+        notes.append(
+            f"No ERM run shares a setup, target and seed with {', '.join(alone)}. Add erm to the sweep."
+        )
+    return Grid("Paired differences, in points, on the same split and seed.", rows, notes)
+
+
+def _interval_notes(shown: Sequence[Difference]) -> Iterator[str]:
+    covers = {each.covers for each in shown}
+    if "seeds and test images" in covers:
+        yield "Intervals allow for seeds and test images. Each holds alone, for these domains only."
+    if "seeds" in covers:
+        yield "Where no predictions were kept for single images, an interval allows for seeds only."
+    if any(each.seeds == 1 for each in shown):
+        only = "an interval allows for test images only, and " if "test images" in covers else ""
+        yield f"With one seed, {only}there is no verdict: other seeds may differ. Run three or more."
+
+
+def _costs(table: Table) -> Grid:
+    rows = [["method", "worst domain", "calibration error", "training time"]]
+    for row in (row for row in table.rows if row.chosen):
+        worst = f"{_percent(row.accuracy[row.worst].mean)} ({row.worst})" if row.worst else "-"
+        seconds, error = mean_of(row.chosen, "seconds"), mean_of(row.chosen, "calibration_error")
+        rows.append([row.name, worst, _percent(error), "-" if seconds is None else duration(seconds)])
+    return Grid(
+        "Worst domain and calibration error, %, and the time to train one model with its parents.", rows
+    )
+
+
+def _published(setup: Setup) -> Grid:
+    caption = "Published accuracy, %. Copied from the papers, not measured here."
+    domains, figures = published.figures_for(setup)
+    rows = [["method", "backbone", *domains, "average", "paper"]]
+    for each in figures:
+        average, *values = (f"{value:.{each.decimals}f}" for value in (each.average, *each.domains))
+        values = values or ["-"] * len(domains)
+        rows.append([f"{each.method} (published)", each.backbone, *values, average, each.paper])
+    note = "The papers train at full size, each under its own protocol. Compare rows of one paper only."
+    notes = [*published.caveats(setup), note]
+    return Grid(caption, rows, notes if figures else [f"No published figures are known for {setup.dataset}."])

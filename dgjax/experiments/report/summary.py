@@ -1,0 +1,183 @@
+"""The numbers of a report: for each setup, a table of methods with their means and paired differences."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from dgjax.errors import StorageError
+from dgjax.experiments import results
+from dgjax.experiments.report import domainbed, statistics
+from dgjax.experiments.report.statistics import Difference, Estimate, Pair
+from dgjax.experiments.results import Run, Setup
+from dgjax.experiments.selection import Cell, group, select
+from dgjax.runtime import storage
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    cells: Mapping[str, Cell]  # by target, like the next two
+    accuracy: Mapping[str, Estimate]
+    differences: Mapping[str, Difference]
+    against: str  # what the differences are taken from
+    average: Estimate | None  # over the table's targets, if the row has them all
+    average_difference: Difference | None
+
+    @property
+    def chosen(self) -> list[Run]:
+        return [run for cell in self.cells.values() for run in cell.chosen.values()]
+
+    @property
+    def worst(self) -> str | None:
+        return min(self.accuracy, key=lambda target: self.accuracy[target].mean) if self.average else None
+
+
+@dataclass(frozen=True)
+class Table:
+    setup: Setup
+    rule: str
+    targets: Sequence[str]
+    rows: Sequence[Row]
+
+
+def read_folder(path: storage.PathLike) -> list[Run]:
+    """The runs of a dgjax work folder or of a DomainBed sweep."""
+    folder = storage.resolve(path)
+    if not storage.exists(folder) or not folder.is_dir():
+        raise StorageError(f"There is no folder {folder}. Give the --workdir that training used.")
+    if runs := [*results.read_runs(folder), *domainbed.read_runs(folder)]:
+        return runs
+    raise StorageError(
+        f"{folder} holds no run that was scored on a target. Give the --workdir of a sweep or of a run with "
+        "a data.target, or a DomainBed sweep folder, whose subfolders hold results.jsonl."
+    )
+
+
+def summarise(runs: Sequence[Run], rule: str) -> list[Table]:
+    trained = {(run.stage, run.target, run.setup.fingerprint): run for run in runs if run.path}
+    outcomes = functools.lru_cache(maxsize=256)(results.outcomes)
+
+    def pair(run: Run, erm: Run | None) -> Pair | None:
+        if run.base_stage is None and run.base_accuracy is None:
+            return _pair(run, erm, outcomes) if erm else None
+        if base := trained.get((run.base_stage, run.target, run.setup.fingerprint)):
+            return _pair(run, base, outcomes)
+        return None if run.base_accuracy is None else Pair((run.accuracy or 0) - run.base_accuracy)
+
+    setups = group(runs, lambda run: run.setup)
+    return [_table(setup, setups[setup], rule, pair) for setup in sorted(setups)]
+
+
+def _pair(run: Run, baseline: Run, outcomes: Callable[[Run], Any]) -> Pair:
+    ours, theirs = outcomes(run), outcomes(baseline)
+    difference = (run.accuracy or 0) - (baseline.accuracy or 0)
+    if ours is None or theirs is None:
+        return Pair(difference)
+    return Pair(difference, ours[0], ours[1].astype(np.int8) - theirs[1])
+
+
+def _table(setup: Setup, runs: Sequence[Run], rule: str, pair: Callable[..., Pair | None]) -> Table:
+    targets, selected = sorted({run.target for run in runs}), select(runs, rule)
+    erm = {(t, seed): run for t, cell in selected.get("erm", {}).items() for seed, run in cell.chosen.items()}
+
+    def pairs(cell: Cell) -> dict[int, Pair]:
+        others = (run for run in cell.chosen.values() if run.method != "erm")
+        found = {run.seed: pair(run, erm.get((run.target, run.seed))) for run in others}
+        return {seed: each for seed, each in found.items() if each}
+
+    rows = []
+    for name, unordered in selected.items():
+        cells = {target: unordered[target] for target in targets if target in unordered}
+        rows.append(_row(name, cells, {target: pairs(cell) for target, cell in cells.items()}, targets))
+    return Table(setup, rule, targets, rows)
+
+
+def _row(
+    name: str, cells: Mapping[str, Cell], pairs: Mapping[str, Mapping[int, Pair]], targets: Sequence[str]
+) -> Row:
+    values = {
+        t: {seed: run.accuracy or 0.0 for seed, run in cell.chosen.items()} for t, cell in cells.items()
+    }
+    paired_on_all = sorted(set.intersection(*(set(pairs.get(target, ())) for target in targets)))
+    post_hoc = any(run.base_stage or run.base_accuracy is not None for c in cells.values() for run in c.runs)
+    method = next(iter(cells.values())).runs[0].method
+    return Row(
+        name,
+        cells,
+        accuracy={t: statistics.estimate([*each.values()]) for t, each in values.items() if each},
+        differences={t: statistics.difference([[*each.values()]]) for t, each in pairs.items() if each},
+        against=f"its {method.partition(':')[2] or 'erm'}" if post_hoc else "erm",
+        average=_average([values.get(target, {}) for target in targets]),
+        average_difference=statistics.difference(
+            [[pairs[t][seed] for seed in paired_on_all] for t in targets]
+        )
+        if paired_on_all
+        else None,
+    )
+
+
+def _average(targets: Sequence[Mapping[int, float]]) -> Estimate | None:
+    """The mean of the targets' means. It has an error only if every target has the same seeds."""
+    if not all(targets):
+        return None
+    if all(each.keys() == targets[0].keys() for each in targets):
+        return statistics.estimate([float(np.mean([each[seed] for each in targets])) for seed in targets[0]])
+    return Estimate(
+        float(np.mean([np.mean([*each.values()]) for each in targets])), None, min(map(len, targets))
+    )
+
+
+def mean_of(runs: Sequence[Run], field: str) -> float | None:
+    values = [getattr(run, field) for run in runs]
+    return float(np.mean(values)) if values and None not in values else None
+
+
+def as_json(tables: Sequence[Table]) -> list[dict[str, Any]]:
+    """One entry for each cell that was run or planned."""
+    return [_entry(table, row, target) for table in tables for row in table.rows for target in row.cells]
+
+
+def _entry(table: Table, row: Row, target: str) -> dict[str, Any]:
+    setup, cell = table.setup, row.cells[target]
+    chosen = list(cell.chosen.values())
+    overall = _figures(row, row.average, row.average_difference) | {"worst_domain": row.worst}
+    return {
+        "dataset": setup.dataset,
+        "algorithm": row.name,
+        "target": target,
+        **_figures(row, row.accuracy.get(target), row.differences.get(target)),
+        **{status: len(cell.having(status)) for status in ("missing", "failed")},
+        **{field: mean_of(chosen, field) for field in ("calibration_error", "seconds")},
+        "selection": table.rule,
+        "caveats": sorted({run.caveat for run in cell.runs if run.caveat}),
+        **{
+            name: getattr(setup, name) for name in ("protocol", "backbone", "weights", "image_size", "resize")
+        },
+        "sources": list(setup.sources or (name for name in setup.domains if name != target)),
+        "data": setup.fingerprint,
+        "chosen": [_choice(run, cell) for run in chosen],
+        "over_targets": overall,
+    }
+
+
+def _figures(row: Row, accuracy: Estimate | None, difference: Difference | None) -> dict[str, Any]:
+    figures = accuracy._asdict() if accuracy else {"mean": None, "stderr": None, "seeds": 0}
+    paired = difference and difference._asdict() | {"against": row.against, "verdict": difference.verdict}
+    return figures | {"difference": paired}
+
+
+def _choice(run: Run, cell: Cell) -> dict[str, Any]:
+    about = {"seed": run.seed, "accuracy": run.accuracy, "candidates": cell.candidates(run.seed)}
+    folder = stage_folder(run)
+    return about | (
+        {"model": str(folder / "model"), "command": run.command} if folder else dict(run.settings)
+    )
+
+
+def stage_folder(run: Run) -> epath.Path | None:
+    """Found from where the result lies, so that a work folder can be moved."""
+    return run.path.parent.parent / "stages" / run.stage if run.path and run.stage else None

@@ -1,0 +1,1 @@
+"""A finished model at work: batched passes, `predict`, `evaluate` and `export`."""

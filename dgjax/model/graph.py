@@ -1,0 +1,135 @@
+"""The one inference graph that every method ends in.
+
+    image -> [mapper] -> encoder -> features -> [* mask(image)] -> head -> logits
+              LRDG                                DISPEL
+
+A model reads a dict of inputs, each with one row per example:
+
+- `"image"`: RGB in [0, 1], `[N, size, size, 3]`. The networks compute in its dtype.
+- `"PART@K"`: what the first K blocks of a backbone made of the image, when that is already known.
+- `"context"`, or else `"domain"` (the index of a source): read by DA-ERM's head alone.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dgjax.model.spec import Spec
+from dgjax.nets import gumbel, heads
+from dgjax.nets.backbones import get_backbone
+
+Tree = dict[str, Any]
+Inputs = Mapping[str, Array]
+
+
+class Outputs(NamedTuple):
+    logits: Array
+    features: Array  # before any mask
+    mask: Array  # ones, for a model without one
+
+
+def normalise(backbone: str, image: Array) -> Array:
+    """An image in [0, 1], on the scale that the backbone was pretrained with."""
+    mean, std = jnp.array(get_backbone(backbone).mean), jnp.array(get_backbone(backbone).std)
+    return ((image - mean) / std).astype(image.dtype)
+
+
+def cut_name(part: str, blocks: int) -> str:
+    """The input that stands for the first `blocks` blocks of `part`."""
+    return f"{part}@{blocks}"
+
+
+def known_prefix(part: str, inputs: Inputs) -> int:
+    """How many blocks of `part` the inputs have been through already."""
+    return max((int(name.split("@")[1]) for name in inputs if name.startswith(f"{part}@")), default=0)
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A spec and its arrays, as a pytree. Calling it is pure, with batch norm's stored statistics.
+
+    `card` says how the model was made and what it scored, and `path` is its folder. Neither passes
+    through a JAX transformation, since neither describes the model that comes out.
+    """
+
+    spec: Spec
+    params: Tree = field(repr=False)
+    stats: Tree = field(repr=False)
+    card: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    path: str | None = None
+
+    def __call__(self, inputs: Inputs) -> Outputs:
+        features = self.tower("encoder", inputs)
+        mask = jnp.broadcast_to(self.mask(inputs), features.shape)
+        return Outputs(self.classify(features * mask, inputs), features, mask)
+
+    def mapped(self, image: Array) -> Array:
+        """What the encoder sees: the normalised image, after the mapper if there is one."""
+        x = normalise(self.spec.backbone, image)
+        if self.spec.mapper is None:
+            return x
+        return self.spec.mapper.apply(self.params["mapper"], self.stats.get("mapper", {}), x)[0]
+
+    def tower(self, part: str, inputs: Inputs, stop: int | None = None) -> Array:
+        """The features of one of `spec.towers`, or its activations after `stop` blocks."""
+        name, start = self.spec.towers[part], known_prefix(part, inputs)
+        backbone = get_backbone(name)
+        if start == (stop or len(backbone.blocks)):
+            return inputs[cut_name(part, start)]
+        if start:
+            x = inputs[cut_name(part, start)]
+        elif part != "encoder":
+            x = normalise(name, inputs["image"])
+        elif len(self.members) > 1:
+            return jnp.concatenate([member.tower(part, inputs) for member in self.members], -1)
+        else:
+            x = self.mapped(inputs["image"])
+        return backbone.apply(self.params[part], self.stats.get(part, {}), x, start=start, stop=stop)[0]
+
+    @property
+    def members(self) -> list[Model]:
+        """The models in an ensemble, or else this one."""
+        return [self] if self.spec.members == 1 else [self.member(i) for i in range(self.spec.members)]
+
+    def member(self, index: int) -> Model:
+        """The mapper and encoder of one member of an ensemble."""
+
+        def pick(tree: Tree) -> Tree:
+            stacked = {part: tree[part] for part in ("mapper", "encoder") if part in tree}
+            return jax.tree.map(lambda leaf: leaf[index], stacked)
+
+        return Model(dataclasses.replace(self.spec, members=1), pick(self.params), pick(self.stats))
+
+    def mask(self, inputs: Inputs) -> Array:
+        """The product of the model's masks, in a shape that broadcasts against the features."""
+        product = jnp.ones(())
+        for i, mask in enumerate(self.spec.masks):
+            if mask.generator is None:
+                product *= self.params[f"mask{i}"]["keep"]
+            else:
+                a = heads.dense(self.params[f"mask{i}"], self.tower(f"generator{i}", inputs))
+                product *= gumbel.infer(a, mask.inference, mask.tau, mask.samples)
+        return product
+
+    def classify(self, features: Array, inputs: Inputs | None = None) -> Array:
+        """The predictor. Only a head with a context reads `inputs`."""
+        return self.spec.head.classify(self.params, features, inputs or {})
+
+    def context(self, inputs: Inputs) -> Array:
+        """Each image's domain embedding. Their mean over a domain is that domain's context."""
+        return heads.project(self.params["context_head"]["projection"], self.tower("context", inputs))
+
+    def tree_flatten(self) -> tuple[tuple[Tree, Tree], Spec]:
+        return (self.params, self.stats), self.spec
+
+    @classmethod
+    def tree_unflatten(cls, spec: Spec, arrays: tuple[Tree, Tree]) -> Model:
+        return cls(spec, *arrays)

@@ -1,0 +1,67 @@
+"""Everything about a model except its arrays. It is stored as JSON."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from dgjax.model.heads import ContextHead, LinearHead
+from dgjax.nets import gumbel
+from dgjax.nets.backbones import get_backbone
+from dgjax.nets.unet import UNet
+
+
+@dataclass(frozen=True)
+class Mask:
+    """A mask on the features: drawn for each image by a `generator` backbone, or the same for all."""
+
+    generator: str | None = None
+    inference: gumbel.Inference = "expected"
+    tau: float = 0.1
+    samples: int = 1
+
+
+@dataclass(frozen=True)
+class Spec:
+    classes: tuple[str, ...]
+    sources: tuple[str, ...]
+    backbone: str
+    image_size: int
+    resize: str = "squash"
+    mapper: UNet | None = None
+    masks: tuple[Mask, ...] = ()  # more than one when a mask is put on a masked model
+    context: str | None = None  # the backbone that embeds a domain, for DA-ERM
+    members: int = 1  # an ensemble stacks its mappers and encoders, and joins their features
+    pixel_range: str | None = None  # black and white in images of more than 8 bits, as `data.pixel_range`
+
+    def as_dict(self) -> dict[str, Any]:
+        """The fields, to store or hash. An unset range is left out, as in models made before it existed."""
+        fields = dataclasses.asdict(self)
+        return {name: value for name, value in fields.items() if name != "pixel_range" or value}
+
+    @property
+    def head(self) -> LinearHead | ContextHead:
+        return LinearHead() if self.context is None else ContextHead()
+
+    @property
+    def width(self) -> int:
+        """The number of features."""
+        return self.members * get_backbone(self.backbone).width(self.image_size)
+
+    @property
+    def towers(self) -> dict[str, str]:
+        """The parts that are backbones, with the name of each."""
+        generators = {f"generator{i}": mask.generator for i, mask in enumerate(self.masks)}
+        parts = {"encoder": self.backbone, **generators, "context": self.context}
+        return {part: name for part, name in parts.items() if name}
+
+    @property
+    def depths(self) -> dict[str, int]:
+        """The number of blocks in each tower that a prediction runs."""
+        return {p: len(get_backbone(name).blocks) for p, name in self.towers.items() if p != "context"}
+
+    @property
+    def parts(self) -> set[str]:
+        """The top-level keys of a model's `params`."""
+        optional = {"mapper": self.mapper, "context_head": self.context}
+        masks = (f"mask{i}" for i in range(len(self.masks)))
+        return {"head", *self.towers, *masks, *(part for part, present in optional.items() if present)}

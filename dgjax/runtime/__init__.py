@@ -1,0 +1,1 @@
+"""What every layer uses: files, devices, the console, and the types of settings."""
