@@ -13,8 +13,9 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 Work = Callable[[], object]
 
@@ -32,6 +33,8 @@ class Row:
     """Untimed calls at the start of each turn. Use 0 to count compilation, as for a whole stage."""
     repeats: int = 6
     """Timed calls for each side, shared between its two turns."""
+    environments: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """Variables for the process of any side that needs its own."""
 
 
 _work: list[Work] = []
@@ -81,7 +84,11 @@ def measure(row: Row, repeats: int) -> dict[str, dict[str, Any]]:
     """For each side, the seconds of its warm-up calls and of its timed calls, and its peak memory."""
     with contextlib.ExitStack() as stack:
         workers = {side: stack.enter_context(process()) for side in row.sides}
-        for ready in [worker.submit(_set_up, row.sides[side]) for side, worker in workers.items()]:
+        starting = []
+        for side, worker in workers.items():
+            with mock.patch.dict(os.environ, row.environments.get(side, {})):  # its first job starts it
+                starting.append(worker.submit(_set_up, row.sides[side]))
+        for ready in starting:
             ready.result()
         found: dict[str, dict[str, Any]] = {side: {"warm_up_seconds": [], "seconds": []} for side in workers}
         # A turn is a run of calls, as in training: the first one after a pause is slower.

@@ -1,52 +1,108 @@
-"""Writes the tables of docs/results.md and docs/accelerators.md from the records in benchmarks/results.
+"""Writes the docs' tables and figures from the records in benchmarks/results, and the API's signatures.
 
 python -m benchmarks.page
 """
 
-import contextlib
-import io
+import inspect
 import pathlib
 import re
+from collections.abc import Iterator, Sequence
+from statistics import median
 
-from benchmarks.accelerator import tables
+import dgjax
+from benchmarks.accelerator import tables as accelerator_tables
 from benchmarks.accelerator.__main__ import VERSION
-from dgjax.main import main
+from benchmarks.papers import tables as paper_tables
+from dgjax.experiments.report import document, published, summary
+from dgjax.experiments.results import read_runs
 from dgjax.runtime import storage
 
 ROOT = pathlib.Path(__file__).parent.parent
 RECORDS = ROOT / "benchmarks" / "results"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+Table = Sequence[Sequence[str]]
 
 
-def report() -> str:
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        status = main(["report", str(RECORDS / "pacs"), "--published", "--format=markdown"])
-    if status:
-        raise SystemExit(status)
-    return re.sub("^## ", "### ", printed.getvalue(), flags=re.MULTILINE).rstrip()
+def markdown(table: Table) -> str:
+    header, *rows = table
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def accelerator(folder: pathlib.Path) -> dict[str, str]:
-    def markdown(header: list[str], *rows: list[str]) -> str:
-        return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+def studies() -> dict[str, paper_tables.Runs]:
+    return {folder.name: paper_tables.read(folder) for folder in sorted(paper_tables.RECORDS.iterdir())}
 
-    record = storage.read_record(folder / "record.json", "accelerator", VERSION)
-    return {name: markdown(*rows) for name, rows in tables.of(record, folder).items()}
+
+def accelerator(name: str) -> dict[str, Table]:
+    record = storage.read_record(RECORDS / name / "record.json", "accelerator", VERSION)
+    return {f"{name} {part}": table for part, table in accelerator_tables.of(record, RECORDS / name).items()}
+
+
+def speeds(name: str) -> Table:
+    """A ratio is dgjax's speed over the other side's."""
+    table = [["Row", "Images", "dgjax, images/s", "Against", "Peak GB"]]
+    for row, found in storage.read_record(RECORDS / f"{name}.json", "benchmark", 1)["rows"].items():
+        if found["sides"]:
+            (_, ours), *others = found["sides"].items()
+            middle, low, high = (found["images"] / pick(ours["seconds"]) for pick in (median, max, min))
+            ratios = (f"{side}: {middle * median(it['seconds']) / found['images']:.2f}" for side, it in others)
+            speed, peak = f"{middle:,.0f} ({low:,.0f}–{high:,.0f})", f"{ours['peak_bytes'] / 1e9:.1f}"
+            table.append([f"`{row}`", str(found["images"]), speed, "; ".join(ratios), peak])
+    return table
+
+
+def recipe() -> Table:
+    (section,) = document.sections(summary.summarise(read_runs(storage.resolve(RECORDS / "pacs")), "source"))
+    return section.grids[0].rows
+
+
+def as_published(paper: str) -> Table:
+    table = [["Published", *paper_tables.TARGETS, "Mean"]]
+    for each in (each for each in published.FIGURES["pacs"] if each.paper == paper):
+        if each.backbone == {published.DISPEL: "resnet50", published.LRDG: "resnet18"}[paper]:
+            figures = (f"{value:.1f}" for value in (*each.domains, each.average))
+            table.append([f"{each.method.upper()}, {each.backbone}", *figures])
+    return table
+
+
+def headline() -> Table:
+    *_, average, seeds = recipe()[1]
+    table = [
+        ["Method", "Unseen domains", "Accuracy, %", "Points over its ERM", "95% interval", "Seeds"],
+        ["The recommended recipe, on a frozen DINOv2", "all four", average.split()[0], "", "", seeds],
+    ]
+    for study, name in (("dispel_cpu", "DISPEL"), ("lrdg_cpu", "LRDG")):
+        runs = studies()[study]
+        figures = next(row for row in paper_tables.accuracies(runs) if row[0] == name)[-4:]
+        where = "all four" if len(runs) == len(paper_tables.TARGETS) else ", ".join(runs)
+        table.append([f"{name}, `cpu` preset", where, *figures])
+    return table
+
+
+def api() -> Iterator[str]:
+    for name in (name for name in dgjax.__all__ if inspect.isfunction(getattr(dgjax, name))):
+        function = getattr(dgjax, name)
+        plain = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
+        text = re.sub(r"^    (\w+):", r"- `\1`:", inspect.getdoc(function) or "", flags=re.MULTILINE)
+        yield f"### {name}\n\n```python\ndgjax.{name}{inspect.Signature(plain)}\n```"
+        yield text.replace("Args:\n", "").replace("\n        ", "\n  ")
 
 
 def rebuilt() -> dict[pathlib.Path, str]:
-    results = {"report": report()}
-    hardware = accelerator(RECORDS / "h200") | accelerator(RECORDS / "memory")
-    pages = {ROOT / "docs" / "results.md": results, ROOT / "docs" / "accelerators.md": hardware}
-    return {path: _filled(path.read_text("utf-8"), parts) for path, parts in pages.items()}
+    """Each page, with what lies between `<!-- NAME -->` and `<!-- end -->` written afresh."""
+    tables = {name: paper_tables.accuracies(runs) for name, runs in studies().items()}
+    tables |= accelerator("h200") | accelerator("cpu") | {name: speeds(name) for name in ("networks", "pipeline")}
+    tables |= {"published dispel": as_published(published.DISPEL), "recipe": recipe()}
+    tables |= {"published lrdg": as_published(published.LRDG), "headline": headline()}
+    parts = {name: markdown(table) for name, table in tables.items()} | {"api": "\n\n".join(api())}
 
+    def filled(found: re.Match[str]) -> str:
+        return f"<!-- {found[1]} -->\n\n{parts[found[1]]}\n\n<!-- end -->"
 
-def _filled(page: str, parts: dict[str, str]) -> str:
-    for name, text in parts.items():
-        start, end = f"<!-- {name} -->", f"<!-- end of {name} -->"
-        page = f"{page.split(start)[0]}{start}\n\n{text}\n\n{end}{page.split(end)[1]}"
-    return page
+    return {page: re.sub(r"(?s)<!-- ([\w ]+) -->.*?<!-- end -->", filled, page.read_text("utf-8")) for page in PAGES}
 
 
 if __name__ == "__main__":
     for path, page in rebuilt().items():
         path.write_text(page, "utf-8")
+    for name, runs in studies().items():
+        paper_tables.figure(runs).savefig(ROOT / "docs" / "figures" / f"{name}.png", dpi=110)

@@ -167,4 +167,12 @@ ROWS = [
     _row("infer_dinov2_small_224", Job("dinov2_small_concat", 224, 4, train=False)),
     _row("infer_siglip_224", Job("siglip_b16", 224, 4, train=False)),
     _row("gpu_train_resnet50_224", Job("resnet50", 224, 96, gpu=True)),
+    Row(
+        "huge_pages",
+        48,
+        dict.fromkeys(("dgjax", "dgjax without them"), partial(with_dgjax, Job("resnet18", 112, 48))),
+        device="cpu",
+        repeats=20,
+        environments={"dgjax without them": {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=0"}},
+    ),
 ]
