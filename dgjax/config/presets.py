@@ -83,15 +83,15 @@ def cpu_weights(backbone: str) -> str:
     return "microsoft/resnet-18" if backbone == "resnet18" else "default"
 
 
-def _brief(choice: Choice, steps: int, batch_norm: str) -> tuple[Settings, dict[str, Settings]]:
+def _brief(choice: Choice, steps: int = 300) -> tuple[Settings, dict[str, Settings]]:
     """The shared settings and each method's own, for a few hundred steps."""
     shared: Settings = dict(weights=cpu_weights(choice.backbone), steps=steps, eval_every=steps // 3)
-    shared |= dict(batch_size=16, augmentation="domainbed", batch_norm=batch_norm)
-    shared |= dict(optimizer="adam", lr=1e-4, head_rate=10.0, weight_decay=0.0)
+    shared |= dict(batch_size=16, augmentation="domainbed", batch_norm="train")
+    shared |= dict(optimizer="adam", lr=3e-4, head_rate=10.0, weight_decay=0.0)
     shared |= dict(schedule="cosine", warmup_steps=20)
     specific = shared | AS_ERM | dict(steps=steps // 4, eval_every=steps // 4, warmup_steps=5)
     specific |= dict(weights="default", batch_norm="frozen")  # "default" takes those of stage 2
-    mapper = dict(width=8, depth=2, identity_steps=100, mapper_rate=30.0)
+    mapper = dict(width=8, depth=2, identity_steps=100, mapper_rate=10.0)
     return shared, short_run(steps) | {
         "dispel": dict(freeze_generator=True) | cached_dispel(1000),
         "lrdg": AS_ERM | mapper | dict(specific=specific),
@@ -99,14 +99,14 @@ def _brief(choice: Choice, steps: int, batch_norm: str) -> tuple[Settings, dict[
     }
 
 
-def on_cpu(choice: Choice, data: Settings, batch_norm: str = "frozen") -> ConfigDict:
+def on_cpu(choice: Choice, data: Settings) -> ConfigDict:
     """ResNet-18 at 112 pixels for a few hundred steps: minutes on a laptop."""
-    return assemble(choice, data | {"image_size": 112}, *_brief(choice, 300, batch_norm))
+    return assemble(choice, data | {"image_size": 112}, *_brief(choice))
 
 
 def _short(choice: Choice, data: Settings) -> ConfigDict:
     """The paper's networks, weights and images, for a few hundred steps. Only the U-Net is narrower."""
-    shared, methods = _brief(choice, 300, "train")
+    shared, methods = _brief(choice)
     methods["dispel"] = dict(steps=150, batch_size=32, eval_every=50, optimizer="adam", lr=1e-4)
     methods["dispel"] |= dict(weight_decay=0.0, schedule="cosine")
     methods["lrdg"] |= dict(depth=4)
@@ -215,7 +215,7 @@ def lrdg_paper(dataset: str, target: str, backbone: str, protocol: str) -> Calla
     def get_config(text: str = "") -> ConfigDict:
         choice = choose(text, algorithm="lrdg", backbone=backbone, presets=("cpu", "short"))
         if choice.cpu:
-            return on_cpu(choice, {"name": dataset, "target": target, "protocol": "domainbed"}, "train")
+            return on_cpu(choice, {"name": dataset, "target": target, "protocol": "domainbed"})
         data = {"name": dataset, "target": target, "protocol": protocol, "image_size": 224, "resize": "crop"}
         if choice.short:
             return _short(choice, data)
