@@ -44,7 +44,9 @@ def speeds(name: str) -> Table:
         if found["sides"]:
             (_, ours), *others = found["sides"].items()
             middle, low, high = (found["images"] / pick(ours["seconds"]) for pick in (median, max, min))
-            ratios = (f"{side}: {middle * median(it['seconds']) / found['images']:.2f}" for side, it in others)
+            ratios = (
+                f"{side}: {middle * median(it['seconds']) / found['images']:.2f}" for side, it in others
+            )
             speed, peak = f"{middle:,.0f} ({low:,.0f}–{high:,.0f})", f"{ours['peak_bytes'] / 1e9:.1f}"
             table.append([f"`{row}`", str(found["images"]), speed, "; ".join(ratios), peak])
     return table
@@ -81,7 +83,9 @@ def headline() -> Table:
 def api() -> Iterator[str]:
     for name in (name for name in dgjax.__all__ if inspect.isfunction(getattr(dgjax, name))):
         function = getattr(dgjax, name)
-        plain = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
+        plain = [
+            each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()
+        ]
         text = re.sub(r"^    (\w+):", r"- `\1`:", inspect.getdoc(function) or "", flags=re.MULTILINE)
         yield f"### {name}\n\n```python\ndgjax.{name}{inspect.Signature(plain)}\n```"
         yield text.replace("Args:\n", "").replace("\n        ", "\n  ")
@@ -90,7 +94,9 @@ def api() -> Iterator[str]:
 def rebuilt() -> dict[pathlib.Path, str]:
     """Each page, with what lies between `<!-- NAME -->` and `<!-- end -->` written afresh."""
     tables = {name: paper_tables.accuracies(runs) for name, runs in studies().items()}
-    tables |= accelerator("h200") | accelerator("cpu") | {name: speeds(name) for name in ("networks", "pipeline")}
+    tables |= (
+        accelerator("h200") | accelerator("cpu") | {name: speeds(name) for name in ("networks", "pipeline")}
+    )
     tables |= {"published dispel": as_published(published.DISPEL), "recipe": recipe()}
     tables |= {"published lrdg": as_published(published.LRDG), "headline": headline()}
     parts = {name: markdown(table) for name, table in tables.items()} | {"api": "\n\n".join(api())}
@@ -98,7 +104,10 @@ def rebuilt() -> dict[pathlib.Path, str]:
     def filled(found: re.Match[str]) -> str:
         return f"<!-- {found[1]} -->\n\n{parts[found[1]]}\n\n<!-- end -->"
 
-    return {page: re.sub(r"(?s)<!-- ([\w ]+) -->.*?<!-- end -->", filled, page.read_text("utf-8")) for page in PAGES}
+    return {
+        page: re.sub(r"(?s)<!-- ([\w ]+) -->.*?<!-- end -->", filled, page.read_text("utf-8"))
+        for page in PAGES
+    }
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import jax
 
-from dgjax.runtime import devices
+from dgjax.cli import process
 from dgjax.runtime.console import log, show_logs
 
 
@@ -20,4 +20,5 @@ def _start(level: str, environment: dict[str, str]) -> None:
         jax.config.update("jax_platforms", environment["JAX_PLATFORMS"])
     show_logs()
     log.setLevel(level)
-    devices.keep_compilations()
+    process.set_up()
+    process.keep_compilations()

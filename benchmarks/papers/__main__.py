@@ -11,6 +11,7 @@ import numpy as np
 import dgjax
 from benchmarks.papers import tables, variants
 from benchmarks.papers.studies import STUDIES, Study
+from dgjax.cli import process
 from dgjax.config import load_config
 from dgjax.data import Data
 from dgjax.experiments.run import run
@@ -83,4 +84,6 @@ def main(argv: list[str] | None = None) -> None:
 
 if __name__ == "__main__":
     restart_with_huge_pages()
+    process.set_up()
+    process.keep_compilations()
     main()

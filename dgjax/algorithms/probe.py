@@ -90,14 +90,7 @@ class Probe(Gradient):
         return pretrained("weights", self.backbone, self.weights)
 
     def spec(self, task: Task) -> Spec:
-        return Spec(
-            task.classes,
-            task.sources,
-            self.backbone,
-            task.image_size,
-            task.resize,
-            pixel_range=task.pixel_range,
-        )
+        return task.spec(self.backbone)
 
     def constant_blocks(self, task: Task) -> Mapping[str, int]:
         return self.spec(task).depths

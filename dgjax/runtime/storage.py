@@ -47,7 +47,8 @@ def _look_afresh(path: epath.Path) -> None:
     elif str(path).startswith("gs://"):
         import fsspec
 
-        fsspec.filesystem("gcs").invalidate_cache()  # epath's own client, which trusts each listing for ever
+        # With the same arguments, fsspec returns the client that epath has. It trusts each listing for ever.
+        fsspec.filesystem("gcs", finalize_on_close=True).invalidate_cache()
 
 
 def cache_dir(name: str) -> pathlib.Path:

@@ -73,7 +73,7 @@ def stage_of(algorithm: Algorithm, data: Data, workdir: storage.PathLike) -> Sta
             _check_given(f"{algorithm.name}'s {role!r} model", parent, sources)
     if task.pixel_range and algorithm.spec(task).pixel_range != task.pixel_range:
         raise ConfigError(
-            f"{algorithm.name} drops data.pixel_range. Give its Spec pixel_range=task.pixel_range."
+            f"{algorithm.name} drops data.pixel_range. Build its Spec from task.spec(backbone)."
         )
     check_divisible(algorithm.name, algorithm.plan(task))
     lineage = {role: _identity(parent) for role, parent in parents.items()}

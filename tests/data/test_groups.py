@@ -4,8 +4,8 @@ import pytest
 
 from dgjax.data import load_data
 from dgjax.errors import DataError
-from tests.cli.test_data import run
 from tests.data.readers.test_columns import FLAT, write_table
+from tests.data.test_data_verb import run
 
 
 def patients(disk, name_of):

@@ -110,7 +110,7 @@ def test_an_address_is_checked_and_then_never_needed_again(file, server):
     first = load_weights("resnet18", f"{server}/{served.name}")
     served.rename(served.with_name("resnet18-00000000.pth"))
     jax.tree.map(np.testing.assert_array_equal, load_weights("resnet18", f"{server}/{served.name}"), first)
-    with pytest.raises(WeightsError, match="does not match the checksum"):
+    with pytest.raises(WeightsError, match="checksum is not the recorded one"):
         load_weights("resnet18", f"{server}/resnet18-00000000.pth")
 
 
@@ -118,7 +118,7 @@ def test_an_address_is_checked_and_then_never_needed_again(file, server):
     "backbone, source, message",
     [
         ("resnet18", "{server}/absent.pth", "Cannot download.*404"),
-        ("resnet18", "{server}/", "neither safetensors nor"),
+        ("resnet18", "{server}/", "sent a web page"),
         ("resnet18", "file://{file}", "must start with https"),
         ("resnet18", "weights/absent.pth", "no weights file"),
         ("resnet50", "{file}", "do not fit resnet50"),

@@ -31,6 +31,12 @@ class Task:
     resize: str = "squash"
     pixel_range: str | None = None
 
+    def spec(self, backbone: str) -> Spec:
+        """That of a plain classifier for this task."""
+        return Spec(
+            self.classes, self.sources, backbone, self.image_size, self.resize, pixel_range=self.pixel_range
+        )
+
     @property
     def separately(self) -> tuple[tuple[int, ...], ...]:
         """`Plan.groups` for the same number of images from every source."""

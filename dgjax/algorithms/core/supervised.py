@@ -77,14 +77,7 @@ class Supervised(Gradient):
         return self.steps or (self.epochs or 0) * max(shortest // self.batch_size, 1)
 
     def spec(self, task: Task) -> Spec:
-        return Spec(
-            task.classes,
-            task.sources,
-            self.backbone,
-            task.image_size,
-            task.resize,
-            pixel_range=task.pixel_range,
-        )
+        return task.spec(self.backbone)
 
     def constant_blocks(self, task: Task) -> Mapping[str, int]:
         return {"encoder": self.frozen_blocks} if self.frozen_blocks and not self.reads_pixels else {}

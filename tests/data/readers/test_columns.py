@@ -9,7 +9,7 @@ import pytest
 from dgjax.config import Text, load_config
 from dgjax.data import load_data, load_images
 from dgjax.errors import ConfigError, DataError
-from tests.cli.test_data import run
+from tests.data.test_data_verb import run
 
 FLAT = "images/{d}_{c}_{i}.png"
 
