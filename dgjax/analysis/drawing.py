@@ -12,6 +12,7 @@ import matplotlib
 import matplotlib.style
 from matplotlib.figure import Figure
 
+from dgjax.runtime import words
 from dgjax.runtime.console import log
 
 FORMATS = ("png", "svg")
@@ -50,7 +51,7 @@ def short(name: str, length: int = 24) -> str:
 
 
 def listed(names: Sequence[str]) -> str:
-    return ", ".join(map(short, names[:3])) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return words.listed(map(short, names), 3)
 
 
 def commonest(names: Iterable[str], count: int) -> list[str]:

@@ -75,9 +75,8 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
     space = candidates.space_of(args.config, names, overrides, args.grid, args.search)
     jobs = sweep.plan(space, targets, numbers, args.selection, workdir)
     own = sweep.share(jobs, worker, workers)
-    plan, text = _plan(
-        own, workdir, (f"Worker {args.worker}, of {len(jobs)} runs in all" if workers > 1 else "")
-    )
+    whose = f"Worker {args.worker}, of {len(jobs)} runs in all" if workers > 1 else ""
+    plan, text = _plan(own, workdir, whose)
     if args.dry_run:
         return {"plan": plan}, text
     log.info("%s\n", text)

@@ -7,7 +7,7 @@ from typing import Any
 
 import imagecodecs
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from dgjax.data.pixels import budget, raster, tiff
 from dgjax.errors import ConfigError, DataError, unknown
@@ -19,15 +19,6 @@ END_OF_JPEG = b"\xff\xd9"
 # Pillow knows more, but some of its readers accept any bytes, and one runs Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000", "HEIF", "PSD", "QOI")
 _DEEP_PNG = {b"\x10\x02": 3, b"\x10\x04": 2, b"\x10\x06": 4}  # bit depth and colour type: samples
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 class UnreadableError(DataError):
@@ -60,12 +51,6 @@ def decode(
         raise
     except Exception as error:  # Pillow's readers raise a dozen types on damaged files
         raise UnreadableError(name, str(error).rstrip(".") or type(error).__name__) from error
-
-
-def to_rgb(image: Image.Image) -> Image.Image:
-    """Applies the EXIF orientation, brings any mode to 8-bit RGB and puts transparent parts on white."""
-    orientation = _orientation(image)
-    return _upright(raster.from_pillow(image, None, None), orientation)
 
 
 def is_deep_colour_png(data: bytes) -> bool:
@@ -181,8 +166,9 @@ def _orientation(image: Image.Image) -> Any:
 
 
 def _upright(picture: Image.Image, orientation: Any) -> Image.Image:
-    if orientation not in _UPRIGHT:
-        return picture
-    turned = picture.transpose(_UPRIGHT[orientation])
-    turned.info = {key: value for key, value in picture.info.items() if key == "depth"}
-    return turned
+    """`orientation` is the file's EXIF tag, which a converted picture has lost."""
+    if orientation in range(2, 9):
+        picture.info = {key: value for key, value in picture.info.items() if key == "depth"}
+        picture.getexif()[ExifTags.Base.Orientation] = orientation
+        ImageOps.exif_transpose(picture, in_place=True)
+    return picture

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from dgjax.data.pixels.decode import decode, resize, to_rgb
+from dgjax.data.pixels.decode import decode, resize
 from dgjax.errors import DataError
 
 NOISE = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
@@ -81,7 +81,7 @@ def test_orientation_is_applied_once(orientation, kind):
     expected = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
     assert expected.shape[:2] == ((64, 48) if orientation > 4 else (48, 64))
     np.testing.assert_array_equal(decode(data), expected)
-    np.testing.assert_array_equal(to_rgb(decode(data)), expected)
+    np.testing.assert_array_equal(ImageOps.exif_transpose(decode(data)), expected)  # no tag is left
 
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")
