@@ -94,9 +94,8 @@ def api() -> Iterator[str]:
 def rebuilt() -> dict[pathlib.Path, str]:
     """Each page, with what lies between `<!-- NAME -->` and `<!-- end -->` written afresh."""
     tables = {name: paper_tables.accuracies(runs) for name, runs in studies().items()}
-    tables |= (
-        accelerator("h200") | accelerator("cpu") | {name: speeds(name) for name in ("networks", "pipeline")}
-    )
+    tables |= accelerator("h200") | accelerator("cpu")
+    tables |= {name: speeds(name) for name in ("networks", "pipeline", "huge_pages")}
     tables |= {"published dispel": as_published(published.DISPEL), "recipe": recipe()}
     tables |= {"published lrdg": as_published(published.LRDG), "headline": headline()}
     parts = {name: markdown(table) for name, table in tables.items()} | {"api": "\n\n".join(api())}
