@@ -20,6 +20,6 @@ def get_config(text: str = "") -> ConfigDict:
         cpu_frozen_backbone="dinov2_small_concat",
     )
     config = presets.on_cpu(choice, {}) if choice.cpu else presets.assemble(choice, {}, {}, {})
-    if not choice.cpu or choice.frozen:
-        config.data.image_size = 224  # a frozen backbone sees each image once, so a CPU can afford it
+    if not choice.cpu or choice.frozen:  # a frozen backbone sees each image once, so a CPU can afford it
+        config.data.image_size = presets.own_input(choice.backbone).get("image_size", 224)
     return config

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from dgjax.errors import DgjaxError
     from dgjax.inference.evaluation import evaluate
     from dgjax.inference.exporting import export
-    from dgjax.inference.prediction import predict
+    from dgjax.inference.importing import import_model
+    from dgjax.inference.prediction import embed, predict
     from dgjax.model import Model
     from dgjax.model.saving import load, save
     from dgjax.nets.backbones import register_backbone
@@ -26,9 +27,11 @@ __all__ = [
     "DgjaxError",
     "Model",
     "analyze",
+    "embed",
     "evaluate",
     "export",
     "fit",
+    "import_model",
     "load",
     "load_data",
     "predict",
@@ -40,9 +43,11 @@ _MODULES = {
     "DgjaxError": "errors",
     "Model": "model",
     "analyze": "analysis.run",
+    "embed": "inference.prediction",
     "evaluate": "inference.evaluation",
     "export": "inference.exporting",
     "fit": "training.stages",
+    "import_model": "inference.importing",
     "load": "model.saving",
     "load_data": "data",
     "predict": "inference.prediction",

@@ -5,12 +5,14 @@ import importlib
 import io
 import json
 import os
+import pathlib
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from dgjax import __version__
 from dgjax.cli import process
+from dgjax.config import run_file
 from dgjax.errors import ConfigError, DgjaxError, unknown
 from dgjax.runtime.console import log, printable, show_logs
 from dgjax.runtime.huge_pages import restart_with_huge_pages
@@ -25,6 +27,7 @@ VERBS = {
     "predict": "label images with a saved model",
     "evaluate": "score a saved model on labelled images",
     "analyze": "figures of a saved model's features, masks and mistakes",
+    "import": "make a model from a classifier that PyTorch trained",
     "export": "write a model that runs without dgjax",
 }
 EXAMPLES = """examples:
@@ -58,6 +61,13 @@ def parse(argv: Sequence[str]) -> tuple[Any, argparse.Namespace]:
         allow_abbrev=False,
     )
     module.add_arguments(parser)
+    parser.add_argument(
+        "--plugin",
+        action="append",
+        default=[],
+        metavar="FILE.py",
+        help="a file to run first, which registers your algorithms and backbones",
+    )
     parser.add_argument("--json", action="store_true", help="print the result as one JSON value")
     parser.add_argument("--quiet", action="store_true", help="show only warnings and errors on stderr")
     parser.add_argument("--version", action="version", version=f"dgjax {__version__}")
@@ -72,6 +82,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         verb, args = parse(sys.argv[1:] if argv is None else argv)
         log.setLevel("WARNING" if args.quiet else "INFO")
         show_logs()
+        for plugin in args.plugin:
+            run_file(pathlib.Path(plugin).expanduser())
         value, text = verb.run(args)
         if args.json or text:
             print(json.dumps(value) if args.json else text, flush=True)

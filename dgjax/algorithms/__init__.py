@@ -48,6 +48,9 @@ _MODULES = {cls: name for name, cls in CLASSES.items()} | {
     "Batch": "core.interface",
     "cross_entropy": "core.losses",
     "risks": "core.losses",
+    "LogUniform": "core.search",
+    "OneOf": "core.search",
+    "Uniform": "core.search",
 }
 _registered: dict[str, "type[Algorithm]"] = {}
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from matplotlib.figure import Figure
@@ -11,16 +10,13 @@ from dgjax.analysis import drawing
 from dgjax.analysis.study import Finding, NotApplicableError, Study
 from dgjax.inference import passes
 from dgjax.model import Inputs, Model
-from dgjax.nets.backbones import get_backbone
 
 MEASURED = 32  # images of each domain
 COLUMNS = 8
 
 
 def before_and_after(model: Model, inputs: Inputs) -> tuple[Array, Array]:
-    """The image and the mapped image, both on the scale of pixels. The mapped one may leave [0, 1]."""
-    backbone = get_backbone(model.spec.backbone)
-    return inputs["image"], model.mapped(inputs["image"]) * jnp.array(backbone.std) + jnp.array(backbone.mean)
+    return inputs["image"], model.mapped_pixels(inputs["image"])
 
 
 def mapped(study: Study) -> Finding:

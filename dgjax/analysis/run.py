@@ -1,6 +1,5 @@
 """`analyze`: runs the analyses that apply to a model, and writes their figures and numbers to one folder."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -66,6 +65,8 @@ def analyze(
     log.info(
         "sources: %s; targets: %s", *(", ".join(each) or "none" for each in (study.sources, study.targets))
     )
+    if model.card.get("unknown_sources"):
+        log.warning("The model's sources are unknown, so it may have seen the domains that count as targets.")
     results, skipped = earlier.get("results", {}), earlier.get("skipped", {})
     record = _write(folder, about, results, skipped)  # an unwritable folder shows before any work is done
     for name in names:
@@ -88,7 +89,8 @@ def check_options(
     """The analyses to run and the folder to write to."""
     if not isinstance(model, Model) or not isinstance(baseline, Model | None):
         raise ConfigError("analyze takes models, not their folders. Open a folder with dgjax.load.")
-    if baseline is not None and set(baseline.spec.sources) != set(model.spec.sources):
+    known = baseline is not None and baseline.spec.sources and model.spec.sources  # an import has none
+    if baseline is not None and known and set(baseline.spec.sources) != set(model.spec.sources):
         raise ConfigError(
             f"The baseline was trained on {', '.join(baseline.spec.sources)} and the model on "
             f"{', '.join(model.spec.sources)}. Give a baseline with the model's sources."
@@ -131,7 +133,7 @@ def _domains(model: Model, images: Data | Labelled) -> list[Images]:
 def _unsplit(data: Data) -> list[Images]:
     parts = [*data.sources.train, *data.sources.validation, *data.targets, *data.target_holdouts]
     domains = {part.name: [each for each in parts if each.name == part.name] for part in parts}
-    return [dataclasses.replace(join(own), name=name) for name, own in domains.items()]
+    return [join(own).named(name) for name, own in domains.items()]
 
 
 def _about(study: Study, domains: Sequence[Images]) -> Record:

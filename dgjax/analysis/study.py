@@ -125,7 +125,7 @@ class Study:
         if len(self.sources) < count:
             raise NotApplicableError(
                 f"it needs images of {count} or more of the model's sources "
-                f"({', '.join(self.model.spec.sources)}), and has {len(self.sources)}"
+                f"({', '.join(self.model.spec.sources) or 'unknown'}), and has {len(self.sources)}"
             )
 
     def require_target(self) -> None:

@@ -1,13 +1,16 @@
 """Scores a saved model on labelled images, matching classes by name.
 
 dgjax evaluate --model=DIR PACS/sketch
+dgjax evaluate --model=DIR --csv PACS/sketch > rows.csv
 """
 
 import argparse
+from collections.abc import Iterator
 from typing import Any
 
 from dgjax.cli import options
-from dgjax.runtime.console import table
+from dgjax.errors import ConfigError
+from dgjax.runtime.console import print_csv, printable, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,19 +20,50 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     options.add_context(parser)
     parser.add_argument("--skip-unreadable", action="store_true", help="leave out files that cannot be read")
+    parser.add_argument("--csv", action="store_true", help="print a row of CSV for each image")
     options.add_tables(parser)
 
 
 def run(args: argparse.Namespace) -> tuple[Any, str]:
-    from dgjax.inference.evaluation import evaluate
+    if args.csv and args.json:
+        raise ConfigError("Choose one of --csv and --json.")
+    from dgjax.inference.evaluation import scores_and_rows
 
     model = options.load_model(args)
-    scores = evaluate(model, options.load_labelled(args, model), context=args.context)
-    sources = [name for name in scores["domains"] if name in model.spec.sources]
-    named = {
-        name + (" (a source)" if name in sources else ""): each for name, each in scores["domains"].items()
-    }
-    lines = [*named.items(), *([("all", scores)] if len(named) > 1 else [])]
-    rows = [[name, f"{each['images']:,}", f"{100 * each['accuracy']:.1f}%"] for name, each in lines]
-    caveat = "\nThe model was trained on the sources, so their accuracy says nothing of a new domain."
-    return scores | {"sources": sources}, table([["", "images", "accuracy"], *rows]) + caveat * bool(sources)
+    scores, rows = scores_and_rows(model, options.load_labelled(args, model), None, args.context)
+    if args.csv:
+        print_csv(row | {"correct": int(row["label"] == row["predicted"])} for row in rows)
+        return None, ""
+    scores["sources"] = [name for name in scores["domains"] if name in model.spec.sources]
+    scores["unknown_sources"] = bool(model.card.get("unknown_sources"))
+    return scores, "\n\n".join(_paragraphs(scores))
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{100 * share:.1f}%"
+
+
+def _paragraphs(scores: dict[str, Any]) -> Iterator[str]:
+    """The mistakes come first, so that the scores are what stays on the screen."""
+    if scores["mistakes"]:
+        lines = (
+            f"{each['path']}: {each['label']}, taken for {each['predicted']}" for each in scores["mistakes"]
+        )
+        yield "\n".join([f"Mistakes ({len(scores['mistakes']):,}):", *map(printable, lines)])
+    parts = [*scores["domains"].items(), *([("all", scores)] if len(scores["domains"]) > 1 else [])]
+    recall = (
+        [label, *(_percent(each["recall"].get(label)) for _, each in parts)] for label in scores["recall"]
+    )
+    yield table([["recall", *(name for name, _ in parts)], *recall])
+    rows = [["", "images", "accuracy", "balanced", "always guessing"]]
+    for name, each in parts:
+        shares = (each[key] for key in ("accuracy", "balanced_accuracy", "guessing_accuracy"))
+        shown = f"{name} (a source)" if name in scores["sources"] else name
+        rows.append([shown, f"{each['images']:,}", *map(_percent, shares)])
+    yield table(rows)
+    if len(scores["recall"]) > 1 and scores["accuracy"] <= scores["guessing_accuracy"]:
+        yield "The model does no better here than always guessing the commonest class."
+    if scores["sources"]:
+        yield "The model was trained on the sources, so their accuracy says nothing of a new domain."
+    if scores["unknown_sources"]:
+        yield "The model's sources are unknown, so it may have been trained on these images."

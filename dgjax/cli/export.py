@@ -1,9 +1,9 @@
-"""Writes a saved model as a `jax.export` function that runs without dgjax, on CPU, GPU or TPU.
+"""Writes a saved model as ONNX, or as a `jax.export` function. Both run without dgjax.
 
+  dgjax export --model=DIR --out=model.onnx
   dgjax export --model=DIR --out=model.jax
 
-It takes any number of uint8 RGB images and returns probabilities. model.jax.json lists the classes,
-and model.jax.safetensors holds the weights on their own.
+Each takes any number of uint8 RGB images and returns probabilities. A JSON file beside it lists the classes.
 """
 
 import argparse
@@ -14,9 +14,7 @@ from dgjax.cli import options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
-    parser.add_argument(
-        "--out", required=True, metavar="FILE", help="the function's file; others go beside it"
-    )
+    parser.add_argument("--out", required=True, metavar="FILE", help="a name that ends in .onnx or .jax")
     parser.add_argument("--overwrite", action="store_true", help="replace files that are there already")
 
 
@@ -25,10 +23,14 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
 
     model = options.load_model(args)
     files, size = export(model, args.out, overwrite=args.overwrite), model.spec.image_size
-    arguments = "images, context" if model.spec.head.adapts else "images"
+    inputs = ["images", "context"] if model.spec.head.adapts else ["images"]
+    if args.out.lower().endswith(".onnx"):
+        feed = ", ".join(f"{name!r}: {name}" for name in inputs)
+        call = f"onnxruntime.InferenceSession({args.out!r}).run(None, {{{feed}}})[0]"
+    else:
+        call = f"jax.export.deserialize(bytearray(open({args.out!r}, 'rb').read())).call({', '.join(inputs)})"
     lines = [
         *(f"{role + ':':<12} {path}" for role, path in files.items()),
-        f"\nWith uint8 RGB images [batch, {size}, {size}, 3], this gives probabilities:",
-        f"  jax.export.deserialize(bytearray(open({args.out!r}, 'rb').read())).call({arguments})",
+        f"\nWith uint8 RGB images [batch, {size}, {size}, 3], this gives probabilities:\n  {call}",
     ]
     return files, "\n".join(lines)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import argparse
 import functools
-import pathlib
 import re
 from typing import TYPE_CHECKING
 
 from dgjax.cli import process
-from dgjax.config import Text, run_file
+from dgjax.config import Text
 from dgjax.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -136,9 +135,6 @@ def load_labelled(args: argparse.Namespace, model: Model) -> tuple[Images, ...]:
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", required=True, metavar="DIR", help="a saved model's folder")
-    parser.add_argument(
-        "--plugin", metavar="FILE.py", help="a file to run first, which registers your backbone"
-    )
 
 
 def add_context(parser: argparse.ArgumentParser) -> None:
@@ -149,6 +145,4 @@ def load_model(args: argparse.Namespace) -> Model:
     from dgjax.model.saving import load
 
     process.keep_compilations()
-    if args.plugin:
-        run_file(pathlib.Path(args.plugin))
     return load(args.model)

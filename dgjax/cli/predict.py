@@ -8,15 +8,13 @@ file could be read.
 """
 
 import argparse
-import csv
 import itertools
-import sys
 from collections.abc import Iterable
 from typing import Any
 
 from dgjax.cli import options
 from dgjax.errors import ConfigError, DataError
-from dgjax.runtime.console import csv_safe, log, printable
+from dgjax.runtime.console import log, print_csv, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +42,10 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
     every = itertools.chain([first], rows)
     if args.json:
         return list(every), ""
-    (_print_csv if args.csv else _print_text)(every)
+    if args.csv:
+        print_csv(map(_columns, every))
+    else:
+        _print_text(every)
     return None, ""
 
 
@@ -57,18 +58,9 @@ def _print_text(rows: Iterable[dict[str, Any]]) -> None:
         )
 
 
-def _print_csv(rows: Iterable[dict[str, Any]]) -> None:
-    def cell(name: str) -> str:
-        """A file gets the name as it is, so that a program can find the image again."""
-        return csv_safe(printable(name) if sys.stdout.isatty() else name)
-
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    for number, row in enumerate(rows):
-        cells = {"path": cell(row["path"])}
-        for rank, each in enumerate(row.get("top", [row]), 1):
-            suffix = f"_{rank}" if rank > 1 else ""
-            cells |= {
-                f"label{suffix}": cell(each["label"]),
-                f"probability{suffix}": f"{each['probability']:.6f}",
-            }
-        writer.writerows([cells.keys(), cells.values()] if number == 0 else [cells.values()])
+def _columns(row: dict[str, Any]) -> dict[str, Any]:
+    cells = {"path": row["path"]}
+    for rank, each in enumerate(row.get("top", [row]), 1):
+        suffix = f"_{rank}" if rank > 1 else ""
+        cells |= {f"label{suffix}": each["label"], f"probability{suffix}": each["probability"]}
+    return cells

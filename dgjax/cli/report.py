@@ -1,11 +1,12 @@
-"""Tables and paired comparisons from a work folder, or from a DomainBed sweep folder.
+"""A ranking, tables and paired comparisons from a work folder, or from a DomainBed sweep folder.
 
   dgjax report runs
   dgjax report runs --out=report.html
   dgjax report old_domainbed_sweep --selection=leave-one-out --format=latex
 
 Runs of one method that differ in settings are candidates, of which --selection keeps one for each
-target and seed. Runs that differ in data, protocol, backbone, weights or image size get separate tables.
+target and seed. Runs that differ in data, protocol, backbone, weights or image size get separate tables,
+and those that were scored on the same images share a ranking.
 """
 
 import argparse
@@ -33,13 +34,14 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
         help="how settings are chosen: by source validation (the default), by leave-one-domain-out "
         "cross-validation, or by an oracle that uses the target's labels",
     )
+    parser.add_argument("--ablation", action="store_true", help="give each setting a row, and choose none")
 
 
 def run(args: argparse.Namespace) -> tuple[Any, str]:
     from dgjax.experiments.report import summary
     from dgjax.runtime import storage
 
-    tables = summary.summarise(summary.read_folder(args.folder), args.selection)
+    tables = summary.summarise(summary.read_folder(args.folder), args.selection, args.ablation)
     ending = os.path.splitext(args.out or "")[1].lower()
     text = _render(tables, args.format or FORMATS.get(ending, "text"), args.published)
     if args.out:
@@ -53,9 +55,9 @@ def _render(tables: Any, kind: str, published: bool) -> str:
 
     if kind == "csv":
         return formats.as_csv(tables, published)
-    sections = document.sections(tables, published)
     if kind == "html":
         from dgjax.experiments.report import page
 
-        return page.html(tables, sections)
-    return {"text": formats.text, "markdown": formats.markdown, "latex": formats.latex}[kind](sections)
+        return page.html(tables, document.sections(tables, published))
+    write = {"text": formats.text, "markdown": formats.markdown, "latex": formats.latex}[kind]
+    return write(document.whole(tables, published))

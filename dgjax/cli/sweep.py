@@ -2,6 +2,7 @@
 
   dgjax sweep --config=configs/folder.py:cpu --config.data.root=DIR --algorithms=erm,swad,dispel
   dgjax sweep --config=configs/dispel_pacs.py --algorithms=coral,dispel:coral --grid=algorithm.tau=0.1,0.5
+  dgjax sweep --config=configs/dispel_pacs.py:cpu --grid=data.image_size=64,112 --ablation
   dgjax sweep --config=configs/lrdg_pacs.py --search=10 --selection=leave-one-out --worker=0/4
 
 A --config.algorithm.NAME or --grid setting goes to each algorithm that has it. A base that is also
@@ -22,6 +23,7 @@ from dgjax.cli.report import add_selection
 from dgjax.config import load_config
 from dgjax.errors import ConfigError, unknown
 from dgjax.runtime.console import duration, log, table
+from dgjax.runtime.words import count, one_line
 
 if TYPE_CHECKING:
     from etils import epath
@@ -45,7 +47,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="algorithm.NAME=A,B",
-        help="values to try; give it again for another setting, and every combination is tried",
+        help="values to try, also of data.image_size, data.resize or data.sources; give it again for another "
+        "setting, and every combination is tried",
+    )
+    parser.add_argument(
+        "--single-source", action="store_true", help="train on each domain alone, and score on every other"
     )
     parser.add_argument(
         "--search",
@@ -72,11 +78,19 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
     from dgjax.runtime import storage
 
     workdir = storage.resolve(args.workdir)
-    space = candidates.space_of(args.config, names, overrides, args.grid, args.search)
+    space = candidates.space_of(args.config, names, overrides, args.grid, args.search, args.plugin)
+    space = sweep.from_each_domain(space, numbers[0]) if args.single_source else space
     jobs = sweep.plan(space, targets, numbers, args.selection, workdir)
     own = sweep.share(jobs, worker, workers)
     whose = f"Worker {args.worker}, of {len(jobs)} runs in all" if workers > 1 else ""
     plan, text = _plan(own, workdir, whose)
+    if args.search > 1:
+        plan["search"] = {":".join(chain): space.searched(chain) for chain in space.methods}
+        text += "".join(
+            f"\n{name}: the search draws {', '.join(each['drawn']) or 'nothing'}, "
+            f"and leaves fixed {', '.join(each['fixed']) or 'nothing'}."
+            for name, each in plan["search"].items()
+        )
     if args.dry_run:
         return {"plan": plan}, text
     log.info("%s\n", text)
@@ -126,7 +140,6 @@ def _worker(text: str) -> tuple[int, int]:
 def _plan(jobs: Sequence[Job], workdir: epath.Path, whose: str) -> tuple[dict[str, Any], str]:
     from dgjax.experiments import results
     from dgjax.experiments.costs import costs_of
-    from dgjax.runtime.words import count
 
     costs, finished = costs_of(jobs), sum(job.finished(workdir) for job in jobs)
     folds, seconds = sum(job.kind == results.FOLDS for job in jobs), sum(c["seconds"] for c in costs.values())
@@ -154,17 +167,20 @@ def _outcome(
     from dgjax.experiments import results, sweep
     from dgjax.experiments.report import document, formats, summary
 
-    tables = summary.summarise(results.read_runs(workdir, sweep.result_names(jobs)), args.selection)
+    runs = results.read_runs(workdir, sweep.result_names(jobs))
+    tables = summary.summarise(runs, args.selection, args.ablation)
     entries, commands = summary.as_json(tables), []
     swept = {job.method for job in jobs}  # a base that was not asked for has no command of its own
     for entry in (entry for entry in entries if entry["algorithm"] in swept):
         for choice in (choice for choice in entry["chosen"] if choice["candidates"] > 1):
-            what = formats.one_line(f"{entry['algorithm']} on {entry['target']}, seed {choice['seed']}")
+            what = one_line(f"{entry['algorithm']} on {entry['target']}, seed {choice['seed']}")
             commands += [f"# {what}", choice["command"]]
     selection = [f"--selection={args.selection}"] if args.selection != "source" else []
-    page = shlex.join(["dgjax", "report", args.workdir, *selection, "--out=report.html"])
+    page = shlex.join(
+        ["dgjax", "report", args.workdir, *selection, *["--ablation"] * args.ablation, "--out=report.html"]
+    )
     paragraphs = [
-        formats.text(document.sections(tables)),
+        formats.text(document.whole(tables)),
         (
             "\n".join(["The chosen settings. Each command prints its model's folder:", *commands])
             if commands

@@ -23,6 +23,7 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
 
     from dgjax.algorithms.core.interface import setting_types
     from dgjax.experiments import run as experiment
+    from dgjax.experiments.results import class_scores
     from dgjax.training.graph import describe
 
     if args.print_config:
@@ -32,11 +33,12 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
     result = experiment.run(algorithm, config.data(), args.workdir, running)
     per_image = ("labels", "predictions")  # these stay in the result's file
     targets = {
-        name: {k: v for k, v in each.items() if k not in per_image}
+        name: {k: v for k, v in each.items() if k not in per_image} | class_scores(each)
         for name, each in result["targets"].items()
     }
     notice = {"notice": config.notice} if config.notice else {}
-    return result | {"targets": targets} | notice, "\n\n".join([*_paragraphs(result), *notice.values()])
+    result |= {"targets": targets}
+    return result | notice, "\n\n".join([*_paragraphs(result), *notice.values()])
 
 
 def _percent(share: float | None) -> str:
@@ -72,6 +74,14 @@ def _accuracies(result: dict[str, Any]) -> list[list[str]]:
 
 def _remarks(result: dict[str, Any]) -> list[str]:
     remarks = []
+    for name, each in result["targets"].items():
+        balanced, guessing = _percent(each["balanced_accuracy"]), _percent(each["guessing_accuracy"])
+        remarks.append(
+            f"On {name}, balanced accuracy is {balanced}, and always guessing the commonest class scores "
+            f"{guessing}.{' The model does no better.' * (each['accuracy'] <= each['guessing_accuracy'] < 1)}"
+        )
+    if result.get("unknown_sources"):
+        remarks.append("The base's sources are unknown, so it may have seen the target.")
     if result.get("mean_mask") is not None and result.get("predictions_changed") is not None:
         changed = _percent(result["predictions_changed"])
         remarks.append(

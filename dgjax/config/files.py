@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import pathlib
-import runpy
-from collections.abc import Mapping
+import sys
+import types
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -65,8 +67,18 @@ def load_config(choice: str, overrides: Mapping[str, Any] | None = None) -> Conf
         if not isinstance(fields.get(name), dict):
             raise ConfigError(f"config.{name} must be a group of settings, as in configs/demo.py.")
     seed = typed("--config.seed", fields["seed"], settings.Seed)
-    data = _data_options(fields["data"])
+    data = _data_options(fields["data"] | _input_of(fields["algorithm"].get("base"), overrides or {}))
     return Config(seed, data, fields["algorithm"], str(fields["notice"]), tuple(overrides or ()))
+
+
+def _input_of(base: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A saved model that serves as the base says how images are prepared, where no flag does."""
+    if not isinstance(base, str):
+        return {}
+    from dgjax.model.saving import load
+
+    spec, names = load(base).spec, ("image_size", "resize", "pixel_range")
+    return {name: getattr(spec, name) for name in names if f"data.{name}" not in overrides}
 
 
 def _read(choice: str) -> dict[str, Any]:
@@ -77,7 +89,8 @@ def _read(choice: str) -> dict[str, Any]:
         raise ConfigError(f"{path} defines no get_config(). See configs/demo.py for an example.")
     if text and not inspect.signature(get_config).parameters:
         raise ConfigError(f"{path} takes no text after its colon, so it cannot use {text!r}.")
-    config = get_config(text) if inspect.signature(get_config).parameters else get_config()
+    with _inside(path):
+        config = get_config(text) if inspect.signature(get_config).parameters else get_config()
     return config.to_dict() if hasattr(config, "to_dict") else dict(config)
 
 
@@ -96,12 +109,27 @@ def find_config(name: str) -> pathlib.Path:
 
 def run_file(path: pathlib.Path) -> dict[str, Any]:
     """Runs a user's Python file, which may register algorithms and backbones."""
+    # It stays among the modules, where the types of its classes' settings are looked up.
+    name = f"dgjax_config_{path.stem}"
+    module = sys.modules[name] = types.ModuleType(name)
+    module.__file__ = str(path)
+    with _inside(path):
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    return vars(module)
+
+
+@contextlib.contextmanager
+def _inside(path: pathlib.Path) -> Iterator[None]:
+    """While a user's file runs, it can import the modules beside it."""
+    sys.path.insert(0, folder := str(path.absolute().parent))
     try:
-        return runpy.run_path(str(path), run_name=f"dgjax_config_{path.stem}")
+        yield
     except DgjaxError:
         raise
     except Exception as error:
         raise ConfigError(f"{path} failed with {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(folder)
 
 
 def _assign(fields: dict[str, Any], name: str, value: Any) -> None:
@@ -122,7 +150,7 @@ def _data_options(given: Mapping[str, Any]) -> dict[str, Any]:
 
     defaults = {name: p.default for name, p in inspect.signature(load_data).parameters.items()}
     defaults = {"name": defaults.pop("source")} | {
-        name: defaults[name] for name in defaults if name != "seed"
+        name: defaults[name] for name in defaults if name not in ("seed", "labels", "domains", "classes")
     }
     refuse_unknown("data option", given, defaults)
     kinds = {name: Any if default is None else type(default) for name, default in defaults.items()}

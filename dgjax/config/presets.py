@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from dgjax import algorithms
 from dgjax.config.resolve import takes_base
 from dgjax.errors import ConfigError, unknown
+from dgjax.runtime import hub
 
 Settings = dict[str, Any]
 
@@ -60,6 +61,14 @@ def choose(
     return Choice(algorithm, base, given.get("backbone", default), cpu, frozen, short)
 
 
+def own_input(backbone: str) -> Settings:
+    """The image size and resizing in the config of a backbone from the hub."""
+    from dgjax.nets.backbones import get_backbone
+
+    design = get_backbone(backbone).design if hub.is_id(backbone) else None
+    return {"image_size": design.image_size, "resize": design.resize} if design and design.resize else {}
+
+
 def assemble(choice: Choice, data: Settings, shared: Settings, methods: Mapping[str, Settings]) -> ConfigDict:
     """Every fine-tuning method gets `shared`, so that they compare fairly. `methods` adds to each."""
 
@@ -70,7 +79,7 @@ def assemble(choice: Choice, data: Settings, shared: Settings, methods: Mapping[
         given = {k: v for k, v in shared.items() if k == "weights" or algorithms.get(name).fine_tunes}
         return {"backbone": choice.backbone} | given | own
 
-    data = {"root": None, "target": None} | data
+    data = {"root": None, "target": None} | own_input(choice.backbone) | data
     return ConfigDict({"seed": 0, "data": data, "algorithm": settings(choice.algorithm, choice.base)})
 
 

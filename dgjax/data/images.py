@@ -44,7 +44,12 @@ class Images:
 
     @classmethod
     def from_bytes(
-        cls, name: str, classes: Sequence[str], blobs: Sequence[bytes], labels: npt.ArrayLike
+        cls,
+        name: str,
+        classes: Sequence[str],
+        blobs: Sequence[bytes],
+        labels: npt.ArrayLike,
+        paths: Sequence[str] = (),
     ) -> "Images":
         """A set held in memory. `blobs` are the contents of image files."""
         blobs, labels = tuple(blobs), np.array(labels, np.int32)
@@ -52,7 +57,11 @@ class Images:
             raise DataError(f"{name} needs one label from 0 to {len(classes) - 1} for each of its images.")
         digests = np.array([digest_of(blob) for blob in blobs], np.uint64)
         rows = np.arange(len(blobs))
-        return cls(name, tuple(classes), labels, digests, rows, blobs.__getitem__, lambda i: f"{name}/{i}")
+        path = paths.__getitem__ if paths else lambda i: f"{name}/{i}"
+        return cls(name, tuple(classes), labels, digests, rows, blobs.__getitem__, path)
+
+    def named(self, name: str) -> "Images":
+        return dataclasses.replace(self, name=name)
 
     def __len__(self) -> int:
         return len(self.labels)

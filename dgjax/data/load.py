@@ -1,5 +1,6 @@
 """From a name or a path to the sources and targets of one run."""
 
+import dataclasses
 import logging
 import os
 import re
@@ -8,22 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from dgjax.data import benchmarks, catalog, similar
+from dgjax.data import arrays, benchmarks, catalog, similar
 from dgjax.data.benchmarks import Benchmark
 from dgjax.data.catalog import Catalog, Copies
 from dgjax.data.divide import remarks, split, split_sources
 from dgjax.data.domains import Names, choose, with_named_parts
 from dgjax.data.groups import GroupedCatalog, with_groups
-from dgjax.data.images import Data, Images, Sources
+from dgjax.data.images import Data, Images, Sources, with_range
 from dgjax.data.listing import Problem, bullets
 from dgjax.data.names import clean
 from dgjax.data.readers.columns import TableOptions
 from dgjax.data.readers.find import Request, find
 from dgjax.data.splits import PROTOCOLS
 from dgjax.errors import ConfigError, DataError, unknown
-from dgjax.runtime import ranges
+from dgjax.runtime import ranges, resizing
 from dgjax.runtime.console import log
-from dgjax.runtime.settings import RESIZE_MODES
 from dgjax.runtime.storage import PathLike
 from dgjax.runtime.words import count, listed
 
@@ -31,8 +31,11 @@ _said: set[str] = set()
 
 
 def load_data(
-    source: PathLike | None = None,
+    source: Any = None,
+    labels: Any = None,
+    domains: Any = None,
     *,
+    classes: Sequence[str] | None = None,
     root: PathLike | None = None,
     target: Names = None,
     sources: Names = None,
@@ -55,6 +58,10 @@ def load_data(
 
     Args:
         source: A benchmark's name, "demo", or the path of a folder, archive, table, list or prepared set.
+            With `labels`, it is the images themselves: an array, or a list of arrays, PIL images or files.
+        labels: The class of each of those images, as names or numbers.
+        domains: The domain of each. By default they all have one.
+        classes: The names that numbers in `labels` stand for.
         root: Where the benchmark is; without it, one is downloaded. For a table or lists, where the images
             are. With no `source`, the path of the data.
         target: The unseen domains, as names or one text with commas. With none, all domains are trained on.
@@ -63,7 +70,8 @@ def load_data(
             "lrdg" is "official" for data that has a split of its own, and otherwise "official_sizes".
         seed: Seeds the split.
         image_size: The side of the square images that the network sees.
-        resize: How images become square: "squash", or "crop" to keep the centre.
+        resize: How images become square: "squash", or "crop" to keep the centre. "crop:0.875" keeps that
+            share of the shorter side, and ":bicubic" after either replaces bilinear interpolation.
         lists: A folder of split lists, or one list, that says which images to use.
         skip_unreadable: Leaves out and counts files that cannot be used, instead of stopping.
         path_column: A table's column of paths, or a pattern of columns such as "{site}/{number}.png".
@@ -80,9 +88,17 @@ def load_data(
         path_column, label_column, domain_column, split_column, group_column, split_names, encoding
     )
     official = protocol in ("official", "lrdg")
-    found, benchmark = open_catalog(
-        source, root=root, lists=lists, official=official, table=table, pixel_range=pixel_range
-    )
+    if labels is None and domains is None and classes is None and (source is None or arrays.is_path(source)):
+        found, benchmark = open_catalog(
+            source, root=root, lists=lists, official=official, table=table, pixel_range=pixel_range
+        )
+    elif labels is None or source is None or arrays.is_path(source) or root or lists or table.given:
+        raise ConfigError(
+            "Give either a path, or images in memory with their labels: load_data(images, labels, domains). "
+            "Those take no root, lists or columns."
+        )
+    else:
+        found, benchmark = _in_memory(source, labels, domains, classes, ranges.parse(pixel_range)), None
     found = with_named_parts(found, sources, target)
     _say_how_it_was_read(found)
     if protocol == "lrdg":
@@ -186,6 +202,17 @@ def _demo(path: PathLike | None) -> Catalog:
     return catalog.from_sets("demo", "drawn in memory", demo_domains())
 
 
+def _in_memory(
+    images: Any, labels: Any, domains: Any, classes: Sequence[str] | None, pixel_range: str | None
+) -> Catalog:
+    sets = [
+        with_range(each, pixel_range)
+        for each in arrays.labelled(images, labels, domains, classes, pixel_range)
+    ]
+    found = catalog.from_sets("images", "given in memory", sets)
+    return dataclasses.replace(found, labelled_domains=domains is not None)
+
+
 def _where(source: str, root: str, benchmark: Benchmark | None) -> tuple[str, str]:
     """The path to read, and the separate folder that it refers to, if any."""
     if benchmark and not root and not os.path.isdir(source):  # a folder called PACS, here, is that benchmark
@@ -231,8 +258,7 @@ def _name_of(path: str) -> str:
 def _check_options(protocol: str, seed: int, image_size: int, resize: str, skip_unreadable: bool) -> None:
     if protocol not in (protocols := [*PROTOCOLS, "lrdg"]):
         raise ConfigError(unknown("protocol", protocol, protocols))
-    if resize not in RESIZE_MODES:
-        raise ConfigError(unknown("resize mode", resize, RESIZE_MODES))
+    resizing.parse(resize)
     for name, value, low, high in (("seed", seed, 0, 2**32 - 1), ("data.image_size", image_size, 1, 4096)):
         if isinstance(value, bool) or not isinstance(value, int | np.integer) or not low <= value <= high:
             raise ConfigError(f"{name} must be a whole number from {low} to {high}, not {value!r}.")

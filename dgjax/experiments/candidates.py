@@ -20,6 +20,7 @@ from dgjax.runtime import devices
 
 Settings = dict[str, Any]  # by dotted name
 PREFIX = "algorithm."
+DATA_AXES = ("data.image_size", "data.resize", "data.sources")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Candidate:
     choice: str
     overrides: Settings
     label: str = dataclasses.field(default="", compare=False)  # tells it from its method's other candidates
+    plugins: Sequence[str] = ()
 
     def config(self) -> Config:
         return load_config(self.choice, self.overrides)
@@ -36,7 +38,8 @@ class Candidate:
     def command(self, target: str | None, workdir: str) -> str:
         values = self.overrides | {"data.target": target or ""}
         flags = (f"--config.{name}={value}" for name, value in values.items())
-        return shlex.join(["dgjax", f"--config={self.choice}", *flags, f"--workdir={workdir}"])
+        plugins = (f"--plugin={file}" for file in self.plugins)
+        return shlex.join(["dgjax", *plugins, f"--config={self.choice}", *flags, f"--workdir={workdir}"])
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Space:
     overrides: Settings
     grid: Mapping[str, Sequence[Any]]
     trials: int = 1  # of the random search; the first keeps the config's own settings
+    plugins: Sequence[str] = ()
 
     def points(self) -> list[Settings]:
         return [dict(zip(self.grid, each, strict=True)) for each in itertools.product(*self.grid.values())]
@@ -56,10 +60,20 @@ class Space:
         own = {name.removeprefix(PREFIX): value for name, value in given.items() if name.startswith(PREFIX)}
         rest = {name: value for name, value in given.items() if not name.startswith(PREFIX)}
         placed = {PREFIX + name: value for name, value in self._settings(chain, own, trial, seed).items()}
-        reached = [name for name, value in point.items() if any(value is each for each in placed.values())]
+        reached = [name for name, value in point.items() if any(value is v for v in (placed | rest).values())]
         varied = [f"{name.removeprefix(PREFIX)}={point[name]}" for name in reached]
         label = ", ".join(varied + ([f"draw {trial}"] if trial else []))
-        return Candidate(self.methods[chain], rest | placed | {"seed": seed}, label)
+        return Candidate(self.methods[chain], rest | placed | {"seed": seed}, label, self.plugins)
+
+    def searched(self, chain: Chain) -> dict[str, list[str]]:
+        """The settings that the random search draws, and the method's own others."""
+        first, second = (self.candidate(chain, self.points()[0], trial, 0).overrides for trial in (0, 1))
+        drawn = [name.removeprefix(PREFIX) for name in second if name not in first]
+        # What every method inherits goes without saying, unless it has a range.
+        cls = algorithms.get(chain[0])
+        shared = set(names_of("erm")) - set(cls.search) if cls.fine_tunes and cls.name != "erm" else set()
+        own = (name for name in names_of(chain[0]) if name not in (*drawn, *shared, "base"))
+        return {"drawn": drawn, "fixed": list(own)}
 
     def _settings(self, chain: Chain, given: Settings, trial: int, seed: int) -> Settings:
         """A method that is both swept and another's base has one set of settings, and so is one stage."""
@@ -75,7 +89,12 @@ class Space:
 
 
 def space_of(
-    choice: str, names: Sequence[str], overrides: Settings, grid: Sequence[str], trials: int
+    choice: str,
+    names: Sequence[str],
+    overrides: Settings,
+    grid: Sequence[str],
+    trials: int,
+    plugins: Sequence[str] = (),
 ) -> Space:
     """`names` are such as `erm` or `dispel:coral`. With none, it is the config's own algorithm."""
     choices = [_choice_for(choice, name) for name in names] or [choice]
@@ -85,7 +104,8 @@ def space_of(
             raise ConfigError(
                 f"{choice} gave {':'.join(chain)} for {name}. It must read algorithm= and base=."
             )
-    space = Space(dict(zip(chains, choices, strict=True)), overrides, _parse_grid(grid, overrides), trials)
+    methods = dict(zip(chains, choices, strict=True))
+    space = Space(methods, overrides, _parse_grid(grid, overrides), trials, tuple(plugins))
     for name in [*overrides, *space.grid]:
         if name.startswith(PREFIX) and not any(place(c, name.removeprefix(PREFIX)) for c in chains):
             known = {PREFIX + each for c in chains for link in c for each in names_of(link)}
@@ -109,13 +129,14 @@ def _parse_grid(axes: Sequence[str], overrides: Settings) -> dict[str, list[Text
     for axis in axes:
         name, _, text = axis.removeprefix("config.").partition("=")
         values = re.split(r",(?![^(\[]*[)\]])", text)  # a comma in brackets belongs to its value
-        if not name.startswith(PREFIX) or not all(values):
+        if not (name.startswith(PREFIX) or name in DATA_AXES) or not all(values):
             raise ConfigError(
-                f"--grid takes algorithm.NAME=A,B,…, such as algorithm.lr=1e-4,3e-4, not {axis!r}."
+                f"--grid takes algorithm.NAME=A,B,…, such as algorithm.lr=1e-4,3e-4, or values of "
+                f"{', '.join(DATA_AXES)}, not {axis!r}."
             )
         if name in grid or name in overrides:
             raise ConfigError(f"{name} is given twice. Put all its values in one --grid.")
-        grid[name] = [Text(value.strip()) for value in values]
+        grid[name] = [Text(value.strip(" []" if name == "data.sources" else None)) for value in values]
     return grid
 
 
@@ -127,6 +148,13 @@ def draw(chain: Chain, trial: int, seed: int) -> Settings:
     if trial == 0:
         return {}
     cls, stream = algorithms.get(chain[0]), seed_hash(trial, seed)
+    for name, sample in cls.search.items():
+        if name not in names_of(cls.name):
+            raise ConfigError(unknown(f"setting in the `search` of {cls.name}:", name, names_of(cls.name)))
+        if not callable(sample):
+            raise ConfigError(
+                f"{cls.name} searches {name} in {sample!r}. Give a Uniform, LogUniform or OneOf."
+            )
     scope = f"{cls.name}." if len(chain) > 1 else ""  # or a method's lr would rise and fall with its base's
     drawn = {
         name: sample(RandomState(seed_hash(stream, scope + name))) for name, sample in cls.search.items()

@@ -20,11 +20,13 @@ from dgjax.data import benchmarks
 from dgjax.data.splits import PROTOCOLS
 from dgjax.runtime import storage
 from dgjax.runtime.console import log
+from dgjax.runtime.settings import flat
 
 RESULT_VERSION = 1
 SWEEP_VERSION = 1
 FAILURE_VERSION = 1
 RESULTS, FOLDS, SWEEPS, FAILURES = "results", "folds", "sweeps", "failures"
+UNKNOWN_SOURCES = "rests on a model whose sources are unknown, which may have seen the target"
 Result = dict[str, Any]
 
 
@@ -44,6 +46,11 @@ class Setup:
     differs_from_published: bool = False
     network: str = ""  # a hash of the weights' file, or of the code of a user's backbone
     other_names: tuple[str, ...] = ()  # under which some of its runs knew the same data or weights
+
+    @property
+    def test_images(self) -> tuple[str, str]:
+        """Runs that share it, a target and a seed are scored on the same images."""
+        return self.fingerprint or self.dataset, self.protocol
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +76,15 @@ class Run:
     error: str | None = None
     command: str | None = None
     path: epath.Path | None = None  # of its result
+    balanced_accuracy: float | None = None
+    guessing_accuracy: float | None = None
+    point: str = ""  # equal for the settings that a random search starts from, and for its draws
+    drawn: bool = False
+    variant: tuple[str, ...] = ()  # in an ablation, the settings that name its row
+
+    @property
+    def validation_accuracy(self) -> float | None:
+        return self.scores.get("source")
 
 
 def method_name(settings: Mapping[str, Any]) -> str:
@@ -76,6 +92,11 @@ def method_name(settings: Mapping[str, Any]) -> str:
     base = settings.get("base")
     inner = "erm" if base is None else method_name(base) if isinstance(base, dict) else "saved model"
     return settings["name"] if inner == "erm" else f"{settings['name']}:{inner}"
+
+
+def search_name(settings: Mapping[str, Any]) -> str:
+    """Names the random search that starts from these settings."""
+    return storage.digest(["search", settings])
 
 
 def failure_path(workdir: epath.Path, result: str) -> epath.Path:
@@ -178,6 +199,8 @@ def _finished(path: epath.Path, entry: Result, folds: Mapping[Any, float]) -> It
         "source": result["validation_accuracy"],
         "leave-one-out": statistics.fmean(held_out) if len(held_out) == len(sources) else None,
     }
+    caveats = [f"uses the target: {result['uses_target']}"] if result["uses_target"] else []
+    caveats += [UNKNOWN_SOURCES] if result.get("unknown_sources") else []
     for target, scored in result["targets"].items():
         yield dataclasses.replace(
             _run(result, entry, target),
@@ -187,9 +210,20 @@ def _finished(path: epath.Path, entry: Result, folds: Mapping[Any, float]) -> It
             base_accuracy=result.get("base_accuracy") if len(result["targets"]) == 1 else None,
             calibration_error=scored["calibration_error"],
             seconds=sum(result["stage_seconds"].values()),
-            caveat=result["uses_target"] and f"uses the target: {result['uses_target']}",
+            caveat=" and ".join(caveats) or None,
             path=path,
+            **class_scores(scored),
         )
+
+
+def class_scores(scored: Result) -> Result:
+    """The mean recall over a target's classes, and the accuracy of always guessing its commonest."""
+    labels, predictions = (np.array(scored[name].split()) for name in ("labels", "predictions"))
+    _, which, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    return {
+        "balanced_accuracy": float(np.mean(np.bincount(which, labels == predictions) / counts)),
+        "guessing_accuracy": float(counts.max() / len(labels)),
+    }
 
 
 def _absent(workdir: epath.Path, entry: Result) -> Iterator[Run]:
@@ -208,7 +242,9 @@ def _run(record: Result, entry: Result, target: str) -> Run:
         target,
         int(record["seed"]),
         recipe=entry.get("search") or storage.digest(_settings(record)),
-        settings=_flat(_settings(record)),
+        settings=flat(_settings(record)),
+        point=entry.get("search") or search_name(_settings(record)),
+        drawn=bool(entry.get("search")),
         code=record.get("contents", {}).get("code", ""),
         stage=record["stage"],
         command=entry.get("command") or record["command"],
@@ -216,10 +252,8 @@ def _run(record: Result, entry: Result, target: str) -> Run:
 
 
 def _setup(record: Result, target: str) -> Setup:
-    data, groups = (
-        record["data"],
-        record["data"].get("groups"),
-    )  # groups make another split
+    data = record["data"]
+    groups = data.get("groups")  # which make another split
     weights, content = (
         _innermost(each).get("weights", "") for each in (record["settings"], _settings(record))
     )
@@ -246,13 +280,6 @@ def _is_partial_benchmark(data: Result) -> bool:
         return False
     counts = {benchmark.domain(name) or name: images for name, images in data["counts"].items()}
     return bool(benchmarks.differences(benchmark, counts, data.get("classes", benchmark.class_count)))
-
-
-def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in settings.items():
-        flat |= _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
-    return flat
 
 
 def outcomes(run: Run) -> tuple[np.ndarray, np.ndarray] | None:

@@ -16,6 +16,7 @@ from dgjax.inference.evaluation import check_classes
 from dgjax.model import Model, saving
 from dgjax.runtime import devices, storage
 from dgjax.runtime.console import log
+from dgjax.training.curves import write_outcome
 from dgjax.training.features import cached_reader
 from dgjax.training.graph import Stage, contents, stage_of, task_of
 from dgjax.training.loop import Options
@@ -110,6 +111,7 @@ def _put_on_card(result: Result, stage: Stage) -> None:
         scores[name] = old if old and old.items() <= new.items() else new
     if (updated := card | {"targets": scores, "uses_target": result["uses_target"]}) != card:
         saving.save_card(model, updated)
+        write_outcome(stage.folder, updated)
 
 
 def _about(model: Model, data: Data) -> Result:
@@ -120,6 +122,7 @@ def _about(model: Model, data: Data) -> Result:
         "backbone": spec.backbone,
         "image_size": spec.image_size,
         "resize": spec.resize,
+        **({"unknown_sources": True} if model.card.get("unknown_sources") else {}),
         "masks": [dataclasses.asdict(mask) for mask in spec.masks],
         "uses_target": "unlabelled target images give the model its context"
         if spec.head.adapts and data.targets

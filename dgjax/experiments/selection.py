@@ -1,7 +1,9 @@
 """Model selection: from all the runs of a table to one chosen run for each method, target and seed."""
 
+import dataclasses
+import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -45,17 +47,34 @@ def select(runs: Sequence[Run], rule: str) -> dict[str, dict[str, Cell]]:
     }
 
     def row_name(run: Run) -> str:
-        return (
-            f"{run.method} (code {run.code[:8]})"
-            if run.code and len(versions[run.method]) > 1
-            else run.method
-        )
+        code = f" (code {run.code[:8]})" if run.code and len(versions[run.method]) > 1 else ""
+        return run.method + code + (f" [{', '.join(run.variant)}]" if run.variant else "")
 
     for (method, target), alike in group(runs, lambda run: (row_name(run), run.target)).items():
         for suffix, pool in _pools(alike).items():
             best = {seed: choose(each, rule) for seed, each in sorted(group(pool, lambda r: r.seed).items())}
             rows[method + suffix][target] = Cell(pool, {seed: run for seed, run in best.items() if run})
-    return {name: rows[name] for name in sorted(rows, key=lambda name: (name.split(" ")[0] != "erm", name))}
+    return {name: rows[name] for name in sorted(rows, key=_order)}
+
+
+def _order(name: str) -> tuple[bool, list[str | float]]:
+    """Numbers in a name sort by their value."""
+    parts = re.split(r"(?<==)(\d+\.?\d*(?:e[-+]\d+)?)", name)
+    return name.split(" ")[0] != "erm", [float(part) if i % 2 else part for i, part in enumerate(parts)]
+
+
+def as_ablation(runs: Sequence[Run]) -> Iterator[Run]:
+    """Names each run by the settings that vary in its method, so that these get rows and do not compete.
+
+    The draws of a random search stay with the settings that it started from.
+    """
+    for alike in group(runs, lambda run: (run.setup, run.method)).values():
+        starts = {run.point: run.settings for run in alike if run.point and not run.drawn}
+        names = dict.fromkeys(name for settings in starts.values() for name in settings)
+        varied = [name for name in names if len({str(each.get(name)) for each in starts.values()}) > 1]
+        for run in alike:
+            own = starts.get(run.point, {})
+            yield dataclasses.replace(run, variant=tuple(f"{n}={own.get(n, 'default')}" for n in varied))
 
 
 def choose(candidates: Sequence[Run], rule: str) -> Run | None:

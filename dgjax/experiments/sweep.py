@@ -24,6 +24,7 @@ from dgjax.training.graph import Stage, contents, describe, stage_of, task_of
 from dgjax.training.loop import Options
 
 Loader = Callable[..., Data]
+SOURCES = "data.sources"
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,12 +69,25 @@ def plan(
         tried = [list(_tried(space, chain, seed)) for chain in space.methods]
         for target, candidates in itertools.product(targets, tried):
             for candidate, config, search in candidates:
+                if SOURCES in space.grid and target in load(config, target=None).sources.names:
+                    continue
                 data = load(config, target=target)
                 job = Job(stage_of(config.algorithm(), data, workdir), data, RESULTS, candidate, search)
-                choosing = rule == "leave-one-out" and len(candidates) > 1
+                rivals = sum(other.data_options == config.data_options for _, other, _ in candidates)
+                choosing = rule == "leave-one-out" and rivals > 1
                 for each in [job, *(_folds(job, config, load, workdir) if choosing else ())]:
                     jobs.setdefault(each.result, each)
+    if not jobs:
+        raise ConfigError(f"Every value of {SOURCES} holds every target. Leave a domain to score on.")
     return list(jobs.values())
+
+
+def from_each_domain(space: Space, seed: int) -> Space:
+    """The same sweep, with each domain in turn as the only source."""
+    if SOURCES in {**space.grid, **space.overrides}:
+        raise ConfigError(f"--single-source chooses the sources itself. Leave {SOURCES} out.")
+    names = _domains(dataclasses.replace(space, overrides=space.overrides | {SOURCES: ""}), seed, _loader())
+    return dataclasses.replace(space, grid={**space.grid, SOURCES: names})
 
 
 def _loader() -> Loader:
@@ -91,7 +105,7 @@ def _loader() -> Loader:
 def _domains(space: Space, seed: int, load: Loader) -> list[str]:
     config = space.candidate(next(iter(space.methods)), space.points()[0], 0, seed).config()
     data = load(config, target=None)
-    fixed = data.sources.names if config.data_options.get("sources") else ()
+    fixed = data.sources.names if config.data_options.get("sources") and SOURCES not in space.grid else ()
     if len(data.domains) < 2 or set(fixed) == set(data.domains):
         raise ConfigError(
             f"A sweep holds out each domain in turn, and {data.name} has none to spare beside "
@@ -109,7 +123,7 @@ def _tried(space: Space, chain: Chain, seed: int) -> Iterator[tuple[Candidate, C
             seen.append(candidate)
             config = candidate.config()
             if trial == 0:
-                start = storage.digest(["search", describe(config.algorithm(), by_content=True)])
+                start = results.search_name(describe(config.algorithm(), by_content=True))
             yield candidate, config, start if trial else None
 
 

@@ -1,4 +1,4 @@
-"""`export`: a model as a serialized `jax.export` function, which runs wherever JAX does."""
+"""`export`: a model as a `jax.export` function or an ONNX graph, either of which runs without dgjax."""
 
 import json
 import os
@@ -11,7 +11,8 @@ import numpy as np
 import safetensors.numpy
 from jax import Array
 
-from dgjax.errors import StorageError
+from dgjax.errors import ConfigError, StorageError
+from dgjax.inference import onnx
 from dgjax.model import Model, saving
 from dgjax.nets import ops
 from dgjax.nets.backbones import get_backbone
@@ -24,49 +25,87 @@ PLATFORMS = ("cpu", "cuda", "tpu")
 def export(model: Model, path: storage.PathLike, *, overwrite: bool = False) -> dict[str, str]:
     """Writes a function from uint8 images `[batch, size, size, 3]` to probabilities, weights included.
 
-    Beside it go `PATH.json`, with the classes, the spec and the card, and `PATH.safetensors`. A DA-ERM
-    model's function also takes a context, which `PATH.context` computes from images of the new domain.
-    Files other than an export of this model stay, unless `overwrite`. Returns each file by its role.
+    The ending, `.jax` or `.onnx`, chooses the format. Beside it goes `PATH.json`, with the classes, the spec
+    and the card, and for JAX `PATH.safetensors`. A DA-ERM model's function also takes a context, which
+    `PATH.context` computes from images of the new domain. Files other than an export of this model stay,
+    unless `overwrite`. Returns each file by its role.
     """
     file = os.fspath(storage.resolve(path))
-    files = {"function": file, "weights": f"{file}.safetensors", "description": f"{file}.json"}
+    as_onnx = _ending(file) == ".onnx"
+    files = {"function": file} | ({} if as_onnx else {"weights": f"{file}.safetensors"})
+    files |= {"description": f"{file}.json"}
     files |= {"context": f"{file}.context"} if model.spec.head.adapts else {}
-    about = _describe(model)
+    about: dict[str, Any] = _describe(model) | ({"platforms": ["onnx"]} if as_onnx else {})
     _check_free(files, about["fingerprint"], overwrite)
-    functions = {role: _serialize(*each) for role, each in _functions(model).items()}
+    metadata = {"format": "dgjax.export", "version": str(EXPORT_VERSION), "spec": json.dumps(about["spec"])}
+    if as_onnx:
+        contents = _as_onnx(model, metadata | {"classes": json.dumps(about["classes"])})
+    else:
+        contents = _as_jax(model) | {"weights": safetensors.numpy.save(saving.named_arrays(model), metadata)}
     # The description goes first, so that an interrupted export is known for this model's when run again.
     storage.write_record(files["description"], "export", EXPORT_VERSION, about)
-    metadata = {"format": "dgjax.export", "version": str(EXPORT_VERSION), "spec": json.dumps(about["spec"])}
-    storage.write_bytes(files["weights"], safetensors.numpy.save(saving.named_arrays(model), metadata))
-    for role, content in functions.items():
+    for role, content in contents.items():
         storage.write_bytes(files[role], content)
     return files
 
 
-def _functions(model: Model) -> dict[str, tuple[Any, ...]]:
-    """Each function, followed by the shapes of its arguments."""
-    size, (batch,) = model.spec.image_size, jax.export.symbolic_shape("batch")
-    images = jax.ShapeDtypeStruct((batch, size, size, 3), np.uint8)
+def _ending(file: str) -> str:
+    """A name with no ending gets JAX's format."""
+    ending = os.path.splitext(file)[1].lower()
+    if ending not in ("", ".jax", ".onnx"):
+        raise ConfigError(f"dgjax does not write {ending} files. End the name with .onnx or .jax.")
+    return ending
 
-    # Networks are traced on one image and mapped over the rest, since a layer may branch on its input's
-    # size, and a symbolic size cannot be compared.
+
+def _functions(model: Model, *, one_by_one: bool) -> dict[str, tuple[Callable[..., Array], dict[str, Any]]]:
+    """Each function, with an example of each argument.
+
+    A user's layer may branch on the size of its batch, which an export leaves open. `one_by_one` traces the
+    network on one image and maps it over the rest.
+    """
+
+    def rows(forward: Callable[[Array], Array], images: Array) -> Array:
+        scaled = images.astype(np.float32) / 255
+        return jax.vmap(lambda image: forward(image[None])[0])(scaled) if one_by_one else forward(scaled)
+
     def probabilities(images: Array, context: Array | None = None) -> Array:
-        extra = {} if context is None else {"context": context[None]}
-        logits = jax.vmap(lambda image: model({"image": image[None] / 255, **extra}).logits[0])(images)
-        return jax.nn.softmax(logits)
+        def logits(image: Array) -> Array:
+            extra = {} if context is None else {"context": jax.lax.broadcast(context, image.shape[:1])}
+            return model({"image": image, **extra}).logits
+
+        return jax.nn.softmax(rows(logits, images))
 
     def context(images: Array) -> Array:
-        return jax.vmap(lambda image: model.context({"image": image[None] / 255})[0])(images).mean(0)
+        return rows(lambda image: model.context({"image": image}), images).mean(0)
 
+    size = model.spec.image_size
+    images = {"images": np.random.default_rng(0).integers(0, 256, (3, size, size, 3), np.uint8)}
     if (prototypes := model.spec.head.prototypes(model.params)) is None:
         return {"function": (probabilities, images)}
-    vector = jax.ShapeDtypeStruct(prototypes.shape[1:], np.float32)
-    return {"function": (probabilities, images, vector), "context": (context, images)}
+    return {
+        "function": (probabilities, images | {"context": np.asarray(prototypes[0])}),
+        "context": (context, images),
+    }
 
 
-def _serialize(function: Callable[..., Array], *shapes: jax.ShapeDtypeStruct) -> bytes:
-    with ops.stock():
-        return bytes(jax.export.export(jax.jit(function), platforms=PLATFORMS)(*shapes).serialize())
+def _as_jax(model: Model) -> dict[str, bytes]:
+    contents, batch = {}, jax.export.symbolic_shape("batch")
+    for role, (function, inputs) in _functions(model, one_by_one=True).items():
+        images, *others = inputs.values()
+        shape = jax.ShapeDtypeStruct((*batch, *images.shape[1:]), images.dtype)
+        with ops.stock():
+            contents[role] = bytes(
+                jax.export.export(jax.jit(function), platforms=PLATFORMS)(shape, *others).serialize()
+            )
+    return contents
+
+
+def _as_onnx(model: Model, metadata: dict[str, str]) -> dict[str, bytes]:
+    if sum(leaf.nbytes for leaf in jax.tree.leaves(model)) > onnx.MOST_BYTES:
+        raise ConfigError("An ONNX file holds 2 GiB, and this model is larger. Export it as .jax.")
+    outputs = {"function": "probabilities", "context": "context"}
+    functions = _functions(model, one_by_one=False)
+    return {role: onnx.serialize(*each, outputs[role], metadata) for role, each in functions.items()}
 
 
 def _describe(model: Model) -> dict[str, Any]:

@@ -1,34 +1,39 @@
-"""`predict`: labels for any number of unlabelled files, streamed through the model."""
+"""`predict` and `embed`: any number of unlabelled images, streamed through the model."""
 
+import functools
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 
-from dgjax.data import Images, blanks, find_images
+from dgjax.data import Images, arrays, blanks, find_images
 from dgjax.data.pixels import cache
 from dgjax.errors import ConfigError, DataError
 from dgjax.inference import passes
-from dgjax.model import Model
-from dgjax.runtime import devices, storage
+from dgjax.model import Inputs, Model
+from dgjax.runtime import devices
 from dgjax.runtime.console import log, progress
 
-Paths = storage.PathLike | Iterable[storage.PathLike]
+Paths = Any  # files, folders, PIL images, arrays or `Images`
+Item = tuple[str, Callable[[], bytes]]  # an image's name, and how to read its file
 OnError = Callable[[str, DataError], None]
 
 
 def predict(
     model: Model, paths: Paths, *, top_k: int = 1, context: Any = None, on_error: OnError | None = None
 ) -> list[dict[str, Any]]:
-    """One `{path, label, probability}` for each image in the given files and folders.
+    """One `{path, label, probability}` for each image.
+
+    `paths` is files and folders, PIL images, arrays, or `data.target`. An array is one image or a batch, with
+    its channels last, as uint8 or as floats from 0 to 1. An image in memory has a `path` such as `images[3]`.
 
     With `top_k` above 1, each also lists its `top` classes. An unreadable file raises `DataError`,
     unless there is an `on_error(path, error)` to hear of it; then the rest go on. `context` is for
-    DA-ERM: files or folders of unlabelled images from the domain.
+    DA-ERM: unlabelled images from the domain.
     """
     return list(predictions(model, paths, top_k=top_k, context=context, on_error=on_error))
 
@@ -39,7 +44,7 @@ def predictions(
     """`predict` as a stream, which holds one batch in memory."""
     if top_k < 1:
         raise ConfigError(f"top_k must be at least 1, not {top_k}.")
-    constants = passes.conditioning(model, None, read_context(model, context))
+    constants = _constants(model, paths, context)
     for path, (logits, _) in _outputs(passes.logits_and_mean_mask, model, paths, on_error, constants):
         p = np.exp(passes.log_softmax(logits))
         ranked = np.argsort(-p, kind="stable")[:top_k]
@@ -47,9 +52,36 @@ def predictions(
         yield {"path": path, **top[0], **({"top": top} if top_k > 1 else {})}
 
 
+def embed(model: Model, images: Any, *, context: Any = None) -> dict[str, Any]:
+    """The model's inner values as NumPy arrays, with a row for each of `paths`. It takes what `predict` does.
+
+    `features` come before any mask, and `masks` are ones for a model without one, so the head reads their
+    product and gives `logits`. `mapped` is what LRDG's U-Net makes of each image, on the scale of 0 to 1, or
+    None for another model. For an ensemble it is the first member's.
+    """
+    found = list(_outputs(_inner_values, model, images, None, _constants(model, images, context)))
+    if not found:
+        raise DataError("There are no images to embed.")
+    paths, rows = zip(*found, strict=True)
+    return {"paths": list(paths)} | jax.tree.map(lambda *each: np.stack(each), *rows)
+
+
+def _inner_values(model: Model, inputs: Inputs) -> dict[str, Any]:
+    logits, features, masks = model(inputs)
+    mapped = model.members[0].mapped_pixels(inputs["image"]) if model.spec.mapper else None
+    return {"features": features, "masks": masks, "mapped": mapped, "logits": logits}
+
+
+def _constants(model: Model, images: Any, context: Any) -> dict[str, Any]:
+    if not isinstance(model, Model):
+        raise ConfigError(f"Expected a model, not {type(model).__name__}. Open a folder with dgjax.load.")
+    domain = images.name if isinstance(images, Images) else None
+    return passes.conditioning(model, domain, read_context(model, context))
+
+
 def read_context(model: Model, context: Any) -> np.ndarray | None:
-    """A domain's context, from its `Images` or from paths to its files."""
-    if context is None or not model.spec.head.adapts or isinstance(context, np.ndarray):
+    """A domain's context, from some of its images, unless it is that vector already."""
+    if context is None or not model.spec.head.adapts or getattr(context, "ndim", None) == 1:
         return context
     if isinstance(context, Images):
         return passes.context_of(model, context)
@@ -63,9 +95,9 @@ def _outputs(
     model, multiple = devices.replicate(model), devices.mesh().size
     rows = 0
     while chunk := list(itertools.islice(images, size)):
-        names, arrays = zip(*chunk, strict=True)
+        names, pixels = zip(*chunk, strict=True)
         rows = rows or -(-len(chunk) // multiple) * multiple  # a few files need no full batch
-        batch = np.stack([*arrays, *[arrays[-1]] * (rows - len(chunk))])[devices.own_rows(rows)]
+        batch = np.stack([*pixels, *[pixels[-1]] * (rows - len(chunk))])[devices.own_rows(rows)]
         outputs = jax.device_get(
             passes.compiled(forward)(model, devices.assemble({"image": batch}), constants)
         )
@@ -74,21 +106,19 @@ def _outputs(
 
 
 def _decoded(model: Model, paths: Paths, on_error: OnError | None) -> Iterator[tuple[str, np.ndarray]]:
-    def read(path: str) -> np.ndarray | DataError:
+    spec = model.spec
+
+    def read(item: Item) -> np.ndarray | DataError:
+        path, content = item
         try:
-            content = storage.resolve(path).read_bytes()
-            return cache.prepare(
-                content, path, model.spec.image_size, model.spec.resize, model.spec.pixel_range
-            )
-        except OSError as error:
-            return DataError(f"Cannot read {path}: {error.strerror}.")
+            return cache.prepare(content(), path, spec.image_size, spec.resize, spec.pixel_range)
         except DataError as error:
             return error
 
-    files = iter(progress(_files(paths, on_error), desc="predict", unit="image"))
+    items = iter(progress(_items(paths, spec.pixel_range, on_error), desc="predict", unit="image"))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        while chunk := list(itertools.islice(files, passes.batch_size(model))):
-            for path, result in zip(chunk, pool.map(read, chunk), strict=True):
+        while chunk := list(itertools.islice(items, passes.batch_size(model))):
+            for (path, _), result in zip(chunk, pool.map(read, chunk), strict=True):
                 if isinstance(result, DataError):
                     _report(path, result, on_error)
                 else:
@@ -105,16 +135,25 @@ def _warn_if_blank(path: str, image: np.ndarray) -> None:
         )
 
 
-def _files(paths: Paths, on_error: OnError | None) -> Iterator[str]:
-    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        path = os.fspath(given)
-        try:
-            files = iter(find_images([path]))
-            if (first := next(files, None)) is None:
-                raise DataError(f"There are no images in {path}.")
-            yield from itertools.chain([first], files)
-        except DataError as error:
-            _report(path, error, on_error)
+def _items(images: Any, pixel_range: str | None, on_error: OnError | None) -> Iterator[Item]:
+    for number, given in enumerate([images] if isinstance(images, Images) else arrays.items(images)):
+        if isinstance(given, Images):
+            yield from ((given.path(i), functools.partial(given.read, i)) for i in range(len(given)))
+        elif arrays.is_path(given):
+            files = _files(os.fspath(given), on_error)
+            yield from ((file, functools.partial(arrays.content, file, file)) for file in files)
+        else:
+            yield (name := f"images[{number}]"), functools.partial(arrays.content, given, name, pixel_range)
+
+
+def _files(path: str, on_error: OnError | None) -> Iterator[str]:
+    try:
+        files = iter(find_images([path]))
+        if (first := next(files, None)) is None:
+            raise DataError(f"There are no images in {path}.")
+        yield from itertools.chain([first], files)
+    except DataError as error:
+        _report(path, error, on_error)
 
 
 def _report(path: str, error: DataError, on_error: OnError | None) -> None:

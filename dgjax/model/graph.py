@@ -5,7 +5,7 @@
 
 A model reads a dict of inputs, each with one row per example:
 
-- `"image"`: RGB in [0, 1], `[N, size, size, 3]`. The networks compute in its dtype.
+- `"image"`: RGB `[N, size, size, 3]`, as uint8 or in [0, 1]. The networks compute in its float dtype.
 - `"PART@K"`: what the first K blocks of a backbone made of the image, when that is already known.
 - `"context"`, or else `"domain"` (the index of a source): read by DA-ERM's head alone.
 """
@@ -19,8 +19,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from dgjax.errors import DataError
 from dgjax.model.spec import Spec
 from dgjax.nets import gumbel, heads
 from dgjax.nets.backbones import get_backbone
@@ -36,9 +38,29 @@ class Outputs(NamedTuple):
 
 
 def normalise(backbone: str, image: Array) -> Array:
-    """An image in [0, 1], on the scale that the backbone was pretrained with."""
+    """An image in [0, 1] or of uint8, on the scale that the backbone was pretrained with."""
+    if image.dtype == jnp.uint8:
+        image = jnp.asarray(image) / 255
     mean, std = jnp.array(get_backbone(backbone).mean), jnp.array(get_backbone(backbone).std)
     return ((image - mean) / std).astype(image.dtype)
+
+
+def _check(inputs: Inputs) -> None:
+    """Pixels on another scale would get a confident, wrong answer. Under `jit`, values cannot be seen."""
+    if not isinstance(inputs, Mapping):
+        raise DataError('A model takes {"image": batch}. For files, PIL images or arrays, use dgjax.embed.')
+    if (image := inputs.get("image")) is None:
+        return
+    fits = len(getattr(image, "shape", ())) == 4 and image.shape[-1] == 3
+    if fits and image.dtype != jnp.uint8:
+        fits = jnp.issubdtype(image.dtype, jnp.floating)
+        if fits and not isinstance(image, jax.core.Tracer):
+            fits = bool(np.all(abs(np.asarray(image, np.float32) - 0.5) < 1))  # resampling overshoots
+    if not fits:
+        raise DataError(
+            "A model takes RGB images [batch, height, width, 3], as uint8 or as floats from 0 to 1 that are "
+            "not normalised. dgjax.embed and dgjax.predict take other forms."
+        )
 
 
 def cut_name(part: str, blocks: int) -> str:
@@ -67,6 +89,7 @@ class Model:
     path: str | None = None
 
     def __call__(self, inputs: Inputs) -> Outputs:
+        _check(inputs)
         features = self.tower("encoder", inputs)
         mask = jnp.broadcast_to(self.mask(inputs), features.shape)
         return Outputs(self.classify(features * mask, inputs), features, mask)
@@ -77,6 +100,11 @@ class Model:
         if self.spec.mapper is None:
             return x
         return self.spec.mapper.apply(self.params["mapper"], self.stats.get("mapper", {}), x)[0]
+
+    def mapped_pixels(self, image: Array) -> Array:
+        """`mapped`, back on the scale of pixels. It may leave [0, 1]."""
+        backbone = get_backbone(self.spec.backbone)
+        return self.mapped(image) * jnp.array(backbone.std) + jnp.array(backbone.mean)
 
     def tower(self, part: str, inputs: Inputs, stop: int | None = None) -> Array:
         """The features of one of `spec.towers`, or its activations after `stop` blocks."""

@@ -1,4 +1,4 @@
-"""A model's folder: `weights.safetensors`, `card.json`, and `spec.json`, which is written last."""
+"""A model's folder: `weights.safetensors`, `card.json`, `card.md`, and `spec.json`, which is written last."""
 
 import hashlib
 from collections.abc import Mapping
@@ -11,12 +11,15 @@ from flax import traverse_util
 
 from dgjax.errors import ConfigError, StorageError
 from dgjax.model import Mask, Model, Spec
-from dgjax.nets.backbones import get_backbone
+from dgjax.model.card import markdown
+from dgjax.nets.backbones import BUILT_IN, define, get_backbone
+from dgjax.nets.families import Design
 from dgjax.nets.unet import UNet
-from dgjax.runtime import ranges, storage
+from dgjax.runtime import ranges, resizing, storage
 from dgjax.runtime.settings import RESIZE_MODES
 
-MODEL_VERSION = 2  # which added the pixel range; a model without one is still written as version 1
+# Version 2 added pixel ranges, designs and more ways to resize. A model with none is written as version 1.
+MODEL_VERSION = 2
 CARD_VERSION = 1
 WEIGHTS, CARD, SPEC = "weights.safetensors", "card.json", "spec.json"
 
@@ -48,12 +51,17 @@ def save(model: Model, path: storage.PathLike, *, overwrite: bool = False) -> No
     storage.write_bytes(folder / WEIGHTS, weights)
     save_card(folder, model.card)
     fields = {"spec": model.spec.as_dict(), "normalisation": _normalisation(model.spec)}
-    version = MODEL_VERSION if model.spec.pixel_range else 1
+    if designs := _designs(model.spec):
+        fields["designs"] = designs
+    version = (
+        MODEL_VERSION if designs or model.spec.pixel_range or model.spec.resize not in RESIZE_MODES else 1
+    )
     storage.write_record(folder / SPEC, "model", version, fields | {"sha256": checksum})
 
 
 def save_card(folder: storage.PathLike, card: Mapping[str, Any]) -> None:
     storage.write_record(storage.resolve(folder) / CARD, "card", CARD_VERSION, {"card": dict(card)})
+    storage.write_bytes(storage.resolve(folder) / "card.md", markdown(card).encode(errors="backslashreplace"))
 
 
 def load_card(folder: storage.PathLike) -> dict[str, Any]:
@@ -71,11 +79,14 @@ def load(path: storage.PathLike) -> Model:
     record = storage.read_record(folder / SPEC, "model", MODEL_VERSION)
     try:
         spec, checksum, normalisation = _parse_spec(record["spec"]), record["sha256"], record["normalisation"]
+        designs = {name: Design.from_dict(each) for name, each in record.get("designs", {}).items()}
         weights = (folder / WEIGHTS).read_bytes()
-    except (KeyError, TypeError, OSError, ConfigError) as error:
+    except (KeyError, TypeError, ValueError, OSError, ConfigError) as error:
         raise StorageError(f"The model in {folder} is incomplete ({error}). Copy it again.") from error
     if hashlib.sha256(weights).hexdigest() != checksum:
         raise StorageError(f"{folder / WEIGHTS} does not match its checksum. Copy the model again.")
+    for name, design in designs.items():
+        define(name, design)
     if normalisation != _normalisation(spec):
         raise StorageError(f"The model in {folder} needs its backbones registered with {normalisation}.")
     arrays = traverse_util.unflatten_dict(safetensors.numpy.load(weights), sep="/")
@@ -92,7 +103,7 @@ def _mismatch(model: Model) -> str:
     spec, size = model.spec, model.spec.image_size
     if not all(isinstance(name, str) for name in spec.classes) or len(set(spec.classes)) < len(spec.classes):
         return "its classes must be texts that all differ"
-    if not isinstance(size, int) or size < 1 or spec.resize not in RESIZE_MODES:
+    if not isinstance(size, int) or size < 1 or not resizing.PATTERN.fullmatch(str(spec.resize)):
         return f"it has image_size {size!r} and resize {spec.resize!r}"
     if "prototypes" in model.params:  # DA-ERM's first stage, which predicts no classes
         return ""
@@ -111,6 +122,12 @@ def _mismatch(model: Model) -> str:
 def _normalisation(spec: Spec) -> dict[str, dict[str, list[float]]]:
     backbones = {name: get_backbone(name) for name in spec.towers.values()}
     return {name: {"mean": list(each.mean), "std": list(each.std)} for name, each in backbones.items()}
+
+
+def _designs(spec: Spec) -> dict[str, Any]:
+    """The networks that have no name in dgjax, so that the model opens without the hub."""
+    found = {name: get_backbone(name).design for name in spec.towers.values() if name not in BUILT_IN}
+    return {name: design.as_dict() for name, design in found.items() if design}
 
 
 def _parse_spec(fields: dict[str, Any]) -> Spec:

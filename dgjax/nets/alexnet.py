@@ -1,6 +1,7 @@
 """AlexNet in torchvision's single-tower form (Krizhevsky, 2014), up to its last hidden layer."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import flax.linen as nn
@@ -54,3 +55,11 @@ def alexnet() -> Chain:
         "dense": DenseBlock,
     }
     return Chain(tuple(blocks.items()))
+
+
+@dataclass(frozen=True)
+class AlexNet:
+    """A family of one. Calling it builds the network."""
+
+    def __call__(self) -> Chain:
+        return alexnet()

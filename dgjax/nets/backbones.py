@@ -1,7 +1,7 @@
 """The encoders by name, each behind pure functions so that nothing outside `nets` needs Flax."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 
 from dgjax.errors import ConfigError, unknown
-from dgjax.nets import alexnet, layers, ops, resnet
+from dgjax.nets import families, layers, ops, resnet
+from dgjax.nets.alexnet import AlexNet
+from dgjax.nets.families import HALF, IMAGENET_MEAN, IMAGENET_STD, Colour, Design
 from dgjax.nets.layers import Chain, Tree
 from dgjax.nets.vit import ViT
+from dgjax.runtime import hub
 
-Colour = tuple[float, float, float]
-
-IMAGENET_MEAN: Colour = (0.485, 0.456, 0.406)
-IMAGENET_STD: Colour = (0.229, 0.224, 0.225)
+REGISTERED = "registered"  # the source of weights that came with `register_backbone`
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,10 @@ class Backbone:
     """Whether the blocks before the last give NHWC convolutional maps."""
     patch: int = 1
     """An image's side must be a multiple of it."""
+    design: Design | None = None
+    """None for a network outside the families that other libraries share."""
+    variables: Callable[[], Mapping[str, Any]] | None = None
+    """The pretrained Flax variables of a user's module."""
 
     def init(self, key: jax.Array, image_size: int) -> tuple[Tree, Tree]:
         """Random (params, stats)."""
@@ -77,53 +81,58 @@ def _output(module: Callable[[], nn.Module], image_size: int) -> Any:
         return jax.eval_shape(lambda x: module().init_with_output(jax.random.key(0), x)[0], image)
 
 
-def _built_in(module: Callable[[], Chain], **fields: Any) -> Backbone:
-    return Backbone(module, tuple(name for name, _ in module().blocks), **fields)
+def _blocks(module: Callable[[], Chain]) -> tuple[str, ...]:
+    return tuple(name for name, _ in module().blocks)
 
 
-def _transformer(vit: ViT, weights: str, **fields: Any) -> Backbone:
-    return _built_in(vit, weights=weights, min_size=vit.patch, patch=vit.patch, maps=False, **fields)
+def _backbone(design: Design, weights: str | None) -> Backbone:
+    network = design.network
+    limits: Any = dict(min_size=63) if isinstance(network, AlexNet) else {}
+    if isinstance(network, ViT):
+        limits = dict(min_size=network.patch, patch=network.patch, maps=False)
+    return Backbone(network, _blocks(network), weights, design.mean, design.std, design=design, **limits)
 
 
-_BUILT_IN = {
-    "resnet18": _built_in(resnet.resnet18, weights="timm/resnet18.tv_in1k"),
-    "resnet50": _built_in(resnet.resnet50, weights="timm/resnet50.tv_in1k"),
-    "alexnet": _built_in(
-        alexnet.alexnet,
-        weights="https://download.pytorch.org/models/alexnet-owt-7be5be79.pth",
-        min_size=63,
-    ),
-    "dinov2_small": _transformer(ViT(384, 12, 6), "facebook/dinov2-small"),
-    "dinov2_base": _transformer(ViT(768, 12, 12), "facebook/dinov2-base"),
-    "dinov2_large": _transformer(ViT(1024, 24, 16), "facebook/dinov2-large"),
-    "dinov2_small_concat": _transformer(ViT(384, 12, 6, concat=True), "facebook/dinov2-small"),
-    "dinov2_base_concat": _transformer(ViT(768, 12, 12, concat=True), "facebook/dinov2-base"),
-    "dinov2_large_concat": _transformer(ViT(1024, 24, 16, concat=True), "facebook/dinov2-large"),
-    "vit_b16": _transformer(
-        ViT(768, 12, 12, patch=16, grid=14, layer_scale=False, epsilon=1e-12),
-        "google/vit-base-patch16-224",
-        mean=(0.5, 0.5, 0.5),
-        std=(0.5, 0.5, 0.5),
-    ),
-    "siglip_b16": _transformer(
-        ViT(768, 12, 12, patch=16, grid=14, layer_scale=False, siglip=True),
-        "google/siglip-base-patch16-224",
-        mean=(0.5, 0.5, 0.5),
-        std=(0.5, 0.5, 0.5),
-    ),
-    "small": _built_in(resnet.small, min_size=8),
+_VIT_B16: Any = dict(width=768, depth=12, heads=12, patch=16, grid=14, layer_scale=False)
+_PRETRAINED = {
+    "resnet18": (Design(resnet.resnet18), "timm/resnet18.tv_in1k"),
+    "resnet50": (Design(resnet.resnet50), "timm/resnet50.tv_in1k"),
+    "alexnet": (Design(AlexNet()), "https://download.pytorch.org/models/alexnet-owt-7be5be79.pth"),
+    "dinov2_small": (Design(ViT(384, 12, 6)), "facebook/dinov2-small"),
+    "dinov2_base": (Design(ViT(768, 12, 12)), "facebook/dinov2-base"),
+    "dinov2_large": (Design(ViT(1024, 24, 16)), "facebook/dinov2-large"),
+    "dinov2_small_concat": (Design(ViT(384, 12, 6, concat=True)), "facebook/dinov2-small"),
+    "dinov2_base_concat": (Design(ViT(768, 12, 12, concat=True)), "facebook/dinov2-base"),
+    "dinov2_large_concat": (Design(ViT(1024, 24, 16, concat=True)), "facebook/dinov2-large"),
+    "vit_b16": (Design(ViT(**_VIT_B16, epsilon=1e-12), HALF, HALF), "google/vit-base-patch16-224"),
+    "siglip_b16": (Design(ViT(**_VIT_B16, siglip=True), HALF, HALF), "google/siglip-base-patch16-224"),
 }
+BUILT_IN = {name: _backbone(*each) for name, each in _PRETRAINED.items()}
+BUILT_IN["small"] = Backbone(resnet.small, _blocks(resnet.small), min_size=8)
+_defined: dict[str, Backbone] = {}  # by a hub's config, an import or a saved model
 _registered: dict[str, Backbone] = {}
 
 
 def get_backbone(name: str) -> Backbone:
-    backbones = _BUILT_IN | _registered
-    if name not in backbones:
+    backbones = BUILT_IN | _defined | _registered
+    if name in backbones:
+        return backbones[name]
+    if not hub.is_id(name):
         raise ConfigError(
-            f"{unknown('backbone', name, backbones)} For a network of your own, call "
-            "dgjax.register_backbone first, in every process that trains or loads the model."
+            f"{unknown('backbone', name, BUILT_IN | _registered)} Or give a hub id, such as "
+            "timm/resnet34.a1_in1k. For a network of your own, call dgjax.register_backbone first, in "
+            "every process that trains or loads the model: --plugin=FILE.py runs a file that does."
         )
-    return backbones[name]
+    define(name, families.from_files(name, lambda file: hub.download(name, file, "choose another backbone.")))
+    return _defined[name]
+
+
+def define(name: str, design: Design) -> None:
+    """Makes `name` stand for `design`, for good: compiled functions know a backbone only by its name."""
+    known = BUILT_IN | _defined | _registered
+    if name in known and known[name].design != design:
+        raise ConfigError(f"The backbone {name} is another network in this process. Use a new process.")
+    _defined.setdefault(name, _backbone(design, name if hub.is_id(name) else None))
 
 
 class _UserBlock(nn.Module):
@@ -149,28 +158,37 @@ def register_backbone(
     mean: Colour = IMAGENET_MEAN,
     std: Colour = IMAGENET_STD,
     min_size: int = 8,
+    weights: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None = None,
 ) -> None:
-    """Makes a Linen module available as `backbone=name`, to be trained from scratch as a single block.
+    """Makes a Linen module available as `backbone=name`, in one block.
 
     `module_factory()` returns a module whose `__call__(x, train)` maps normalised NHWC images to `[N, d]`
     features. It may use `batch_stats` and a `"dropout"` generator. Registering a name again replaces it.
+    `weights` are its pretrained variables, as `module.init` lays them out, or a function that loads them
+    when training needs them. Without any, it trains from scratch.
     """
-    if name in _BUILT_IN:
+    if name in BUILT_IN:
         raise ConfigError(f"{name!r} is a built-in backbone. Register yours under another name.")
     if isinstance(module_factory, nn.Module) or not callable(module_factory):
         raise ConfigError("register_backbone takes a function that returns a module: `lambda: MyNet(...)`.")
     if len(mean) != 3 or len(std) != 3 or min(std) <= 0:
         raise ConfigError(f"mean and std need three numbers each, and std must be positive: {mean}, {std}.")
+    if not (weights is None or callable(weights) or isinstance(weights, Mapping)):
+        raise ConfigError(
+            "weights takes Flax variables, or a function that loads them: `lambda: load(path)`."
+        )
     module = functools.partial(Chain, (("network", functools.partial(_UserBlock, module_factory)),))
     features = _output(module, max(min_size, 224))
     if len(getattr(features, "shape", ())) != 2:
         found = getattr(features, "shape", type(features).__name__)
         raise ConfigError(f"Backbone {name!r} must return [N, d] features, and for one image gives {found}.")
-    colours: Any = dict(mean=tuple(map(float, mean)), std=tuple(map(float, std)))
     _registered[name] = Backbone(
         module,
         ("network",),
+        None if weights is None else REGISTERED,
+        families.colour(mean),
+        families.colour(std),
         min_size=min_size,
         maps=False,
-        **colours,
+        variables=functools.cache(weights) if callable(weights) else lambda: weights or {},
     )

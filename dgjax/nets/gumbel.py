@@ -34,5 +34,6 @@ def infer(a: Array, rule: Inference, tau: float, samples: int) -> Array:
             return (a < 0).astype(jnp.float32)
         case "sampled":
             # Every image meets the same draws, so a prediction is repeatable and ignores its batch.
-            noise = jax.random.logistic(jax.random.key(0), (samples, a.shape[-1]))
+            with jax.ensure_compile_time_eval():  # so an export holds the draws, and no generator
+                noise = jax.random.logistic(jax.random.key(0), (samples, a.shape[-1]))
             return relax(a[..., None, :], noise, tau).mean(-2)

@@ -75,7 +75,8 @@ class BatchNorm(nn.Module):
         if not train:
             gain = scale * jax.lax.rsqrt(var.value + EPSILON)
             # Scale whichever is smaller, the kernel or the output. The gradient then reads that one too.
-            fold = math.prod(x.shape[:-1]) // conv.stride**2 > conv.size**2 * x.shape[-1]
+            outputs = math.prod(x.shape[:-1]) // conv.stride**2
+            fold = ops.is_exported(x) or outputs > conv.size**2 * x.shape[-1]
             y = conv(x, gain) if fold else conv(x) * gain
             return (y + (bias - gain * mean.value)).astype(x.dtype)
         y, means, variances = _normalise(conv(x), scale, bias, int(train))

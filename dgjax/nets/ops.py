@@ -9,6 +9,7 @@ import math
 
 import flax.linen as nn
 import jax
+import jax.export
 import jax.numpy as jnp
 
 from dgjax.nets import cpu, gpu
@@ -20,6 +21,11 @@ _stock = jax.make_user_context(default_value=False)
 def stock() -> contextlib.AbstractContextManager[None]:
     """Whatever is traced inside uses XLA's own operations, as export and forward-mode derivatives need."""
     return _stock(True)
+
+
+def is_exported(x: jax.Array) -> bool:
+    """Whether `x` is being traced for batches of any size, which cannot be compared with a number."""
+    return jax.export.is_symbolic_dim(x.shape[0])
 
 
 def _on_one_cpu() -> bool:
@@ -61,4 +67,18 @@ def max_pool(x: jax.Array, size: int, stride: int, padding: int) -> jax.Array:
         return cpu.max_pool(x, size, stride, padding)
     if _on_gpus():
         return gpu.max_pool(x, size, stride, padding)
+    if is_exported(x):  # the ONNX converter drops a pool's own padding
+        padded = pad(pad(x, 1, padding, padding, -jnp.inf), 2, padding, padding, -jnp.inf)
+        return nn.max_pool(padded, window_shape=(size, size), strides=(stride, stride))
     return nn.max_pool(x, (size, size), (stride, stride), [(padding, padding)] * 2)
+
+
+def pad(x: jax.Array, axis: int, before: int, after: int, value: float = 0.0) -> jax.Array:
+    """A negative margin cuts."""
+    if not is_exported(x):
+        margins = [(before, after, 0) if each == axis else (0, 0, 0) for each in range(x.ndim)]
+        return jax.lax.pad(x, jnp.full((), value, x.dtype), margins)
+    # The ONNX converter cannot pad a batch of unknown size.
+    edge = jax.lax.full_like(jax.lax.slice_in_dim(x, 0, 1, axis=axis), value)
+    kept = jax.lax.slice_in_dim(x, max(-before, 0), x.shape[axis] - max(-after, 0), axis=axis)
+    return jax.lax.concatenate([*[edge] * before, kept, *[edge] * after], axis)

@@ -1,5 +1,6 @@
-"""ResNet-18 and ResNet-50 (He et al., 2016) as torchvision and timm lay them out, and a tiny relative."""
+"""ResNets (He et al., 2016) as torchvision and timm lay them out, and a tiny relative."""
 
+from dataclasses import dataclass
 from functools import partial
 
 import flax.linen as nn
@@ -59,20 +60,23 @@ class Stage(nn.Module):
         return x
 
 
-def _resnet(lengths: tuple[int, ...], bottleneck: bool) -> Chain:
-    stages = [
-        (f"layer{i + 1}", partial(Stage, 64 * 2**i, length, 2 if i else 1, bottleneck))
-        for i, length in enumerate(lengths)
-    ]
-    return Chain((("stem", Stem), *stages, ("pool", GlobalMean)))
+@dataclass(frozen=True)
+class ResNet:
+    """Calling it builds the network."""
+
+    lengths: tuple[int, ...]  # the residual units in each stage
+    bottleneck: bool = False
+
+    def __call__(self) -> Chain:
+        stages = [
+            (f"layer{i + 1}", partial(Stage, 64 * 2**i, length, 2 if i else 1, self.bottleneck))
+            for i, length in enumerate(self.lengths)
+        ]
+        return Chain((("stem", Stem), *stages, ("pool", GlobalMean)))
 
 
-def resnet18() -> Chain:
-    return _resnet((2, 2, 2, 2), bottleneck=False)
-
-
-def resnet50() -> Chain:
-    return _resnet((3, 4, 6, 3), bottleneck=True)
+resnet18 = ResNet((2, 2, 2, 2))
+resnet50 = ResNet((3, 4, 6, 3), bottleneck=True)
 
 
 class Plain(nn.Module):

@@ -46,16 +46,12 @@ def upsample(x: jax.Array, height: int, width: int) -> jax.Array:
 
 def _doubled(x: jax.Array, axis: int, padded: int) -> jax.Array:
     """Output j lies at j·(n − 1)/(2n − 1). So pixel k gives two, each leaning towards one neighbour."""
-
-    def pad(x: jax.Array, before: int, after: int) -> jax.Array:
-        margins = [(before, after, 0) if each == axis else (0, 0, 0) for each in range(x.ndim)]
-        return jax.lax.pad(x, jnp.zeros((), x.dtype), margins)
-
     n = x.shape[axis]
     k = np.arange(n).reshape(n, *[1] * (x.ndim - axis - 1))
     back, forth = (jnp.asarray(share / (2 * n - 1), x.dtype) for share in (k, n - 1 - k))
-    pairs = jnp.stack([x + back * (pad(x, 1, -1) - x), x + forth * (pad(x, -1, 1) - x)], axis + 1)
-    return pad(jax.lax.collapse(pairs, axis, axis + 2), 0, padded - 2 * n)
+    before, after = ops.pad(x, axis, 1, -1), ops.pad(x, axis, -1, 1)
+    pairs = jnp.stack([x + back * (before - x), x + forth * (after - x)], axis + 1)
+    return ops.pad(jax.lax.collapse(pairs, axis, axis + 2), axis, 0, padded - 2 * n)
 
 
 class _Block(nn.Module):

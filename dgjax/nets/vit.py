@@ -29,10 +29,12 @@ class ViT:
     epsilon: float = 1e-6
     concat: bool = False  # the features are the class token and then the mean patch token
     siglip: bool = False  # no class token, GELU by tanh, and pooling by attention
+    mean_pool: bool = False  # the features are the mean token, as in SigLIP's classifier
+    hidden: int | None = None  # the width inside each MLP, if not four times `width`
 
     def __call__(self) -> Chain:
         layers = ((f"layer{i}", partial(Layer, self)) for i in range(self.depth))
-        pool = AttentionPool if self.siglip else Pool
+        pool = AttentionPool if self.siglip and not self.mean_pool else Pool
         return Chain((("stem", partial(Stem, self)), *layers, ("pool", partial(pool, self))))
 
 
@@ -89,6 +91,8 @@ class Pool(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
+        if self.vit.mean_pool:
+            return _norm(self.vit, "norm", x).mean(1)
         if not self.vit.concat:
             return _norm(self.vit, "norm", x[:, 0])
         x = _norm(self.vit, "norm", x)
@@ -120,7 +124,7 @@ def _attention(vit: ViT, asking: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def _mlp(vit: ViT, x: jax.Array) -> jax.Array:
-    x = Dense(4 * vit.width, name="fc1")(x)
+    x = Dense(vit.hidden or 4 * vit.width, name="fc1")(x)
     x = jax.nn.gelu(x) if vit.siglip else x * ((1 + jax.lax.erf(x * 0.5**0.5)) / 2)
     return Dense(vit.width, name="fc2")(x)
 

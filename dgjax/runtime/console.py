@@ -1,9 +1,10 @@
 """Logs, progress bars and plain tables. Logs and bars go to stderr, so stdout holds results alone."""
 
+import csv
 import logging
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -74,3 +75,18 @@ def duration(seconds: float) -> str:
 def csv_safe(text: str) -> str:
     """Text for a CSV cell. An apostrophe goes before whatever a spreadsheet would run as a formula."""
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
+
+
+def print_csv(rows: Iterable[Mapping[str, Any]]) -> None:
+    """A file or a pipe gets each name as it is, so that a program can find the image again."""
+
+    def cell(value: Any) -> Any:
+        if isinstance(value, str):
+            return csv_safe(printable(value) if sys.stdout.isatty() else value)
+        return f"{value:.6f}" if isinstance(value, float) else value
+
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    for number, row in enumerate(rows):
+        if number == 0:
+            writer.writerow(row)
+        writer.writerow(map(cell, row.values()))

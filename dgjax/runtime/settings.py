@@ -5,7 +5,7 @@ import os
 import sys
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -75,3 +75,11 @@ def _check_plain(name: str, value: Any, kind: Any) -> Any:
     elif kind is Any or isinstance(value, kind):
         return value
     raise ConfigError(f"{name} must be {_WORDS.get(kind, f'of type {kind.__name__}')}, not {value!r}.")
+
+
+def flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by their dotted names."""
+    found: dict[str, Any] = {}
+    for name, value in settings.items():
+        found |= flat(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+    return found

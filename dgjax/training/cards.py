@@ -25,7 +25,8 @@ def card_of(stage: Stage, data: Data, progress: Progress, parents: dict[str, Any
     task, models = task_of(data.sources), {role: p for role, p in parents.items() if isinstance(p, Model)}
     seconds = {key: s for model in models.values() for key, s in model.card.get("stage_seconds", {}).items()}
     inherited = {source for model in models.values() for source in model.card.get("pretrained", ())}
-    return {
+    unknown = any(model.card.get("unknown_sources") for model in models.values())
+    return ({"unknown_sources": True} if unknown else {}) | {
         "algorithm": stage.algorithm.name,
         "settings": describe(stage.algorithm),
         "pretrained": sorted(

@@ -1,4 +1,4 @@
-"""A stage's learning curves, as `metrics.jsonl` and as a TensorBoard event file."""
+"""A stage's learning curves as `metrics.jsonl`, and for TensorBoard with its settings and final scores."""
 
 import json
 import struct
@@ -9,7 +9,9 @@ from typing import Any
 
 from etils import epath
 
+from dgjax.model.card import markdown
 from dgjax.runtime import storage
+from dgjax.runtime.settings import flat
 
 EVERY = 5  # seconds
 
@@ -37,14 +39,40 @@ class Curves(ThreadPoolExecutor):
 def write_curves(folder: epath.Path, history: Sequence[Mapping[str, Any]]) -> None:
     """Writes both files whole, so a resumed run repeats no step and a bucket needs no appends."""
     storage.write_bytes(folder / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in history).encode())
-    events = folder / "events.out.tfevents.0.dgjax"
-    try:
-        events.write_bytes(_events(history))  # in place, because TensorBoard keeps the file open
-    except OSError as error:
-        raise storage.cannot_write(events, error) from error
+    from tensorboardX.proto.event_pb2 import Event
+
+    events = [Event(step=row["step"], wall_time=row["time"]) for row in history]
+    for event, row in zip(events, history, strict=True):
+        for tag in sorted(row.keys() - {"step", "time"}):
+            event.summary.value.add(tag=tag, simple_value=row[tag])
+    _write_events(folder / "events.out.tfevents.0.dgjax", events)
 
 
-def _events(history: Sequence[Mapping[str, Any]]) -> bytes:
+def write_outcome(folder: epath.Path, card: Mapping[str, Any]) -> None:
+    """A finished stage's row in TensorBoard's table of hyper-parameters, and its card as text."""
+    from tensorboardX import summary
+    from tensorboardX.proto.event_pb2 import Event
+
+    about = flat(card["settings"]) | {name: card[name] for name in ("dataset", "sources", "seed")}
+    settings = {k: v if isinstance(v, int | float) else _as_text(v) for k, v in about.items()}
+    scores = {f"final/target/{name}": each["accuracy"] for name, each in card.get("targets", {}).items()}
+    if card["validation_accuracy"] is not None:
+        scores["final/validation"] = card["validation_accuracy"]
+    # Without the first of these three, TensorBoard takes its columns from all runs, and not from one.
+    _, start, end = summary.hparams(settings, scores)
+    parts = [start, summary.text("card", _as_text(markdown(card))), end]
+    events = [Event(step=card["steps"], wall_time=time.time(), summary=part) for part in parts]
+    for tag, score in scores.items():
+        events[1].summary.value.add(tag=tag, simple_value=score)
+    _write_events(folder / "events.out.tfevents.1.dgjax", events)
+
+
+def _as_text(value: Any) -> str:
+    """A path may hold bytes that are not UTF-8."""
+    return (value if isinstance(value, str) else json.dumps(value)).encode(errors="backslashreplace").decode()
+
+
+def _write_events(file: epath.Path, events: Sequence[Any]) -> None:
     from tensorboardX.proto.event_pb2 import Event
     from tensorboardX.record_writer import masked_crc32c
 
@@ -53,9 +81,7 @@ def _events(history: Sequence[Mapping[str, Any]]) -> bytes:
         parts = (struct.pack("<Q", len(body)), body)
         return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
 
-    events = [Event(file_version="brain.Event:2")]
-    for row in history:
-        events.append(Event(step=row["step"], wall_time=row["time"]))
-        for tag in sorted(row.keys() - {"step", "time"}):
-            events[-1].summary.value.add(tag=tag, simple_value=row[tag])
-    return b"".join(map(framed, events))
+    try:  # in place, because TensorBoard keeps the file open
+        file.write_bytes(b"".join(map(framed, [Event(file_version="brain.Event:2"), *events])))
+    except OSError as error:
+        raise storage.cannot_write(file, error) from error

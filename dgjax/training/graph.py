@@ -13,13 +13,13 @@ from dgjax.data import Data, Sources
 from dgjax.errors import ConfigError
 from dgjax.model import Model
 from dgjax.model.saving import fingerprint
+from dgjax.nets.backbones import REGISTERED
 from dgjax.runtime import storage
-from dgjax.runtime.console import log
 from dgjax.runtime.settings import WeightsSource
-from dgjax.training import soundness, user_code
+from dgjax.training import given, soundness, user_code
 from dgjax.training.first_settings import is_later_default
 from dgjax.training.steps import check_divisible
-from dgjax.weights import weights_identity
+from dgjax.weights import registered, weights_identity
 
 REVISION = 1  # of the maths that all stages share: decoding, sampling, augmentation and the networks
 STAGE_VERSION = 1
@@ -64,13 +64,16 @@ def stage_of(algorithm: Algorithm, data: Data, workdir: storage.PathLike) -> Sta
     if not isinstance(algorithm, Algorithm):
         raise ConfigError(f"Expected an algorithm with its settings, such as ERM(), not {algorithm!r}.")
     sources, task = data.sources, task_of(data.sources)
+    algorithm = given.aligned(algorithm, sources)
     algorithm.check(task)
     parents: dict[str, Any] = dict(algorithm.parents(task))
     for role, parent in parents.items():
         if isinstance(parent, Algorithm):
             parents[role] = stage_of(parent, data, workdir)
         elif isinstance(parent, Model):
-            _check_given(f"{algorithm.name}'s {role!r} model", parent, sources)
+            given.check(f"{algorithm.name}'s {role!r} model", parent, sources)
+        elif parent.source == REGISTERED:
+            registered.check(parent.backbone, task.image_size)
     if task.pixel_range and algorithm.spec(task).pixel_range != task.pixel_range:
         raise ConfigError(
             f"{algorithm.name} drops data.pixel_range. Build its Spec from task.spec(backbone)."
@@ -95,12 +98,12 @@ def describe(value: Any, *, for_key: bool = False, by_content: bool = False) -> 
     if isinstance(value, Algorithm):
         kinds = setting_types(type(value))
         names = [name for name, kind in kinds.items() if not (for_key and kind == WeightsSource)]
-        given = {name: getattr(value, name) for name in names if getattr(value, name) is not None}
+        values = {name: getattr(value, name) for name in names if getattr(value, name) is not None}
         if for_key or by_content:
-            given = {name: each for name, each in given.items() if not is_later_default(value, name)}
+            values = {name: each for name, each in values.items() if not is_later_default(value, name)}
         if by_content:
-            given |= {name: _content(each) for name, each in given.items() if kinds[name] == WeightsSource}
-        settings = {name: inner(each) for name, each in given.items()}
+            values |= {name: _content(each) for name, each in values.items() if kinds[name] == WeightsSource}
+        settings = {name: inner(each) for name, each in values.items()}
         return {"name": value.name, **(_version(value) if for_key else {}), **settings}
     if isinstance(value, Model):
         return _identity(value) if for_key or by_content else value.path or _identity(value)
@@ -134,23 +137,8 @@ def contents(stage: Stage, task: Task) -> dict[str, Any]:
 def _identity(parent: "Stage | Pretrained | Model") -> str:
     if isinstance(parent, Stage):
         return parent.key
+    if isinstance(parent, Pretrained) and parent.source == REGISTERED:
+        return f"{parent.backbone} {fingerprint(registered.weights(parent.backbone))}"
     if isinstance(parent, Pretrained):
         return f"{parent.backbone} {weights_identity(parent.source)}"
     return storage.digest([parent.spec.as_dict(), fingerprint(parent)])
-
-
-def _check_given(what: str, model: Model, sources: Sources) -> None:
-    """A model that has seen other domains may have seen the target."""
-    for field, here in dict(
-        sources=sources.names,
-        classes=sources.classes,
-        image_size=sources.image_size,
-        resize=sources.resize,
-        pixel_range=sources.pixel_range,
-    ).items():
-        if (there := getattr(model.spec, field)) != here:
-            raise ConfigError(
-                f"{what} was trained with {field} {there}, but this run has {here}. They must match."
-            )
-    if model.card.get("split") != sources.fingerprint:
-        log.warning("%s was trained on another split, so it may have seen these validation images.", what)

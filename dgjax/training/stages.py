@@ -14,14 +14,16 @@ from dgjax.algorithms.core.interface import Algorithm, Combination, Pretrained, 
 from dgjax.data import Data, Images
 from dgjax.errors import StorageError
 from dgjax.model import Model, saving
-from dgjax.runtime import devices, storage
+from dgjax.nets.backbones import REGISTERED, get_backbone
+from dgjax.runtime import devices, hub, storage
 from dgjax.runtime.console import duration, log, show_logs
 from dgjax.training import forecast, locks, memory, milestones
 from dgjax.training.cards import card_of, precision_of
+from dgjax.training.curves import write_outcome
 from dgjax.training.feed import Feed
 from dgjax.training.graph import STAGE_VERSION, Stage, describe, stage_of, task_of
 from dgjax.training.loop import Loop, Options, Progress
-from dgjax.weights import load_weights
+from dgjax.weights import load_weights, registered
 
 LONG_ON_A_CPU = 2e9  # pixels: several times what any cpu preset reads in a stage
 
@@ -77,12 +79,23 @@ def finish(last: Stage, data: Data, options: Options) -> Model:
     needed = (
         parent for stage in stages for parent in stage.parents.values() if isinstance(parent, Pretrained)
     )
-    weights = {each: Weights(*load_weights(each.backbone, each.source)) for each in dict.fromkeys(needed)}
+    weights = {each: _load(each) for each in dict.fromkeys(needed)}
     for stage in stages:
         with locks.holding(stage.folder):
             if not _is_finished(stage):  # another command may have trained it while this one waited
                 _train(stage, data, weights, options)
     return load_stage(last)
+
+
+def _load(parent: Pretrained) -> Weights:
+    if parent.source == REGISTERED:
+        return Weights(*registered.weights(parent.backbone))
+    if hub.is_id(parent.backbone):
+        own = get_backbone(parent.backbone)
+        log.info(
+            "%s: its config gives %s, mean %s and std %s", parent.backbone, own.module, own.mean, own.std
+        )
+    return Weights(*load_weights(parent.backbone, parent.source))
 
 
 def load_stage(stage: Stage) -> Model:
@@ -166,6 +179,7 @@ def _train(stage: Stage, data: Data, weights: dict[Any, Weights], options: Optio
     if devices.is_leader():
         card = card_of(stage, data, progress, parents)
         saving.save(Model(model.spec, model.params, model.stats, card), folder / "model", overwrite=True)
+        write_outcome(folder, card)
         storage.remove_partial_files(folder)
         storage.write_record(folder / "done.json", "stage", STAGE_VERSION, {"steps": progress.step})
     _wait_for_leader(folder / "done.json")

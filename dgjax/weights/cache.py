@@ -29,14 +29,14 @@ def _leaves(weights: dict[str, Any]) -> dict[str, Any]:
     return {jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in leaves}
 
 
-def save(folder: pathlib.Path, weights: dict[str, Any], source: str) -> None:
+def save(folder: pathlib.Path, weights: dict[str, Any], about: dict[str, Any]) -> None:
     """Only the first process of a job saves: elsewhere Orbax silently leaves NumPy arrays out."""
     if jax.process_index() != 0:
         return
     try:
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
             partial = pathlib.Path(scratch, "weights")
-            storage.write_record(partial / "weights.json", "weights", VERSION, {"source": source})
+            storage.write_record(partial / "weights.json", "weights", VERSION, about)
             _checkpointer().save(partial / "arrays", args=ocp.args.PyTreeSave(_leaves(weights)))
             partial.rename(folder)
     except (OSError, ValueError) as error:
@@ -44,8 +44,11 @@ def save(folder: pathlib.Path, weights: dict[str, Any], source: str) -> None:
             raise storage.cannot_write(folder, error) from error
 
 
+def about(folder: pathlib.Path) -> dict[str, Any]:
+    return storage.read_record(folder / "weights.json", "weights", VERSION)
+
+
 def load(folder: pathlib.Path, shapes: dict[str, Any]) -> dict[str, Any]:
-    storage.read_record(folder / "weights.json", "weights", VERSION)
     try:
         stored = _checkpointer().restore(folder / "arrays")
         return jax.tree.unflatten(jax.tree.structure(shapes), [stored[name] for name in _leaves(shapes)])

@@ -13,11 +13,10 @@ import numpy as np
 import safetensors.numpy
 
 from dgjax.errors import WeightsError
-from dgjax.runtime import storage, transfer
+from dgjax.runtime import hub, storage, transfer
 from dgjax.runtime.console import log
 from dgjax.weights import pth
 
-_TIMEOUT = 10
 _BY_HAND = "download the file on another machine and give its path as the weights."
 
 
@@ -31,30 +30,12 @@ def fetched(kind: str, source: str) -> Iterator[pathlib.Path]:
         yield pathlib.Path(_from_hub(source) if kind == "hub" else os.path.expanduser(source))
 
 
-def _from_hub(name: str) -> str:
-    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
-
-    if isinstance(path := try_to_load_from_cache(name, "model.safetensors"), str):
-        return path
-    log.info("Downloading %s from the Hugging Face hub", name)
-    try:
-        # One request with no retries, so that being offline is an error in seconds.
-        get_hf_file_metadata(hf_hub_url(name, "model.safetensors"), timeout=_TIMEOUT)
-        return hf_hub_download(name, "model.safetensors")
-    except Exception as error:  # The hub's HTTP library, and so its errors, differ between its versions.
-        other = name.removesuffix(".tv_in1k") + ".a1_in1k"
-        hint = (
-            f" The same network with newer ImageNet weights is {other}." if name.endswith(".tv_in1k") else ""
-        )
-        raise WeightsError(
-            f"Cannot get model.safetensors of {name} from the Hugging Face hub ({_reason(error)}). "
-            f"Check the name and the connection, or {_BY_HAND}{hint}"
-        ) from error
-
-
-def _reason(error: Exception) -> str:
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    return f"HTTP {status}" if status else str(error).partition("\n")[0] or type(error).__name__
+def _from_hub(name: str) -> pathlib.Path:
+    if not hub.cached(name, "model.safetensors"):
+        log.info("Downloading %s from the Hugging Face hub", name)
+    other = name.removesuffix(".tv_in1k") + ".a1_in1k"
+    hint = f" The same network with newer ImageNet weights is {other}." if name.endswith(".tv_in1k") else ""
+    return hub.download(name, "model.safetensors", _BY_HAND + hint)
 
 
 def _from_url(url: str, path: pathlib.Path) -> pathlib.Path:
@@ -69,7 +50,7 @@ def _from_url(url: str, path: pathlib.Path) -> pathlib.Path:
         transfer.fetch(transfer.Remote(url, promised[1] if promised else ""), path)
     except transfer.ERRORS as error:
         raise WeightsError(
-            f"Cannot download {url} ({_reason(error)}). Check the address and the connection, or {_BY_HAND}"
+            f"Cannot download {url} ({hub.reason(error)}). Check the address and connection, or {_BY_HAND}"
         ) from error
     return path
 

@@ -2,14 +2,16 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from dgjax.errors import WeightsError
+from dgjax.nets.alexnet import AlexNet
 from dgjax.nets.backbones import get_backbone
+from dgjax.nets.vit import ViT
 
 # Substitutions, in order, that turn a dotted path of ours into the upstream name.
 _LEAVES = {r"\.(kernel|scale)$": ".weight", r"\.(mean|var)$": r".running_\1"}
@@ -64,34 +66,92 @@ _SIGLIP = {
     "^pool": "head",
     "fc": "mlp.fc",
 }
-_RENAMES = {
-    "resnet18": _RESNET,
-    "resnet50": _RESNET,
-    "alexnet": _ALEXNET,
-    "vit_b16": _VIT,
-    "siglip_b16": _SIGLIP,
+_TIMM_VIT = {
+    "^stem.projection": "patch_embed.proj",
+    "^stem.position_embeddings": "pos_embed",
+    r"^stem\.": "",
+    r"^layer(\d+)": r"blocks.\1",
+    "(query|key|value)": r"attn.\1",
+    r"\.out\.": ".attn.proj.",
+    "fc": "mlp.fc",
+    r"layer_scale(\d)": r"ls\1.gamma",
+    r"^pool\.": "",
 }
-_RENAMES |= {f"dinov2_{size}{end}": _DINOV2 for size in ("small", "base", "large") for end in ("", "_concat")}
-# What a wrapper puts before every name.
-_PREFIX = re.compile(r"^(module\.)?(vit\.|dinov2\.|resnet\.|vision_model\.)?")
-# The heads of pretraining, its mask token, SigLIP's text tower, and a counter that batch norm does not use.
+_TORCHVISION_VIT = {
+    "^stem.projection": "conv_proj",
+    "^stem.position_embeddings": "encoder.pos_embedding",
+    "^stem.cls_token": "class_token",
+    r"^layer(\d+)": r"encoder.layers.encoder_layer_\1",
+    "(query|key|value)": r"self_attention.\1",
+    r"\.out\.": ".self_attention.out_proj.",
+    r"norm(\d)": r"ln_\1",
+    "fc1": "mlp.0",
+    "fc2": "mlp.3",
+    "^pool.norm": "encoder.ln",
+}
+# A state dict of transformers 5 has other names than the files that it saves.
+_VIT_IN_MEMORY = {
+    "^stem.projection": "embeddings.patch_embeddings.projection",
+    "^stem": "embeddings",
+    r"^layer(\d+)": r"layers.\1",
+    r"\.(q|k|v|o)(uery|ey|alue|ut)\.": r".attention.\1_proj.",
+    "norm1": "layernorm_before",
+    "norm2": "layernorm_after",
+    "fc": "mlp.fc",
+    "^pool.norm": "layernorm",
+}
+# What wrappers put before every name.
+_PREFIX = re.compile(r"^(module\.|_orig_mod\.|model\.|backbone\.)*(vit\.|dinov2\.|resnet\.|vision_model\.)?")
+# What pretraining alone used, SigLIP's text tower, and a counter that batch norm does not use.
 _UNUSED = re.compile(
-    r"(fc|classifier(\.[16])?|pooler\.dense)\.(weight|bias)|embeddings\.mask_token|.*\.num_batches_tracked"
-    r"|text_model\..*|logit_(scale|bias)"
+    r"pooler\.dense\..*|(embeddings\.)?mask_token|.*\.num_batches_tracked|text_model\..*|logit_(scale|bias)"
 )
+_JOINED = re.compile(r"(.*?)(?:attention\.(?<=head\.attention\.))?(?:qkv\.|in_proj_)(weight|bias)")
 
 
 @functools.cache
 def shapes(backbone: str) -> dict[str, Any]:
     """The shapes of the backbone's `params` and `stats`."""
     network = get_backbone(backbone)
-    if backbone not in _RENAMES:
+    if network.design is None:
         raise WeightsError(
-            f"The backbone {backbone!r} trains from scratch: leave its weights unset. "
-            f"Pretrained weights can be loaded into {', '.join(_RENAMES)}."
+            f"No file of weights fits the backbone {backbone!r}: leave its weights unset. A network of your "
+            "own brings them through register_backbone(weights=…), and otherwise trains from scratch."
         )
-    params, stats = jax.eval_shape(lambda: network.init(jax.random.key(0), 224))
+    params, stats = jax.eval_shape(lambda: network.init(jax.random.key(0), 8 * network.min_size))
     return {"params": params, "stats": stats}
+
+
+def plain_names(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Without the prefixes of wrappers, and with each joined projection of attention as three."""
+    found: dict[str, np.ndarray] = {}
+    for name, tensor in tensors.items():
+        plain = _PREFIX.sub("", name)
+        if joined := _JOINED.fullmatch(plain):
+            names = (f"{joined[1]}{layer}.{joined[2]}" for layer in ("query", "key", "value"))
+            found.update(zip(names, np.array_split(tensor, 3), strict=True))
+        else:
+            found[plain] = tensor
+    return found
+
+
+def _renames(network: object, names: Collection[str]) -> Mapping[str, Any]:
+    """The layout is told by a name that it alone has."""
+
+    def has(part: str) -> bool:
+        return any(part in name for name in names)
+
+    if isinstance(network, AlexNet):
+        return _ALEXNET
+    if not isinstance(network, ViT):
+        return _TRANSFORMERS_RESNET if has("embedder.") else _RESNET
+    if network.siglip:
+        return _SIGLIP
+    if has("patch_embed.") or has("conv_proj."):
+        return _TIMM_VIT if has("patch_embed.") else _TORCHVISION_VIT
+    if network.layer_scale:
+        return _DINOV2_IN_MEMORY if has("q_proj") else _DINOV2
+    return _VIT_IN_MEMORY if has("q_proj") else _VIT
 
 
 def upstream_name(renames: Mapping[str, Any], path: tuple[Any, ...]) -> str:
@@ -103,22 +163,17 @@ def upstream_name(renames: Mapping[str, Any], path: tuple[Any, ...]) -> str:
 
 
 def port(backbone: str, tensors: Mapping[str, np.ndarray], source: str) -> dict[str, Any]:
-    """Fills `shapes(backbone)`. Every tensor must be used: ResNet-34's include all of ResNet-18's."""
-    left = {_PREFIX.sub("", name): tensor for name, tensor in tensors.items()}
-    renames: Mapping[str, Any] = _RENAMES[backbone]
-    if renames is _RESNET and any(name.startswith("embedder.") for name in left):
-        renames = _TRANSFORMERS_RESNET
-    if renames is _DINOV2 and any("q_proj" in name for name in left):
-        renames = _DINOV2_IN_MEMORY
-    for kind in ("weight", "bias"):  # SigLIP's pooling stores three layers as one
-        if (joined := left.pop(f"head.attention.in_proj_{kind}", None)) is not None:
-            names = (f"head.{layer}.{kind}" for layer in ("query", "key", "value"))
-            left.update(zip(names, np.array_split(joined, 3), strict=True))
+    """Fills `shapes(backbone)`, and adds the linear `head` that came with them, if any.
+
+    Every tensor must be used: ResNet-34's include all of ResNet-18's.
+    """
+    wanted, network, left = shapes(backbone), get_backbone(backbone).module, plain_names(tensors)
+    renames = _renames(network, left)
 
     def misfit(problem: str) -> WeightsError:
         return WeightsError(
-            f"The weights {source} do not fit {backbone}: {problem}. "
-            f"Give weights laid out as {get_backbone(backbone).weights}, or choose the backbone of these."
+            f"The weights {source} do not fit {backbone}: {problem}. Choose the backbone of these, or give "
+            "weights laid out as in timm, torchvision or transformers, with at most one linear layer on top."
         )
 
     def take(path: tuple[Any, ...], wanted: jax.ShapeDtypeStruct) -> np.ndarray:
@@ -135,7 +190,13 @@ def port(backbone: str, tensors: Mapping[str, np.ndarray], source: str) -> dict[
             raise misfit(f"{name} is not finite")
         return ported
 
-    weights = jax.tree.map_with_path(take, shapes(backbone))
-    if extra := sorted(name for name in left if not _UNUSED.fullmatch(name)):
-        raise misfit(f"it has no place for {extra[0]}")
-    return weights
+    weights = jax.tree.map_with_path(take, wanted)
+    pooling = "head." if isinstance(network, ViT) and network.mean_pool else None  # SigLIP's own, left idle
+    extra = sorted(n for n in left if not _UNUSED.fullmatch(n) and not (pooling and n.startswith(pooling)))
+    layer = next((name.removesuffix("weight") for name in extra if left[name].ndim == 2), "no layer")
+    if strangers := [name for name in extra if name not in (f"{layer}weight", f"{layer}bias")]:
+        raise misfit(f"it has no place for {strangers[0]}")
+    head = {
+        "bias" if n.endswith("bias") else "kernel": np.array(left[n].T, np.float32, order="C") for n in extra
+    }
+    return weights | ({"head": head} if head else {})

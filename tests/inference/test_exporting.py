@@ -112,8 +112,8 @@ def test_the_verb_writes_weights_with_the_spec_and_the_card(tmp_path, capsys):
 
 
 def test_only_an_export_of_the_same_model_is_replaced_unasked(tmp_path):
-    path, photo = tmp_path / "model.jax", tmp_path / "photo.png"
-    Image.new("RGB", (2, 2)).save(photo)
+    path, photo = tmp_path / "model.jax", tmp_path / "photo"
+    Image.new("RGB", (2, 2)).save(photo, "PNG")
     for _ in range(2):
         dgjax.export(random_model(), path)
     for taken in (path, photo):

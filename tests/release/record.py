@@ -128,9 +128,9 @@ def json_keys():
 
 
 def flags(verb):
-    parser = argparse.ArgumentParser()
-    importlib.import_module(f"dgjax.cli.{verb}").add_arguments(parser)
-    return sorted(flag for action in parser._actions for flag in action.option_strings)
+    with mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True) as parse_args:
+        importlib.import_module("dgjax.main").parse([verb])
+    return sorted(flag for action in parse_args.call_args.args[0]._actions for flag in action.option_strings)
 
 
 def names():
@@ -150,7 +150,8 @@ def arguments(value):
     if dataclasses.is_dataclass(value) and hasattr(value, "revision"):
         defaults = {each.name: getattr(value, each.name, "") for each in dataclasses.fields(value)}
         return sorted(f"{name}={getattr(default, 'name', default)}" for name, default in defaults.items())
-    return list(inspect.signature(value).parameters)
+    parameters = inspect.signature(value).parameters.values()
+    return [each.name + ":" * (each.kind == each.KEYWORD_ONLY) for each in parameters]
 
 
 if __name__ == "__main__":

@@ -59,8 +59,11 @@ def test_names_arguments_and_defaults_remain():
     for where, then in RELEASED["names"].items():
         module, name = where.split()
         now = record.arguments(getattr(importlib.import_module(module), name))
-        assert {each for each in then if not each.endswith("=")} <= set(now), where  # that had no default
-        assert "=" in "".join(then) or now[: len(then)] == then, f"{where} has its arguments in another order"
+        # A setting with no default ends in "=", and an argument that must be named in ":".
+        kept = {each.rstrip(":") for each in then if not each.endswith("=")}
+        assert kept <= {each.rstrip(":") for each in now}, where
+        in_order = [each for each in then if "=" not in each and not each.endswith(":")]
+        assert now[: len(in_order)] == in_order, f"{where} has its arguments in another order"
 
 
 def test_an_old_path_is_the_module_that_took_its_place():

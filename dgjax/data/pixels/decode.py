@@ -10,8 +10,8 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from dgjax.data.pixels import budget, raster, tiff
-from dgjax.errors import ConfigError, DataError, unknown
-from dgjax.runtime.settings import RESIZE_MODES
+from dgjax.errors import DataError
+from dgjax.runtime import resizing
 
 MAX_PIXELS = budget.MAX_PIXELS
 END_OF_JPEG = b"\xff\xd9"
@@ -59,18 +59,18 @@ def is_deep_colour_png(data: bytes) -> bool:
 
 
 def resize(image: Image.Image, size: int, mode: str) -> np.ndarray:
-    """uint8 [size, size, 3]: all of an RGB image ("squash"), or the largest square at its centre ("crop")."""
-    if mode not in RESIZE_MODES:
-        raise ConfigError(unknown("resize mode", mode, RESIZE_MODES))
-    box = _central_square(*image.size, size) if mode == "crop" else None
-    return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR, box))
+    """uint8 [size, size, 3]: all of an RGB image, or a square at its centre, as `resizing` says."""
+    crop, share, bicubic = resizing.parse(mode)
+    box = _central_square(*image.size, size, int(size / share)) if crop else None
+    method = Image.Resampling.BICUBIC if bicubic else Image.Resampling.BILINEAR
+    return np.asarray(image.resize((size, size), method, box))
 
 
-def _central_square(width: int, height: int, size: int) -> tuple[float, float, float, float]:
+def _central_square(width: int, height: int, size: int, shorter: int) -> tuple[float, float, float, float]:
     """What torchvision's Resize and CenterCrop keep, found without enlarging the rest of a long strip."""
 
     def span(side: int) -> tuple[float, float]:
-        resized = size * side // min(width, height)
+        resized = shorter * side // min(width, height)
         start = round((resized - size) / 2)
         return start * side / resized, (start + size) * side / resized
 

@@ -1,10 +1,10 @@
-"""A report in words: titles, grids of plain text and notes, which each format escapes in its own way."""
+"""A report in words: the rankings, and then each table's grids and notes."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
-from dgjax.experiments.report import domainbed, published
-from dgjax.experiments.report.statistics import LEVEL, Difference, Estimate
+from dgjax.experiments.report import domainbed, published, ranking
+from dgjax.experiments.report.blocks import Grid, Name, Section, marked, percent, traits, with_error
+from dgjax.experiments.report.statistics import LEVEL, Difference
 from dgjax.experiments.report.summary import Row, Table, mean_of
 from dgjax.experiments.results import Run, Setup
 from dgjax.experiments.selection import RULES, Cell, group
@@ -14,15 +14,8 @@ from dgjax.runtime.words import count
 LISTED = 8  # unfinished runs named under a table
 
 
-class Grid(NamedTuple):
-    caption: str
-    rows: Sequence[Sequence[str]]  # the first is the header
-    notes: Sequence[str] = ()
-
-
-class Section(NamedTuple):
-    title: str
-    grids: Sequence[Grid]
+def whole(tables: Sequence[Table], with_published: bool = False) -> list[Section]:
+    return [*map(ranking.section, ranking.rankings(tables)), *sections(tables, with_published)]
 
 
 def sections(tables: Sequence[Table], with_published: bool = False) -> list[Section]:
@@ -33,7 +26,7 @@ def sections(tables: Sequence[Table], with_published: bool = False) -> list[Sect
         grids = [_accuracies(table), _differences(table), _costs(table)]
         grids += [_published(table.setup)] if with_published else []
         version = _version(table.setup, [each.setup for each in namesakes[title]])
-        found.append(Section(title + version, [grid for grid in grids if len(grid.rows) > 1 or grid.notes]))
+        found.append(Section(title + version, [g for g in grids if len(g.rows) > 1 or g.notes]))
     return found
 
 
@@ -45,24 +38,8 @@ def _version(setup: Setup, namesakes: Sequence[Setup]) -> str:
 
 
 def _title(setup: Setup) -> str:
-    start = {"": "", "default": "", "none": " from scratch"}.get(setup.weights, f" ({setup.weights})")
-    parts = [
-        f"{setup.protocol} protocol",
-        setup.backbone + start,
-        f"{setup.image_size} px{' cropped' if setup.resize == 'crop' else ''}" if setup.image_size else "",
-        f"trained on {' + '.join(setup.sources)}" if setup.sources else "",
-    ]
+    parts = [f"{setup.protocol} protocol", *traits(setup).values()]
     return f"{setup.dataset}: {', '.join(filter(None, parts))}"
-
-
-def _percent(share: float | None, sign: str = "") -> str:
-    return "-" if share is None else f"{100 * share:{sign}.1f}"
-
-
-def _estimate(estimate: Estimate | None) -> str:
-    if estimate is None:
-        return "-"
-    return _percent(estimate.mean) + ("" if estimate.stderr is None else f" ± {_percent(estimate.stderr)}")
 
 
 def _accuracies(table: Table) -> Grid:
@@ -71,10 +48,21 @@ def _accuracies(table: Table) -> Grid:
     for row in table.rows:
         counts = sorted({each.seeds for each in row.accuracy.values()} or {0})
         seeds = str(counts[0]) if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
-        cells = [_cell(row, target, table.rule, counts[-1]) for target in table.targets]
-        rows.append([row.name, *cells, *([_estimate(row.average)] if several else []), seeds])
-    caption = f"Accuracy on the unseen domain, % (mean ± standard error). Selected by {RULES[table.rule]}."
-    return Grid(caption, rows, [*_remarks(table), *_unfinished(table)])
+        cells = [
+            marked(
+                _cell(row, target, table.rule, counts[-1]),
+                row.accuracy.get(target),
+                [each.accuracy.get(target) for each in table.rows],
+            )
+            for target in table.targets
+        ]
+        average = marked(with_error(row.average), row.average, [each.average for each in table.rows])
+        rows.append([Name(row.name), *cells, *([average] if several else []), seeds])
+    caption = (
+        "Accuracy on the unseen domain, % (mean ± standard error, over seeds only). "
+        f"Selected by {RULES[table.rule]}."
+    )
+    return Grid(caption, rows, [*_remarks(table), *_unfinished(table)], "accuracy")
 
 
 def _cell(row: Row, target: str, rule: str, most_seeds: int) -> str:
@@ -86,7 +74,7 @@ def _cell(row: Row, target: str, rule: str, most_seeds: int) -> str:
         return ", ".join(what for what, number in lacks.items() if number) or "no folds"
     flags = [count(estimate.seeds, "seed")] if estimate.seeds < most_seeds else []
     flags += [f"{number} {what.replace('no ', 'without ')}" for what, number in lacks.items() if number]
-    return _estimate(estimate) + (f" ({', '.join(flags)})" if flags else "")
+    return with_error(estimate) + (f" ({', '.join(flags)})" if flags else "")
 
 
 def _without_folds(cell: Cell, rule: str) -> int:
@@ -122,11 +110,15 @@ def _remarks(table: Table) -> Iterator[str]:
     most = {row.name: _most_candidates(row) for row in table.rows}
     if not theirs and max(most.values()) > 1:
         counts = ", ".join(f"{name} {number}" for name, number in most.items() if number)
-        yield f"Candidates for each target and seed, at most: {counts}."
+        yield f"Candidates for each target and seed, at most: {counts}. --ablation shows each setting."
     for row in table.rows:
         caveats = {run.caveat for cell in row.cells.values() for run in cell.runs if run.caveat}
         yield from (f"{row.name} {caveat}." for caveat in sorted(caveats))
-    if any(row.name.endswith("]") and row.chosen and row.chosen[0].method != row.name for row in table.rows):
+    if any(run.variant for cell in cells for run in cell.runs):
+        yield "Each setting has a row. To choose one by these figures is to use the target."
+    elif any(
+        row.name.endswith("]") and row.chosen and row.chosen[0].method != row.name for row in table.rows
+    ):
         yield "A row with brackets has other settings on other seeds, so it is kept apart from its method's."
 
 
@@ -159,18 +151,22 @@ def _differences(table: Table) -> Grid:
     for row in table.rows:
         overall = row.average_difference if len(table.targets) > 1 else None
         for target, each in [*row.differences.items(), *([("average", overall)] if overall else [])]:
-            interval = "-" if each.low is None else f"{_percent(each.low, '+')} to {_percent(each.high, '+')}"
-            figures = [_percent(each.mean, "+"), interval, str(each.seeds), each.verdict]
-            rows.append([row.name, row.against, target, *figures])
+            interval = "-" if each.low is None else f"{percent(each.low, '+')} to {percent(each.high, '+')}"
+            figures = [percent(each.mean, "+"), interval, str(each.seeds), each.verdict]
+            rows.append([Name(row.name), Name(row.against), target, *figures])
             shown.append(each)
     notes = list(_interval_notes(shown))
     if alone := [
         r.name for r in table.rows if r.chosen and r.chosen[0].method != "erm" and not r.differences
     ]:
         notes.append(
-            f"No ERM run shares a setup, target and seed with {', '.join(alone)}. Add erm to the sweep."
+            f"No ERM run shares sources, a target and a seed with {', '.join(alone)}. Add erm to the sweep."
         )
-    return Grid("Paired differences, in points, on the same split and seed.", rows, notes)
+    if any(
+        row.differences and row.against.endswith(")") and "(code" not in row.against for row in table.rows
+    ):
+        notes.append("An ERM from another table is scored on the same images, and differs as its name says.")
+    return Grid("Paired differences, in points, on the same split and seed.", rows, notes, "differences")
 
 
 def _interval_notes(shown: Sequence[Difference]) -> Iterator[str]:
@@ -187,12 +183,11 @@ def _interval_notes(shown: Sequence[Difference]) -> Iterator[str]:
 def _costs(table: Table) -> Grid:
     rows = [["method", "worst domain", "calibration error", "training time"]]
     for row in (row for row in table.rows if row.chosen):
-        worst = f"{_percent(row.accuracy[row.worst].mean)} ({row.worst})" if row.worst else "-"
+        worst = f"{percent(row.accuracy[row.worst].mean)} ({row.worst})" if row.worst else "-"
         seconds, error = mean_of(row.chosen, "seconds"), mean_of(row.chosen, "calibration_error")
-        rows.append([row.name, worst, _percent(error), "-" if seconds is None else duration(seconds)])
-    return Grid(
-        "Worst domain and calibration error, %, and the time to train one model with its parents.", rows
-    )
+        rows.append([Name(row.name), worst, percent(error), "-" if seconds is None else duration(seconds)])
+    caption = "Worst domain and calibration error, %, and the time to train one model with its parents."
+    return Grid(caption, rows, name="costs")
 
 
 def _published(setup: Setup) -> Grid:
@@ -202,7 +197,8 @@ def _published(setup: Setup) -> Grid:
     for each in figures:
         average, *values = (f"{value:.{each.decimals}f}" for value in (each.average, *each.domains))
         values = values or ["-"] * len(domains)
-        rows.append([f"{each.method} (published)", each.backbone, *values, average, each.paper])
+        rows.append([Name(f"{each.method} (published)"), each.backbone, *values, average, each.paper])
     note = "The papers train at full size, each under its own protocol. Compare rows of one paper only."
     notes = [*published.caveats(setup), note]
-    return Grid(caption, rows, notes if figures else [f"No published figures are known for {setup.dataset}."])
+    none = [f"No published figures are known for {setup.dataset}."]
+    return Grid(caption, rows, notes if figures else none, "published")

@@ -3,15 +3,17 @@
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dgjax.experiments.report import published, summary
-from dgjax.experiments.report.document import Grid, Section
+from dgjax.experiments.report.blocks import Best, Grid, Name, Section, proper
 from dgjax.experiments.report.summary import Table
 from dgjax.experiments.results import Setup
 from dgjax.experiments.selection import group
 from dgjax.runtime import console
+from dgjax.runtime.words import markdown_table, markdown_text, one_line
 
 LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -30,55 +32,59 @@ PAIRED = {"difference": "mean", **{name: name for name in ("low", "high", "again
 SETUP = ("selection", "protocol", "backbone", "weights", "image_size", "resize", "data")
 COLUMNS = (
     *("dataset", "algorithm", "target", "mean", "stderr", "seeds", "kind", "missing", "failed", *PAIRED),
-    *("calibration_error", "seconds", *SETUP, "sources", "caveats"),
+    *("calibration_error", "seconds", *SETUP, "sources", "caveats", *summary.CLASS_SCORES),
 )
 
 
-def one_line(text: str) -> str:
-    """Line breaks and a terminal's control codes become spaces."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", text)
-
-
 def text(sections: Sequence[Section]) -> str:
-    def block(grid: Grid) -> str:
-        body = [console.table([[*map(one_line, row)] for row in grid.rows])] if len(grid.rows) > 1 else []
-        return "\n".join([grid.caption, *body, *map(one_line, grid.notes)])
+    def blocks(section: Section) -> Iterator[str]:
+        yield from filter(None, map(one_line, (section.title, section.lead)))
+        for grid in section.grids:
+            body = [console.table([[*map(one_line, row)] for row in grid.rows])] if grid.rows[1:] else []
+            yield "\n".join([one_line(grid.caption), *body, *map(one_line, grid.notes)])
 
-    return "\n\n\n".join("\n\n".join([one_line(each.title), *map(block, each.grids)]) for each in sections)
+    return "\n\n\n".join("\n\n".join(blocks(section)) for section in sections)
 
 
 def markdown(sections: Sequence[Section]) -> str:
-    def escape(words: str) -> str:
-        return re.sub(r"[\\`*_\[\]|#~$]", r"\\\g<0>", one_line(words)).translate(
-            {ord("&"): "&amp;", ord("<"): "&lt;", ord(">"): "&gt;"}
-        )
+    def blocks(section: Section) -> Iterator[str]:
+        yield f"## {markdown_text(section.title)}"
+        yield from [f"**{markdown_text(section.lead)}**"] if section.lead else []
+        for grid in section.grids:
+            yield markdown_text(grid.caption)
+            yield from [markdown_table(grid.rows)] if grid.rows[1:] else []
+            yield from map(markdown_text, grid.notes)
 
-    def blocks(grid: Grid) -> Iterator[str]:
-        yield escape(grid.caption)
-        header, *rows = (f"| {' | '.join(map(escape, row))} |" for row in grid.rows)
-        if rows:
-            yield "\n".join([header, "|:--" + "|--:" * (len(grid.rows[0]) - 1) + "|", *rows])
-        yield from map(escape, grid.notes)
-
-    parts = ([f"## {escape(s.title)}", *(b for grid in s.grids for b in blocks(grid))] for s in sections)
-    return "\n\n".join("\n\n".join(part) for part in parts)
+    return "\n\n".join(block for section in sections for block in blocks(section))
 
 
 def latex(sections: Sequence[Section]) -> str:
-    def escape(words: str) -> str:
-        return "".join(LATEX.get(char, char) for char in one_line(words))
-
-    def lines(title: str, grid: Grid) -> Iterator[str]:
-        header, *rows = (" & ".join(map(escape, row)) + r" \\" for row in grid.rows)
-        yield from (r"\begin{table}[ht]", r"\centering\small")
-        yield rf"\caption{{{escape(' '.join([f'{title}.', grid.caption, *grid.notes]))}}}"
-        if rows:
-            yield rf"\begin{{tabular}}{{l{'r' * (len(grid.rows[0]) - 1)}}}"
-            yield from (r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}")
-        yield r"\end{table}"
-
-    tables = ("\n".join(lines(section.title, grid)) for section in sections for grid in section.grids)
+    """A label holds its section's title, so it stays the same when runs are added."""
+    tables, labels = [], Counter[str]()
+    for section in sections:
+        for grid in section.grids:
+            label = "-".join(re.findall("[a-z0-9]+", f"{section.title} {grid.name}".lower()))
+            labels[label] += 1
+            lead = section.lead if grid is section.grids[0] else ""
+            caption = " ".join(filter(None, [f"{section.title}.", lead, grid.caption, *grid.notes]))
+            number = f"-{labels[label]}" if labels[label] > 1 else ""
+            tables.append("\n".join(_latex_table(grid, caption, label + number)))
     return "\n\n".join([r"% Needs \usepackage{booktabs}", *tables])
+
+
+def _latex_table(grid: Grid, caption: str, label: str) -> Iterator[str]:
+    header, *rows = (" & ".join(map(_latex_text, row)) + r" \\" for row in grid.rows)
+    yield from (r"\begin{table}[htbp]", r"\centering\small", rf"\caption{{{_latex_text(caption)}}}")
+    yield rf"\label{{tab:{label}}}"
+    if rows:
+        yield rf"\begin{{tabular}}{{l{'r' * (len(grid.rows[0]) - 1)}}}"
+        yield from (r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}")
+    yield r"\end{table}"
+
+
+def _latex_text(words: str) -> str:
+    escaped = "".join(LATEX.get(c, c) for c in one_line(proper(words) if isinstance(words, Name) else words))
+    return rf"\textbf{{{escaped}}}" if isinstance(words, Best) else escaped
 
 
 def as_csv(tables: Sequence[Table], with_published: bool = False) -> str:

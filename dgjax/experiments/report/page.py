@@ -15,12 +15,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from dgjax import __version__
-from dgjax.experiments.report.document import Section
-from dgjax.experiments.report.formats import one_line
-from dgjax.experiments.report.statistics import LEVEL
+from dgjax.experiments.report import ranking
+from dgjax.experiments.report.blocks import Best, Section, proper
+from dgjax.experiments.report.statistics import LEVEL, Difference
 from dgjax.experiments.report.summary import Table, stage_folder
 from dgjax.experiments.results import Run
 from dgjax.runtime.console import log
+from dgjax.runtime.words import one_line
 
 # Names are shown as they are: the browser draws the text, and a dollar sign starts no formula.
 STYLE: Any = {
@@ -32,6 +33,10 @@ STYLE: Any = {
     "axes.spines.right": False,
 }
 VERDICTS = {"better": "#1b7837", "worse": "#b2182b", "cannot tell": "#666666"}
+INTERVALS = (
+    f"Paired differences have {LEVEL:.0%} intervals: green is better, red worse, grey cannot tell. "
+    "A hollow point rests on one seed."
+)
 CURVES = {"validation/accuracy": "source validation accuracy", "loss": "training loss"}
 MOST_POINTS, PANELS_ACROSS = 150, 4
 
@@ -46,15 +51,14 @@ def html(tables: Sequence[Table], sections: Sequence[Section]) -> str:
     template = environment.from_string(pathlib.Path(__file__).with_name("page.html").read_text("utf-8"))
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        parts = [
-            {
-                "section": section,
-                "plots": [*_differences(table), *_curves(table)],
-                "analysis": _analysis(table),
-            }
-            for table, section in zip(tables, sections, strict=True)
+        parts: list[dict[str, Any]] = [
+            {"section": ranking.section(each), "opening": [_ranking(each)], "plots": [], "analysis": []}
+            for each in ranking.rankings(tables)
         ]
-    return template.render(parts=parts, version=__version__)
+        for table, section in zip(tables, sections, strict=True):
+            plots = [*_differences(table), *_curves(table)]
+            parts.append({"section": section, "opening": [], "plots": plots, "analysis": _analysis(table)})
+    return template.render(parts=parts, version=__version__, is_best=lambda cell: isinstance(cell, Best))
 
 
 def _uri(content: bytes, kind: str) -> str:
@@ -77,6 +81,44 @@ def _panels(count: int, height: float, **shared: Any) -> tuple[Figure, list[Any]
     return figure, axes[:count]
 
 
+def _intervals(ax: Any, differences: Sequence[Difference | None]) -> None:
+    ax.axvline(0, color="black", linewidth=0.7)
+    for y, each in ((y, each) for y, each in enumerate(differences) if each):
+        colour, firm = VERDICTS[each.verdict], each.seeds > 1
+        if each.low is not None and each.high is not None:
+            ax.plot([100 * each.low, 100 * each.high], [y, y], "-" if firm else ":", color=colour)
+        ax.plot(100 * each.mean, y, "o", color=colour, markerfacecolor=colour if firm else "white")
+    ax.set_ylim(len(differences) - 0.5, -0.5)
+
+
+def _ranking(order: ranking.Ranking) -> Picture:
+    entrants = order.ranked or order.entrants
+    rows = [each.row for each in entrants]
+    gains = [row.average_difference for row in rows]
+    figure = Figure(figsize=(10, 1.3 + 0.3 * len(rows)), layout="constrained")
+    ax, *beside = figure.subplots(1, 1 + any(gains), sharey=True, squeeze=False).flat
+
+    def dots(name: str, values: Sequence[float | None], **style: Any) -> None:
+        if points := [(100 * value, y) for y, value in enumerate(values) if value is not None]:
+            ax.plot(*zip(*points, strict=True), linestyle="", label=f" {one_line(name)}", **style)
+
+    for i, target in enumerate(order.targets):
+        means = [row.accuracy[target].mean if target in row.accuracy else None for row in rows]
+        dots(target, means, marker="os^v<>"[i % 6], markersize=4.5, alpha=0.8)
+    if len(order.targets) > 1:
+        dots("mean", [row.average and row.average.mean for row in rows], marker="D", color="black")
+    guessing = [row.over_targets("guessing_accuracy") for row in rows]
+    dots("always guessing", guessing, marker="|", markersize=14, color=VERDICTS["worse"])
+    ax.set_yticks(range(len(rows)), [one_line(proper(each.name)) for each in entrants])
+    ax.set(xlabel="accuracy on the unseen domain, %", ylim=(len(rows) - 0.5, -0.5))
+    ax.grid(axis="y", color="#eeeeee")
+    figure.legend(loc="outside upper center", ncols=8, frameon=False)
+    for other in beside:
+        _intervals(other, gains)
+        other.set(xlabel="mean gain over ERM or its base, points")
+    return _picture("Accuracy on each unseen domain." + f" {INTERVALS}" * bool(beside), figure)
+
+
 def _differences(table: Table) -> Iterator[Picture]:
     if not (rows := [row for row in table.rows if row.differences]):
         return
@@ -84,19 +126,10 @@ def _differences(table: Table) -> Iterator[Picture]:
     panels += [("average", [row.average_difference for row in rows])] if len(table.targets) > 1 else []
     figure, axes = _panels(len(panels), 1.0 + 0.3 * len(rows), sharex=True, sharey=True)
     for ax, (title, differences) in zip(axes, panels, strict=True):
-        ax.axvline(0, color="black", linewidth=0.7)
-        for y, each in ((y, each) for y, each in enumerate(differences) if each):
-            colour, firm = VERDICTS[each.verdict], each.seeds > 1
-            if each.low is not None and each.high is not None:
-                ax.plot([100 * each.low, 100 * each.high], [y, y], "-" if firm else ":", color=colour)
-            ax.plot(100 * each.mean, y, "o", color=colour, markerfacecolor=colour if firm else "white")
-        ax.set(title=one_line(title), xlabel="points", ylim=(len(rows) - 0.5, -0.5))
+        _intervals(ax, differences)
+        ax.set(title=one_line(title), xlabel="points")
     axes[0].set_yticks(range(len(rows)), [one_line(f"{row.name} − {row.against}") for row in rows])
-    yield _picture(
-        f"Paired differences with {LEVEL:.0%} intervals: green is better, red worse, grey cannot tell. "
-        "A hollow point rests on one seed.",
-        figure,
-    )
+    yield _picture(INTERVALS, figure)
 
 
 def _curves(table: Table) -> Iterator[Picture]:

@@ -43,6 +43,13 @@ def estimate(values: Sequence[float]) -> Estimate:
     return Estimate(float(np.mean(values)), stderr, len(values))
 
 
+def next_value(values: Sequence[float]) -> tuple[float, float]:
+    """The prediction interval for one more accuracy like these: mean ± t · s · √(1 + 1/k)."""
+    count, mean = len(values), float(np.mean(values))
+    half = special.stdtrit(count - 1, (1 + LEVEL) / 2) * np.std(values, ddof=1) * np.sqrt(1 + 1 / count)
+    return max(mean - float(half), 0.0), min(mean + float(half), 1.0)
+
+
 def difference(targets: Sequence[Sequence[Pair]]) -> Difference:
     """The mean difference over targets, each with one pair for every seed, in the same order.
 

@@ -11,10 +11,15 @@ from etils import epath
 from dgjax.errors import StorageError
 from dgjax.experiments import results
 from dgjax.experiments.report import domainbed, statistics
+from dgjax.experiments.report.blocks import traits, with_traits
 from dgjax.experiments.report.statistics import Difference, Estimate, Pair
 from dgjax.experiments.results import Run, Setup
-from dgjax.experiments.selection import Cell, group, select
+from dgjax.experiments.selection import Cell, as_ablation, group, select
 from dgjax.runtime import storage
+
+Rows = Mapping[str, Mapping[str, Cell]]  # by name and target
+CLASS_SCORES = ("balanced_accuracy", "guessing_accuracy")
+TIE = 1e-9
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,24 @@ class Row:
     @property
     def worst(self) -> str | None:
         return min(self.accuracy, key=lambda target: self.accuracy[target].mean) if self.average else None
+
+    @property
+    def new_domain(self) -> tuple[float, float] | None:
+        means = [each.mean for each in self.accuracy.values()]
+        return statistics.next_value(means) if self.average and len(means) > 1 else None
+
+    @property
+    def no_better_than_guessing(self) -> list[str]:
+        """Those targets. On one with a single class, guessing is perfect and says nothing."""
+        levels = {target: self.on(target, "guessing_accuracy") or 1 for target in self.accuracy}
+        return [t for t, level in levels.items() if level < 1 and self.accuracy[t].mean <= level + TIE]
+
+    def on(self, target: str, field: str) -> float | None:
+        return mean_of([*self.cells[target].chosen.values()], field)
+
+    def over_targets(self, field: str) -> float | None:
+        values = [value for target in self.accuracy if (value := self.on(target, field)) is not None]
+        return float(np.mean(values)) if self.average and len(values) == len(self.accuracy) else None
 
 
 @dataclass(frozen=True)
@@ -57,7 +80,8 @@ def read_folder(path: storage.PathLike) -> list[Run]:
     )
 
 
-def summarise(runs: Sequence[Run], rule: str) -> list[Table]:
+def summarise(runs: Sequence[Run], rule: str, ablation: bool = False) -> list[Table]:
+    runs = list(as_ablation(runs)) if ablation else runs
     trained = {(run.stage, run.target, run.setup.fingerprint): run for run in runs if run.path}
     outcomes = functools.lru_cache(maxsize=256)(results.outcomes)
 
@@ -68,8 +92,8 @@ def summarise(runs: Sequence[Run], rule: str) -> list[Table]:
             return _pair(run, base, outcomes)
         return None if run.base_accuracy is None else Pair((run.accuracy or 0) - run.base_accuracy)
 
-    setups = group(runs, lambda run: run.setup)
-    return [_table(setup, setups[setup], rule, pair) for setup in sorted(setups)]
+    selected = {setup: select(own, rule) for setup, own in group(runs, lambda run: run.setup).items()}
+    return [_table(setup, selected, rule, pair) for setup in sorted(selected)]
 
 
 def _pair(run: Run, baseline: Run, outcomes: Callable[[Run], Any]) -> Pair:
@@ -80,37 +104,64 @@ def _pair(run: Run, baseline: Run, outcomes: Callable[[Run], Any]) -> Pair:
     return Pair(difference, ours[0], ours[1].astype(np.int8) - theirs[1])
 
 
-def _table(setup: Setup, runs: Sequence[Run], rule: str, pair: Callable[..., Pair | None]) -> Table:
-    targets, selected = sorted({run.target for run in runs}), select(runs, rule)
-    erm = {(t, seed): run for t, cell in selected.get("erm", {}).items() for seed, run in cell.chosen.items()}
-
-    def pairs(cell: Cell) -> dict[int, Pair]:
-        others = (run for run in cell.chosen.values() if run.method != "erm")
-        found = {run.seed: pair(run, erm.get((run.target, run.seed))) for run in others}
-        return {seed: each for seed, each in found.items() if each}
-
-    rows = []
-    for name, unordered in selected.items():
+def _table(setup: Setup, selected: Mapping[Setup, Rows], rule: str, pair: Callable[..., Any]) -> Table:
+    targets, rows = sorted({target for cells in selected[setup].values() for target in cells}), []
+    for name, unordered in selected[setup].items():
         cells = {target: unordered[target] for target in targets if target in unordered}
-        rows.append(_row(name, cells, {target: pairs(cell) for target, cell in cells.items()}, targets))
+        against, erm = _baseline(_first(cells), selected)
+        pairs: dict[str, dict[int, Pair]] = {target: {} for target in cells}
+        for run in (run for cell in cells.values() for run in cell.chosen.values() if run.method != "erm"):
+            if found := pair(run, erm[run.target].chosen.get(run.seed) if run.target in erm else None):
+                pairs[run.target][run.seed] = found
+        rows.append(_row(name, cells, pairs, targets, against))
     return Table(setup, rule, targets, rows)
 
 
+def _first(cells: Mapping[str, Cell]) -> Run:
+    return next(iter(cells.values())).runs[0]
+
+
+def _baseline(run: Run, selected: Mapping[Setup, Rows]) -> tuple[str, Mapping[str, Cell]]:
+    """The name and cells of the nearest ERM with the same sources and test images."""
+    own = run.setup
+    rows = [
+        (setup, name, cells)
+        for setup in sorted(selected)
+        if (setup.test_images, setup.sources) == (own.test_images, own.sources)
+        for name, cells in selected[setup].items()
+        if _first(cells).method == "erm"
+    ]
+
+    def likeness(row: tuple[Setup, str, Mapping[str, Cell]]) -> tuple[int, ...]:
+        setup, _, cells = row
+        settings = {f"{name.rpartition('base.')[2]}={value}" for name, value in run.settings.items()}
+        shared = traits(setup).items() & traits(own).items()
+        return setup == own, len(shared), len(settings.intersection(_first(cells).variant))
+
+    if not rows:
+        return "erm", {}
+    setup, name, cells = max(rows, key=likeness)
+    return with_traits(name, setup, [own]), cells
+
+
 def _row(
-    name: str, cells: Mapping[str, Cell], pairs: Mapping[str, Mapping[int, Pair]], targets: Sequence[str]
+    name: str,
+    cells: Mapping[str, Cell],
+    pairs: Mapping[str, Mapping[int, Pair]],
+    targets: Sequence[str],
+    against: str,
 ) -> Row:
     values = {
         t: {seed: run.accuracy or 0.0 for seed, run in cell.chosen.items()} for t, cell in cells.items()
     }
     paired_on_all = sorted(set.intersection(*(set(pairs.get(target, ())) for target in targets)))
     post_hoc = any(run.base_stage or run.base_accuracy is not None for c in cells.values() for run in c.runs)
-    method = next(iter(cells.values())).runs[0].method
     return Row(
         name,
         cells,
         accuracy={t: statistics.estimate([*each.values()]) for t, each in values.items() if each},
         differences={t: statistics.difference([[*each.values()]]) for t, each in pairs.items() if each},
-        against=f"its {method.partition(':')[2] or 'erm'}" if post_hoc else "erm",
+        against=f"its {_first(cells).method.partition(':')[2] or 'erm'}" if post_hoc else against,
         average=_average([values.get(target, {}) for target in targets]),
         average_difference=statistics.difference(
             [[pairs[t][seed] for seed in paired_on_all] for t in targets]
@@ -144,14 +195,18 @@ def as_json(tables: Sequence[Table]) -> list[dict[str, Any]]:
 def _entry(table: Table, row: Row, target: str) -> dict[str, Any]:
     setup, cell = table.setup, row.cells[target]
     chosen = list(cell.chosen.values())
-    overall = _figures(row, row.average, row.average_difference) | {"worst_domain": row.worst}
+    overall = _figures(row, row.average, row.average_difference) | {
+        "worst_domain": row.worst,
+        "new_domain": row.new_domain,
+        **{field: row.over_targets(field) for field in CLASS_SCORES},
+    }
     return {
         "dataset": setup.dataset,
         "algorithm": row.name,
         "target": target,
         **_figures(row, row.accuracy.get(target), row.differences.get(target)),
         **{status: len(cell.having(status)) for status in ("missing", "failed")},
-        **{field: mean_of(chosen, field) for field in ("calibration_error", "seconds")},
+        **{field: mean_of(chosen, field) for field in ("calibration_error", "seconds", *CLASS_SCORES)},
         "selection": table.rule,
         "caveats": sorted({run.caveat for run in cell.runs if run.caveat}),
         **{

@@ -1,0 +1,85 @@
+"""What a report is made of: sections, grids and cells of plain text, which each format escapes."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from dgjax.algorithms import CLASSES
+from dgjax.experiments.report.statistics import Estimate
+from dgjax.experiments.results import Setup
+
+PROPER = CLASSES | {
+    "probe": "Linear probe",
+    "global_mask": "Global mask",
+    "refit": "Refitted head",
+    "cdann": "C-DANN",
+    "da_erm": "DA-ERM",
+    "erm_plus_plus": "ERM++",
+    "vrex": "V-REx",
+}
+
+
+class Grid(NamedTuple):
+    caption: str
+    rows: Sequence[Sequence[str]]  # the first is the header
+    notes: Sequence[str] = ()
+    name: str = "table"  # a word for its kind, for a label
+
+
+class Section(NamedTuple):
+    title: str
+    grids: Sequence[Grid]
+    lead: str = ""  # a sentence to read first
+
+
+class Name(str):
+    """A cell that starts with a method's name."""
+
+
+class Best(str):
+    """A cell with the highest figure of its column."""
+
+
+def proper(name: str) -> str:
+    """As papers write it: `dispel:coral [tau=1]` is CORAL + DISPEL [tau=1]."""
+
+    def written(found: re.Match[str]) -> str:
+        return " + ".join(PROPER.get(each, each) for each in reversed(found[0].split(":")))
+
+    return "its " * name.startswith("its ") + re.sub(r"^[^(\[]*[^(\[ ]", written, name.removeprefix("its "))
+
+
+def percent(share: float | None, sign: str = "") -> str:
+    return "-" if share is None else f"{100 * share:{sign}.1f}"
+
+
+def with_error(estimate: Estimate | None) -> str:
+    if estimate is None:
+        return "-"
+    return percent(estimate.mean) + ("" if estimate.stderr is None else f" ± {percent(estimate.stderr)}")
+
+
+def marked(text: str, own: Estimate | None, column: Sequence[Estimate | None]) -> str:
+    """Figures that are equal as printed share the mark."""
+    means = [each.mean for each in column if each]
+    return Best(text) if own and len(means) > 1 and percent(own.mean) == percent(max(means)) else text
+
+
+def traits(setup: Setup) -> Mapping[str, str]:
+    """A setup's network and training data, in words."""
+    start = {"": "", "default": "", "none": " from scratch"}.get(setup.weights, f" ({setup.weights})")
+    resized = {"": "", "squash": "", "crop": " cropped"}.get(setup.resize, f" ({setup.resize})")
+    return {
+        "backbone": setup.backbone + start,
+        "images": f"{setup.image_size} px{resized}" if setup.image_size else "",
+        "sources": f"trained on {' + '.join(setup.sources)}" if setup.sources else "",
+    }
+
+
+def with_traits(name: str, setup: Setup, others: Sequence[Setup]) -> Name:
+    """A method's name, with whatever tells its setup from the others."""
+    own = traits(setup)
+    words = [own[key] for key in own if any(traits(each)[key] != own[key] for each in others)]
+    if any(traits(each) == own and each.network != setup.network for each in others):
+        words.append(f"network {setup.network[:8] or 'not recorded'}")
+    return Name(f"{name} ({', '.join(filter(None, words))})" if any(words) else name)

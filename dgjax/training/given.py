@@ -1,0 +1,48 @@
+"""A finished model that a run is given as a parent, in place of an algorithm to train."""
+
+import dataclasses
+
+import jax
+
+from dgjax.algorithms.core.interface import Algorithm
+from dgjax.data import Sources
+from dgjax.data.names import spellings
+from dgjax.errors import ConfigError
+from dgjax.model import Model
+from dgjax.runtime.console import log
+
+
+def aligned(algorithm: Algorithm, sources: Sources) -> Algorithm:
+    """An imported base takes on the run's sources, and its head the run's order of classes."""
+    base = getattr(algorithm, "base", None)
+    if not isinstance(base, Model) or base.spec.sources:
+        return algorithm
+    spelled = spellings([sources.classes], [base.spec.classes])
+    names = [name if name in sources.classes else spelled[name] for name in base.spec.classes]
+    if sorted(names) != sorted(sources.classes):
+        return algorithm  # `check` says how they differ
+    order = [names.index(name) for name in sources.classes]
+    head = jax.tree.map(lambda array: array[..., order], base.params["head"])
+    spec = dataclasses.replace(base.spec, classes=sources.classes, sources=sources.names)
+    changes = {"base": dataclasses.replace(base, spec=spec, params=base.params | {"head": head})}
+    return dataclasses.replace(algorithm, **changes)
+
+
+def check(what: str, model: Model, sources: Sources) -> None:
+    """A model that has seen other domains may have seen the target."""
+    for field, here in dict(
+        classes=sources.classes,
+        sources=sources.names,
+        image_size=sources.image_size,
+        resize=sources.resize,
+        pixel_range=sources.pixel_range,
+    ).items():
+        if (there := getattr(model.spec, field)) != here:
+            fix = (
+                "They must match" if field in ("classes", "sources") else f"Set the data's {field} to {there}"
+            )
+            raise ConfigError(f"{what} was trained with {field} {there}, but this run has {here}. {fix}.")
+    if model.card.get("unknown_sources"):
+        log.warning("%s has unknown sources, so it may have seen the validation images or the target.", what)
+    elif model.card.get("split") != sources.fingerprint:
+        log.warning("%s was trained on another split, so it may have seen these validation images.", what)
