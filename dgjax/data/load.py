@@ -72,6 +72,7 @@ def load_data(
         image_size: The side of the square images that the network sees.
         resize: How images become square: "squash", or "crop" to keep the centre. "crop:0.875" keeps that
             share of the shorter side, and ":bicubic" after either replaces bilinear interpolation.
+            docs/images.md has the rest.
         lists: A folder of split lists, or one list, that says which images to use.
         skip_unreadable: Leaves out and counts files that cannot be used, instead of stopping.
         path_column: A table's column of paths, or a pattern of columns such as "{site}/{number}.png".

@@ -66,7 +66,7 @@ def import_model(
         (),
         name,
         _size(image_size or design.image_size, name),
-        str(resizing.parse(resize or design.resize or "squash")),
+        str(resizing.parse(resize or design.resize or "squash")._replace(whole=True)),
         pixel_range=ranges.parse(pixel_range),
     )
     if head["kernel"].shape[0] != spec.width or not all(np.isfinite(each).all() for each in head.values()):

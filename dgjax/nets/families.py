@@ -117,11 +117,15 @@ def _require(name: str, config: Json, **usual: Any) -> None:
 def _from_timm(name: str, config: Json) -> Design:
     if (design := named(config["architecture"])) is None:
         raise unsupported(name, f"the architecture {config['architecture']}")
-    _require(name, config, global_pool="token" if isinstance(design.network, ViT) else "avg", model_args={})
+    pool, arguments = "token" if isinstance(design.network, ViT) else "avg", config.get("model_args", {})
+    others = {k: None for k in arguments if k not in ("num_classes", "img_size") and "drop" not in k}
+    _require(name, {**config, **arguments}, **others | {"global_pool": pool, "in_chans": 3})
     own = config["pretrained_cfg"]
     crop = own.get("crop_mode", "center") == "center"
     resize = Resizing(crop, own.get("crop_pct", 1) if crop else 1, own.get("interpolation") == "bicubic")
-    return Design(design.network, colour(own["mean"]), colour(own["std"]), own["input_size"][-1], str(resize))
+    size = arguments.get("img_size", own["input_size"])
+    side = size if isinstance(size, int) else size[-1]
+    return Design(design.network, colour(own["mean"]), colour(own["std"]), side, str(resize))
 
 
 def _from_transformers(name: str, config: Json) -> ResNet | ViT:
@@ -163,7 +167,7 @@ def _with_processor(design: Design, processor: Json) -> Design:
         share = processor.get("crop_pct")
     # Rounded down, so that size / share is never a pixel short.
     kept = min(math.floor(1e5 * (share or 1)) / 1e5, 1)
-    resize = Resizing(share is not None, kept, processor.get("resample") == 3)
+    resize = Resizing(share is not None, kept, processor.get("resample") == 3, floor=share is not None)
     return Design(design.network, mean, std, size, str(resize))
 
 

@@ -23,7 +23,9 @@ def aligned(algorithm: Algorithm, sources: Sources) -> Algorithm:
         return algorithm  # `check` says how they differ
     order = [names.index(name) for name in sources.classes]
     head = jax.tree.map(lambda array: array[..., order], base.params["head"])
-    spec = dataclasses.replace(base.spec, classes=sources.classes, sources=sources.names)
+    # The run may decode large files in its quicker way, for the base and the method alike.
+    resize = sources.resize if base.spec.resize == f"{sources.resize}:whole" else base.spec.resize
+    spec = dataclasses.replace(base.spec, classes=sources.classes, sources=sources.names, resize=resize)
     changes = {"base": dataclasses.replace(base, spec=spec, params=base.params | {"head": head})}
     return dataclasses.replace(algorithm, **changes)
 

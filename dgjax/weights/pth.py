@@ -38,7 +38,7 @@ class _Tensor(NamedTuple):
 
 
 def read(path: pathlib.Path) -> dict[str, np.ndarray]:
-    """The tensors by name. Raises ValueError for anything but a state dict."""
+    """The tensors by name. Raises ValueError for anything but a state dict, or a checkpoint around one."""
     try:
         with path.open("rb") as file:
             zipped = file.read(2) == b"PK"
@@ -72,9 +72,18 @@ def _read_legacy(path: pathlib.Path) -> tuple[dict[str, _Tensor], dict[str, byte
 
 def _state_dict(stream: Any) -> dict[str, _Tensor]:
     found = _parse(stream)
-    if not all(isinstance(name, str) and isinstance(value, _Tensor) for name, value in found.items()):
+    inside = [name for name in found if "state_dict" in str(name) or name in ("model", "model_ema", "net")]
+    inside = [name for name in inside if _is_state_dict(found[name])]  # an optimiser's is not
+    if len(inside) > 1:
+        raise ValueError(f"it holds several networks: {', '.join(inside)}")
+    if not inside and found and not _is_state_dict(found):
         raise ValueError("it holds more than named tensors")
-    return found
+    return found[inside[0]] if inside else found
+
+
+def _is_state_dict(value: Any) -> bool:
+    items = value.items() if isinstance(value, dict) else ()
+    return bool(items) and all(isinstance(name, str) and isinstance(each, _Tensor) for name, each in items)
 
 
 def _view(tensor: _Tensor, storage: bytes) -> np.ndarray:

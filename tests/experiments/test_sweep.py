@@ -215,3 +215,41 @@ def test_leave_one_out_chooses_by_its_folds(folder, tmp_path, capsys):
 def test_draws_on_different_seeds_share_a_row(folder, tmp_path, capsys):
     sweep.record(plan(folder, "erm", trials=3, seeds=(0, 1)), storage.resolve(tmp_path), "runs")
     assert {key: entry["missing"] for key, entry in cells(capsys, tmp_path).items()} == {("erm", "d"): 6}
+
+
+def test_a_grid_over_the_data_never_scores_a_source(folder):
+    jobs = plan(folder, "erm", grid=["data.image_size=8,12", "data.sources=a,[a,b]"], targets="")
+    found = {(job.data.sources.image_size, job.data.sources.names, job.data.target.name) for job in jobs}
+    sources = {("a",): "bcd", ("a", "b"): "cd"}
+    assert found == {(size, own, target) for size in (8, 12) for own in sources for target in sources[own]}
+
+
+def test_one_command_makes_the_single_source_table(folder, tmp_path, capsys):
+    text = command(capsys, *arguments(folder, tmp_path, "--single-source", "--seeds=0"))
+    rows = [line.split()[4:8] for line in text.splitlines() if line.startswith("erm (trained on")]
+    assert [row.index("source") for row in rows] == [0, 1, 2, 3]
+    assert len(list((tmp_path / "stages").glob("erm-*"))) == 4 and len(list(tmp_path.glob("results/*"))) == 12
+
+
+def test_in_an_ablation_draws_stay_with_their_grid_point(folder, tmp_path, capsys):
+    jobs = plan(folder, "erm", grid=["algorithm.steps=2,3"], trials=3)
+    sweep.record(jobs, storage.resolve(tmp_path), "runs")
+    missing = {name: entry["missing"] for (name, _), entry in cells(capsys, tmp_path, "--ablation").items()}
+    assert missing == {"erm [steps=2]": 3, "erm [steps=3]": 3}
+
+
+def test_tensorboard_gets_the_settings_and_final_scores(folder, tmp_path, capsys):
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.proto.plugin_hparams_pb2 import HParamsPluginData
+
+    flags = arguments(folder, tmp_path, "--config.data.target=d", "--json")[1:]
+    result, values = json.loads(command(capsys, *flags)), {}
+    content = (tmp_path / "stages" / result["stage"] / "events.out.tfevents.1.dgjax").read_bytes()
+    while content:
+        end = 12 + int.from_bytes(content[:8], "little")
+        values |= {value.tag: value for value in Event.FromString(content[12:end]).summary.value}
+        content = content[end + 4 :]
+    start = HParamsPluginData.FromString(values["_hparams_/session_start_info"].metadata.plugin_data.content)
+    assert start.session_start_info.hparams["lr"].number_value == 0.03
+    assert values["final/target/d"].simple_value == pytest.approx(result["accuracy"])
+    assert values["final/validation"].simple_value == pytest.approx(result["validation_accuracy"])

@@ -38,17 +38,17 @@ def recorded(name):
         return arrays[name]
 
 
+def formula(name, shape):
+    if len(shape) > 1:
+        return noise(name, shape) * np.float32(np.sqrt(2 / np.prod(shape[1:])))
+    positive = name.endswith(("weight", "running_var"))
+    return np.asarray(0.1 * noise(name, shape) + positive)
+
+
 def formula_weights(network):
     """A state dict with PyTorch's own names and shapes, and values that depend on the name alone."""
-
-    def values(name, shape):
-        if len(shape) > 1:
-            return noise(name, shape) * np.float32(np.sqrt(2 / np.prod(shape[1:])))
-        positive = name.endswith(("weight", "running_var"))
-        return np.asarray(0.1 * noise(name, shape) + positive)
-
     shapes = json.loads((FOLDER / f"{network}.json").read_text())
-    return {name: values(name, shape) for name, shape in shapes.items()}
+    return {name: formula(name, shape) for name, shape in shapes.items()}
 
 
 def assert_close(found, expected, tolerance=1e-4):
@@ -120,6 +120,12 @@ def record():
     tensors.update(parameter=torch.nn.Parameter(grid + 1))
     torch.save(tensors, FOLDER / "zip.pth")
     torch.save(tensors, FOLDER / "legacy.pth", _use_new_zipfile_serialization=False)
+
+    network = {"weight": torch.tensor([[1.0, 2.0]])}
+    optimiser = torch.optim.Adam(network.values()).state_dict()
+    checkpoint = {"epoch": 3, "state_dict": network, "optimizer_state_dict": optimiser}
+    torch.save(checkpoint, FOLDER / "checkpoint.pth")
+    torch.save(checkpoint | {"state_dict_ema": network}, FOLDER / "two_networks.pth")
 
 
 if __name__ == "__main__":

@@ -59,3 +59,9 @@ def test_a_wrong_byte_raises_nothing_but_a_weights_error(name, tmp_path_factory,
     path.write_bytes(content)
     with contextlib.suppress(WeightsError):
         assert all(isinstance(tensor, np.ndarray) for tensor in read_tensors(path, name).values())
+
+
+def test_a_training_checkpoint_gives_its_one_network():
+    assert read_tensors(FOLDER / "checkpoint.pth", "checkpoint")["weight"].tolist() == [[1, 2]]
+    with pytest.raises(WeightsError, match="several networks: state_dict, state_dict_ema"):
+        read_tensors(FOLDER / "two_networks.pth", "checkpoint")

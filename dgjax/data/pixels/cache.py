@@ -15,6 +15,7 @@ from dgjax.data.images import Images
 from dgjax.data.pixels.decode import decode, resize
 from dgjax.data.pixels.spill import Spill
 from dgjax.errors import ConfigError
+from dgjax.runtime import resizing
 
 BOUND, DISK_BOUND = "DGJAX_PIXEL_CACHE_MB", "DGJAX_PIXEL_DISK_MB"
 _OVERHEAD = 512  # bytes of Python objects around an entry
@@ -74,7 +75,8 @@ def _remembered(key: Hashable, make: Callable[[], Shrunk]) -> Shrunk:
 
 def prepare(content: bytes, name: str, size: int, mode: str, pixel_range: str | None = None) -> np.ndarray:
     """A file as a model sees it, in validation, on the target and in `predict` alike."""
-    return resize(decode(content, name, size, pixel_range), size, mode)
+    at_least = None if resizing.parse(mode).whole else size
+    return resize(decode(content, name, at_least, pixel_range), size, mode)
 
 
 def plain(images: Images, index: int, size: int, mode: str) -> np.ndarray:

@@ -14,6 +14,7 @@ from dgjax.errors import DataError
 from dgjax.runtime import resizing
 
 MAX_PIXELS = budget.MAX_PIXELS
+LONGEST = 8  # times the side that is kept, of an image that is resized before it is cropped
 END_OF_JPEG = b"\xff\xd9"
 
 # Pillow knows more, but some of its readers accept any bytes, and one runs Ghostscript.
@@ -60,22 +61,18 @@ def is_deep_colour_png(data: bytes) -> bool:
 
 def resize(image: Image.Image, size: int, mode: str) -> np.ndarray:
     """uint8 [size, size, 3]: all of an RGB image, or a square at its centre, as `resizing` says."""
-    crop, share, bicubic = resizing.parse(mode)
-    box = _central_square(*image.size, size, int(size / share)) if crop else None
+    crop, share, bicubic, floor, whole = resizing.parse(mode)
     method = Image.Resampling.BICUBIC if bicubic else Image.Resampling.BILINEAR
-    return np.asarray(image.resize((size, size), method, box))
-
-
-def _central_square(width: int, height: int, size: int, shorter: int) -> tuple[float, float, float, float]:
-    """What torchvision's Resize and CenterCrop keep, found without enlarging the rest of a long strip."""
-
-    def span(side: int) -> tuple[float, float]:
-        resized = shorter * side // min(width, height)
-        start = round((resized - size) / 2)
-        return start * side / resized, (start + size) * side / resized
-
-    (left, right), (top, bottom) = span(width), span(height)
-    return left, top, right, bottom
+    if not crop:
+        return np.asarray(image.resize((size, size), method))
+    width, height = (int(size / share) * side // min(image.size) for side in image.size)
+    left, top = ((int if floor else round)((side - size) / 2) for side in (width, height))
+    if whole and max(width, height) <= LONGEST * size:
+        return np.asarray(image.resize((width, height), method).crop((left, top, left + size, top + size)))
+    # The same but for rounding, without enlarging the rest of a long strip.
+    x0, x1 = (x * image.width / width for x in (left, left + size))
+    y0, y1 = (y * image.height / height for y in (top, top + size))
+    return np.asarray(image.resize((size, size), method, (x0, y0, x1, y1)))
 
 
 def format_of(start: bytes) -> str | None:

@@ -66,12 +66,17 @@ def _answer(ranking: Ranking) -> str:
         where = "unseen domains" if len(ranking.targets) > 1 else f"the unseen {ranking.targets[0]}"
         verb = "leads with" if len(ranked) > 1 else "scores"
         lost = ", no better than always guessing" if _guesses(ranked[0].row) else ""
-        clauses.append(f"{proper(ranked[0].name)} {verb} {percent(average.mean)}% on {where}{lost}")
+        clauses.append(f"{_short(ranked[0], ranking)} {verb} {percent(average.mean)}% on {where}{lost}")
     clauses += _what_helped(ranking)
     sentence = "; ".join(clauses) or "no method has every target, so none is ranked"
     if ranking.rule == "oracle":
         return f"With settings chosen on the target, {sentence}."
     return f"{sentence[0].upper()}{sentence[1:]}."
+
+
+def _short(entrant: Entrant, ranking: Ranking) -> str:
+    namesakes = sum(each.row.name == entrant.row.name for each in ranking.entrants)
+    return proper(entrant.name if namesakes > 1 else entrant.row.name)
 
 
 def _what_helped(ranking: Ranking) -> Iterator[str]:
@@ -80,7 +85,7 @@ def _what_helped(ranking: Ranking) -> Iterator[str]:
     def named(verdict: str) -> str:
         own = sorted((pair for pair in gains if pair[1].verdict == verdict), key=lambda p: -abs(p[1].mean))
         return listed(
-            (f"{proper(e.name)} ({percent(g.mean, '+')} on {proper(e.row.against)})" for e, g in own), 3
+            (f"{_short(each, ranking)} ({percent(gain.mean, '+')} points)" for each, gain in own), 3
         )
 
     if named("better"):

@@ -1,0 +1,98 @@
+"""The opening of a report, ablations, and LaTeX."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+from scipy import stats
+
+from dgjax.experiments.report.statistics import next_value
+from tests.experiments.records import cells, command, right, write_result
+
+
+@pytest.fixture
+def race(tmp_path):
+    """Of 200 images, on three targets and seeds. The probe has another backbone."""
+    for target, start in {"a": 100, "b": 120, "c": 140}.items():
+        for seed in range(3):
+            for name, more in {"erm": 0, "coral": 20, "dann": -30, "vrex": seed - 1}.items():
+                write_result(tmp_path, name, target, seed, right(start + more, 200))
+            write_result(
+                tmp_path, "probe", target, seed, right(start + 40, 200), backbone="big", image_size=24
+            )
+    write_result(tmp_path, "irm", correct=right(200, 200))
+    return tmp_path
+
+
+def test_it_opens_with_the_answer_and_ranks_all_backbones_together(race, capsys):
+    _, answer, table, *_ = command(capsys, "report", race).split("\n\n")
+    assert answer == (
+        "Linear probe leads with 80.0% on unseen domains; Linear probe (+20.0 points), CORAL (+10.0 points) "
+        "helped; DANN (-15.0 points) did harm."
+    )
+    assert re.findall(r"^(\w+) \(", table, re.MULTILINE) == ["probe", "coral", "erm", "vrex", "dann"]
+    assert "Not ranked, for want of some targets: irm" in table and "over seeds only" in table
+    assert "Add erm" not in command(capsys, "report", race)
+    page = command(capsys, "report", race, "--format=html")
+    assert page.index("leads with") < page.index("<img") < page.index("<table")
+
+
+def test_another_backbone_is_paired_image_by_image(race, capsys):
+    gain = cells(capsys, race)["probe", "a"]["difference"]
+    assert (gain["mean"], gain["covers"]) == (pytest.approx(0.2), "seeds and test images")
+
+
+def test_one_seed_shows_nothing(tmp_path, capsys):
+    write_result(tmp_path, correct=right(1))
+    write_result(tmp_path, "coral", correct=right(9))
+    assert "on the unseen a; one seed cannot show that any method helped." in command(
+        capsys, "report", tmp_path
+    )
+
+
+def test_the_range_for_a_new_domain_is_a_prediction_interval(race, capsys):
+    half = stats.t.ppf(0.975, 2) * 0.1 * (1 + 1 / 3) ** 0.5
+    assert cells(capsys, race)["erm", "a"]["over_targets"]["new_domain"] == pytest.approx([0.6 - half, 1.0])
+    draws = stats.norm.rvs(0.5, 0.01, (2000, 5), random_state=0)
+    inside = [low <= last <= high for *seen, last in draws for low, high in [next_value(seen)]]
+    assert sum(inside) / len(inside) == pytest.approx(0.95, abs=0.015)
+
+
+@pytest.mark.parametrize(("last", "balanced", "warned"), [("0", 0.5, True), ("1", 1.0, False)])
+def test_accuracy_stands_beside_balanced_accuracy_and_guessing(tmp_path, capsys, last, balanced, warned):
+    scored = {"labels": "0 0 0 1", "predictions": f"0 0 0 {last}"}
+    write_result(tmp_path, correct=[1, 1, 1, int(last)], scored=scored)
+    entry = cells(capsys, tmp_path)["erm", "a"]
+    assert (entry["balanced_accuracy"], entry["guessing_accuracy"]) == (balanced, 0.75)
+    assert ("erm does no better than always guessing on a" in command(capsys, "report", tmp_path)) == warned
+
+
+def test_an_ablation_has_a_row_for_each_setting_paired_with_the_like_erm(tmp_path, capsys):
+    for lr, (erm, coral) in {10: (2, 3), 9: (6, 9)}.items():
+        write_result(tmp_path, correct=right(erm), settings={"lr": lr})
+        write_result(tmp_path, "coral", correct=right(coral), settings={"lr": lr, "gamma": 1})
+    assert len(cells(capsys, tmp_path)) == 2
+    found = {name: entry for (name, _), entry in cells(capsys, tmp_path, "--ablation").items()}
+    assert list(found) == ["erm [lr=9]", "erm [lr=10]", "coral [lr=9]", "coral [lr=10]"]
+    gains = [found[f"coral [lr={lr}]"]["difference"]["mean"] for lr in (9, 10)]
+    assert gains == pytest.approx([0.3, 0.1])
+
+
+def test_latex_has_proper_names_the_best_in_bold_and_distinct_labels(race, capsys):
+    stage = write_result(race, "coral", seed=7)
+    write_result(race, "dispel", seed=7, settings={"base": {"name": "coral"}}, base_stage=stage)
+    text = command(capsys, "report", race, "--format=latex")
+    assert r"Linear probe (big, 24 px) & \textbf{80.0 $\pm$ 0.0}" in text
+    assert "V-REx & 50.0" in text and "CORAL + DISPEL & its CORAL" in text
+    labels = re.findall(r"\\label\{tab:([a-z0-9-]+)\}", text)
+    assert len(set(labels)) == text.count(r"\caption{") == text.count(r"\begin{table}")
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_latex_compiles(race, capsys):
+    write_result(race, "_<i>", "_50%$x$|[y]", dataset="#1 & {2}", fingerprint="0")
+    command(capsys, "report", race, f"--out={race / 'tables.tex'}")
+    paper = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{tables}\end{document}"
+    done = subprocess.run(["pdflatex", "-halt-on-error", paper], cwd=race, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout

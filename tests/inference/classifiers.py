@@ -1,0 +1,111 @@
+"""Small classifiers as timm, torchvision and transformers save them, and the probabilities that those give.
+
+To record them again, with the `torch` extra installed: python -m tests.inference.classifiers
+"""
+
+import json
+import pathlib
+import tempfile
+
+import numpy as np
+from PIL import Image
+from safetensors.numpy import load_file, save_file
+
+from tests.nets.references import formula, noise
+
+RECORD = pathlib.Path(__file__).with_name("classifiers.json")
+LABELS = ["stripes", "bars", "checks"]
+
+
+def pictures():
+    """One that is wide, and one that is tall."""
+    return [
+        Image.fromarray((128 + 60 * noise(str(shape), (*shape, 3))).clip(0, 255).astype(np.uint8))
+        for shape in ((41, 70), (90, 37))
+    ]
+
+
+def weights(shapes):
+    """A head that is weak enough to leave the probabilities far from 0 and 1."""
+    scale = {name: np.float32(0.1 if shape[:1] == [len(LABELS)] else 1) for name, shape in shapes.items()}
+    return {name: np.asarray(scale[name] * formula(name, shape)) for name, shape in shapes.items()}
+
+
+def write(name, folder):
+    """Returns the probabilities."""
+    case = json.loads(RECORD.read_text())[name]
+    save_file(weights(case["shapes"]), folder / "model.safetensors")
+    for file, content in case["files"].items():
+        (folder / file).write_text(json.dumps(content))
+    return np.array(case["probabilities"])
+
+
+def record():
+    import timm
+    import torch
+    import torchvision
+    import transformers as hf
+    from torchvision import transforms
+
+    def saved(folder):
+        shapes = {key: list(value.shape) for key, value in load_file(folder / "model.safetensors").items()}
+        save_file(weights(shapes), folder / "model.safetensors", {"format": "pt"})
+        return {"shapes": shapes, "files": {f.name: json.loads(f.read_text()) for f in folder.glob("*.json")}}
+
+    def from_transformers(folder, config, processor):
+        config.id2label = dict(enumerate(LABELS))
+        hf.AutoModelForImageClassification.from_config(config).save_pretrained(folder)
+        processor.save_pretrained(folder)
+        case, model = saved(folder), hf.AutoModelForImageClassification.from_pretrained(folder)
+        return case, model.eval()(**processor(pictures(), return_tensors="pt")).logits
+
+    def from_state_dict(folder, model, transform):
+        save_file({k: v.numpy() for k, v in model.state_dict().items()}, folder / "model.safetensors")
+        case = saved(folder)
+        model.load_state_dict({key: torch.tensor(value) for key, value in weights(case["shapes"]).items()})
+        return case, model.eval()(torch.stack([transform(picture) for picture in pictures()]))
+
+    def from_timm(folder):
+        model = timm.create_model("vit_tiny_patch16_224", num_classes=3, img_size=32)
+        timm.models._hub.save_for_hf(model, folder, {"label_names": LABELS}, safe_serialization=True)
+        settings = timm.data.resolve_model_data_config(model) | {"input_size": (3, 32, 32)}
+        return from_state_dict(folder, model, timm.data.create_transform(**settings))
+
+    normalise = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    squash = transforms.Compose([transforms.Resize((32, 32)), transforms.ToTensor(), normalise])
+    small = dict(hidden_size=16, num_hidden_layers=2, num_attention_heads=2, patch_size=8)
+    square = {"height": 32, "width": 32}
+    makers = {
+        "torchvision": lambda at: from_state_dict(at, torchvision.models.resnet18(num_classes=3), squash),
+        "timm": from_timm,
+        "resnet": lambda at: from_transformers(
+            at,
+            hf.ResNetConfig(depths=[1, 1, 1, 1]),
+            hf.ConvNextImageProcessorPil(size={"shortest_edge": 32}, crop_pct=0.875, resample=3),
+        ),
+        "vit": lambda at: from_transformers(
+            at,
+            hf.ViTConfig(**small, image_size=32, intermediate_size=24),
+            hf.ViTImageProcessorPil(size=square),
+        ),
+        "dinov2": lambda at: from_transformers(
+            at,
+            hf.Dinov2Config(**small, image_size=48),
+            hf.BitImageProcessorPil(size={"shortest_edge": 37}, crop_size=square),
+        ),
+        "siglip": lambda at: from_transformers(
+            at,
+            hf.SiglipConfig(vision_config=dict(**small, image_size=32, intermediate_size=24)),
+            hf.SiglipImageProcessorPil(size=square),
+        ),
+    }
+    found = {}
+    for name, make in makers.items():
+        with tempfile.TemporaryDirectory() as folder:
+            case, logits = make(pathlib.Path(folder))
+        found[name] = case | {"probabilities": logits.softmax(-1).tolist()}
+    RECORD.write_text(json.dumps(found) + "\n")
+
+
+if __name__ == "__main__":
+    record()
