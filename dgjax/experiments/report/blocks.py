@@ -80,6 +80,8 @@ def with_traits(name: str, setup: Setup, others: Sequence[Setup]) -> Name:
     """A method's name, with whatever tells its setup from the others."""
     own = traits(setup)
     words = [own[key] for key in own if any(traits(each)[key] != own[key] for each in others)]
+    if all(each.weights == setup.weights for each in others if each.backbone == setup.backbone):
+        words = [setup.backbone if each == own["backbone"] else each for each in words]
     if any(traits(each) == own and each.network != setup.network for each in others):
         words.append(f"network {setup.network[:8] or 'not recorded'}")
     return Name(f"{name} ({', '.join(filter(None, words))})" if any(words) else name)

@@ -162,9 +162,7 @@ def _differences(table: Table) -> Grid:
         notes.append(
             f"No ERM run shares sources, a target and a seed with {', '.join(alone)}. Add erm to the sweep."
         )
-    if any(
-        row.differences and row.against.endswith(")") and "(code" not in row.against for row in table.rows
-    ):
+    if any(row.differences and row.against_another_table for row in table.rows):
         notes.append("An ERM from another table is scored on the same images, and differs as its name says.")
     return Grid("Paired differences, in points, on the same split and seed.", rows, notes, "differences")
 

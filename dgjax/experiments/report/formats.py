@@ -28,6 +28,7 @@ LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "[": "{[}",
     "*": "{*}",
 }
+WRAPPED = 24  # characters, beyond which a column of LaTeX breaks its lines
 PAIRED = {"difference": "mean", **{name: name for name in ("low", "high", "against", "covers", "verdict")}}
 SETUP = ("selection", "protocol", "backbone", "weights", "image_size", "resize", "data")
 COLUMNS = (
@@ -73,11 +74,19 @@ def latex(sections: Sequence[Section]) -> str:
 
 
 def _latex_table(grid: Grid, caption: str, label: str) -> Iterator[str]:
-    header, *rows = (" & ".join(map(_latex_text, row)) + r" \\" for row in grid.rows)
-    yield from (r"\begin{table}[htbp]", r"\centering\small", rf"\caption{{{_latex_text(caption)}}}")
+    yield from (r"\begin{table}[htbp]", r"\centering\footnotesize\setlength{\tabcolsep}{3pt}")
+    yield rf"\caption{{{_latex_text(caption)}}}"
     yield rf"\label{{tab:{label}}}"
-    if rows:
-        yield rf"\begin{{tabular}}{{l{'r' * (len(grid.rows[0]) - 1)}}}"
+    if grid.rows[1:]:
+        wraps = [max(map(len, column)) > WRAPPED for column in zip(*grid.rows, strict=True)]
+        wraps[-1] = False  # there, a ragged cell would swallow the end of its row
+        cells = (
+            [r"\raggedright " * w + _latex_text(c) for c, w in zip(row, wraps, strict=True)]
+            for row in grid.rows
+        )
+        header, *rows = (" & ".join(row) + r" \\" for row in cells)
+        kinds = (r"p{0.26\linewidth}" if wrap else "r" if i else "l" for i, wrap in enumerate(wraps))
+        yield rf"\begin{{tabular}}{{{''.join(kinds)}}}"
         yield from (r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}")
     yield r"\end{table}"
 

@@ -68,7 +68,7 @@ def _answer(ranking: Ranking) -> str:
         lost = ", no better than always guessing" if _guesses(ranked[0].row) else ""
         clauses.append(f"{_short(ranked[0], ranking)} {verb} {percent(average.mean)}% on {where}{lost}")
     clauses += _what_helped(ranking)
-    sentence = "; ".join(clauses) or "no method has every target, so none is ranked"
+    sentence = "; ".join(clauses) or "the rows have different targets, so none is ranked"
     if ranking.rule == "oracle":
         return f"With settings chosen on the target, {sentence}."
     return f"{sentence[0].upper()}{sentence[1:]}."
@@ -79,14 +79,17 @@ def _short(entrant: Entrant, ranking: Ranking) -> str:
     return proper(entrant.name if namesakes > 1 else entrant.row.name)
 
 
+def _with_gain(entrant: Entrant, gain: float, ranking: Ranking) -> str:
+    other = ", with another backbone or size" * entrant.row.against_another_table
+    return f"{_short(entrant, ranking)} ({percent(gain, '+')} points{other})"
+
+
 def _what_helped(ranking: Ranking) -> Iterator[str]:
     gains = [(each, gain) for each in ranking.entrants if (gain := each.row.average_difference)]
 
     def named(verdict: str) -> str:
         own = sorted((pair for pair in gains if pair[1].verdict == verdict), key=lambda p: -abs(p[1].mean))
-        return listed(
-            (f"{_short(each, ranking)} ({percent(gain.mean, '+')} points)" for each, gain in own), 3
-        )
+        return listed((_with_gain(each, gain.mean, ranking) for each, gain in own), 3)
 
     if named("better"):
         yield f"{named('better')} helped"
@@ -139,6 +142,7 @@ def _ranks(ranking: Ranking) -> Grid:
 def _by_target(ranking: Ranking) -> Grid:
     """With one source in each row, this is the single-source table."""
     rows, every = [["method", *ranking.targets, "average"]], [each.row for each in ranking.entrants]
+    uneven = len(ranking.ranked) < len(ranking.entrants)
     for name, setup, row in ranking.entrants:
         cells = [
             marked(with_error(own), own, [each.accuracy.get(target) for each in every])
@@ -146,8 +150,8 @@ def _by_target(ranking: Ranking) -> Grid:
             else ("source" if target in setup.sources else "not run")
             for target in ranking.targets
         ]
-        rows.append([name, *cells, with_error(row.average)])
-    uneven = len(ranking.ranked) < len(ranking.entrants)
+        averages = [] if uneven else [each.average for each in every]
+        rows.append([name, *cells, marked(with_error(row.average), row.average, averages)])
     notes = ["Each average is over its own row's targets."] * uneven
     caption = f"Accuracy by unseen domain, % (± over seeds only). Selected by {RULES[ranking.rule]}."
     return Grid(caption, rows, notes, "targets")

@@ -1,5 +1,6 @@
 """The numbers of a report: for each setup, a table of methods with their means and paired differences."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ class Row:
     against: str  # what the differences are taken from
     average: Estimate | None  # over the table's targets, if the row has them all
     average_difference: Difference | None
+    against_another_table: bool = False
 
     @property
     def chosen(self) -> list[Run]:
@@ -108,12 +110,17 @@ def _table(setup: Setup, selected: Mapping[Setup, Rows], rule: str, pair: Callab
     targets, rows = sorted({target for cells in selected[setup].values() for target in cells}), []
     for name, unordered in selected[setup].items():
         cells = {target: unordered[target] for target in targets if target in unordered}
-        against, erm = _baseline(_first(cells), selected)
+        home, erm_name = _baseline(_first(cells), selected)
+        erm = selected[home].get(erm_name, {})
         pairs: dict[str, dict[int, Pair]] = {target: {} for target in cells}
         for run in (run for cell in cells.values() for run in cell.chosen.values() if run.method != "erm"):
             if found := pair(run, erm[run.target].chosen.get(run.seed) if run.target in erm else None):
                 pairs[run.target][run.seed] = found
-        rows.append(_row(name, cells, pairs, targets, against))
+        row = _row(name, cells, pairs, targets)
+        if row.against == "erm":
+            against = with_traits(erm_name, home, [setup])
+            row = dataclasses.replace(row, against=against, against_another_table=home != setup)
+        rows.append(row)
     return Table(setup, rule, targets, rows)
 
 
@@ -121,8 +128,8 @@ def _first(cells: Mapping[str, Cell]) -> Run:
     return next(iter(cells.values())).runs[0]
 
 
-def _baseline(run: Run, selected: Mapping[Setup, Rows]) -> tuple[str, Mapping[str, Cell]]:
-    """The name and cells of the nearest ERM with the same sources and test images."""
+def _baseline(run: Run, selected: Mapping[Setup, Rows]) -> tuple[Setup, str]:
+    """The table and row of the nearest ERM with the same sources and test images."""
     own = run.setup
     rows = [
         (setup, name, cells)
@@ -138,18 +145,11 @@ def _baseline(run: Run, selected: Mapping[Setup, Rows]) -> tuple[str, Mapping[st
         shared = traits(setup).items() & traits(own).items()
         return setup == own, len(shared), len(settings.intersection(_first(cells).variant))
 
-    if not rows:
-        return "erm", {}
-    setup, name, cells = max(rows, key=likeness)
-    return with_traits(name, setup, [own]), cells
+    return max(rows, key=likeness)[:2] if rows else (own, "erm")
 
 
 def _row(
-    name: str,
-    cells: Mapping[str, Cell],
-    pairs: Mapping[str, Mapping[int, Pair]],
-    targets: Sequence[str],
-    against: str,
+    name: str, cells: Mapping[str, Cell], pairs: Mapping[str, Mapping[int, Pair]], targets: Sequence[str]
 ) -> Row:
     values = {
         t: {seed: run.accuracy or 0.0 for seed, run in cell.chosen.items()} for t, cell in cells.items()
@@ -161,7 +161,7 @@ def _row(
         cells,
         accuracy={t: statistics.estimate([*each.values()]) for t, each in values.items() if each},
         differences={t: statistics.difference([[*each.values()]]) for t, each in pairs.items() if each},
-        against=f"its {_first(cells).method.partition(':')[2] or 'erm'}" if post_hoc else against,
+        against=f"its {_first(cells).method.partition(':')[2] or 'erm'}" if post_hoc else "erm",
         average=_average([values.get(target, {}) for target in targets]),
         average_difference=statistics.difference(
             [[pairs[t][seed] for seed in paired_on_all] for t in targets]

@@ -28,8 +28,8 @@ def race(tmp_path):
 def test_it_opens_with_the_answer_and_ranks_all_backbones_together(race, capsys):
     _, answer, table, *_ = command(capsys, "report", race).split("\n\n")
     assert answer == (
-        "Linear probe leads with 80.0% on unseen domains; Linear probe (+20.0 points), CORAL (+10.0 points) "
-        "helped; DANN (-15.0 points) did harm."
+        "Linear probe leads with 80.0% on unseen domains; Linear probe (+20.0 points, with another backbone "
+        "or size), CORAL (+10.0 points) helped; DANN (-15.0 points) did harm."
     )
     assert re.findall(r"^(\w+) \(", table, re.MULTILINE) == ["probe", "coral", "erm", "vrex", "dann"]
     assert "Not ranked, for want of some targets: irm" in table and "over seeds only" in table
