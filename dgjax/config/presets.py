@@ -98,7 +98,7 @@ def _brief(choice: Choice, steps: int = 300) -> tuple[Settings, dict[str, Settin
     shared |= dict(batch_size=16, augmentation="domainbed", batch_norm="train")
     shared |= dict(optimizer="adam", lr=3e-4, head_rate=10.0, weight_decay=0.0)
     shared |= dict(schedule="cosine", warmup_steps=20)
-    specific = shared | AS_ERM | dict(steps=steps // 4, eval_every=steps // 4, warmup_steps=5)
+    specific = shared | AS_ERM | dict(steps=steps // 2, eval_every=steps // 2, warmup_steps=5, lr=1e-4)
     specific |= dict(weights="default", batch_norm="frozen")  # "default" takes those of stage 2
     mapper = dict(width=8, depth=2, identity_steps=100, mapper_rate=10.0)
     return shared, short_run(steps) | {
