@@ -5,8 +5,10 @@ import io
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from dgjax.errors import ConfigError
@@ -32,6 +34,11 @@ def serialize(
             'ONNX needs its extra. In the clone of dgjax, run: pip install ".[onnx]"'
         ) from error
 
+    def traced(*arguments: jax.Array) -> jax.Array:
+        # The converter makes `jnp.shape` return an array, on which Flax's layers cannot branch.
+        with mock.patch.object(jnp, "shape", np.shape):
+            return function(*arguments)
+
     images, *others = inputs.values()
     shapes = [jax.ShapeDtypeStruct(("batch", *images.shape[1:]), images.dtype), *others]
     with ops.stock():
@@ -39,7 +46,7 @@ def serialize(
         try:
             with _quiet():
                 graph = jax2onnx.to_onnx(
-                    function,
+                    traced,
                     shapes,
                     model_name="dgjax",
                     opset=OPSET,

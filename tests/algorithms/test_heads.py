@@ -19,6 +19,7 @@ from dgjax.errors import ConfigError
 from dgjax.inference import passes
 from dgjax.model import Model
 from dgjax.nets import backbones
+from dgjax.nets.families import Design
 from dgjax.nets.vit import ViT
 from dgjax.training import steps
 from dgjax.training.feed import Feed
@@ -32,7 +33,7 @@ PROBE = small("probe")
 
 @pytest.fixture(autouse=True)
 def tiny_transformer(monkeypatch):
-    vit = backbones._transformer(ViT(8, 2, 2, patch=4, grid=2), None)
+    vit = backbones._backbone(Design(ViT(8, 2, 2, patch=4, grid=2)), None)
     monkeypatch.setitem(backbones._registered, "tiny_vit", vit)
 
 

@@ -62,7 +62,13 @@ def test_ctrl_c_loses_no_step_and_the_finished_stage_keeps_no_optimiser(plain, f
     assert "resuming at step 7 of 12" in resumed["said"]
     assert_same_run(plain, resumed)
     assert curve(resumed) == curve(plain)
-    kept = {"stage.json", "done.json", "model", "metrics.jsonl", "events.out.tfevents.0.dgjax"}
+    kept = {
+        "stage.json",
+        "done.json",
+        "model",
+        "metrics.jsonl",
+        *(f"events.out.tfevents.{n}.dgjax" for n in "01"),
+    }
     assert {path.name for path in stage.iterdir()} - {"lock"} == kept
 
 

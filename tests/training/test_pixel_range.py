@@ -43,5 +43,5 @@ def test_an_algorithm_may_not_drop_the_range(greys, tmp_path):
         def spec(self, task):
             return dataclasses.replace(super().spec(task), pixel_range=None)
 
-    with pytest.raises(ConfigError, match=r"pixel_range=task\.pixel_range"):
+    with pytest.raises(ConfigError, match=r"drops data\.pixel_range.*task\.spec"):
         stage_of(Forgetful(**QUICK), load(greys / "12", pixel_range="image"), tmp_path)

@@ -154,7 +154,7 @@ def test_tensorboard_events_hold_the_logged_values(data, finished):
     from tensorboardX.proto.event_pb2 import Event
 
     folder = stage_of(BASE, data, finished).folder
-    content, losses = next(iter(folder.glob("events.out.tfevents.*"))).read_bytes(), {}
+    content, losses = (folder / "events.out.tfevents.0.dgjax").read_bytes(), {}
     while content:
         length = int.from_bytes(content[:8], "little")
         event, content = Event.FromString(content[12 : 12 + length]), content[16 + length :]
