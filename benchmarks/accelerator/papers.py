@@ -26,13 +26,19 @@ class Setup:
     def dispel(self, target: str, backbone: str = "resnet18") -> tuple[Any, Data]:
         settings = {"base.weights": self.weights(backbone), "generator_weights": self.weights("resnet50")}
         if self.tiny:
-            settings |= {"generator": "small", "batch_size": 8, "base.batch_size": 4}
+            settings |= {
+                "generator": "small",
+                "batch_size": 8,
+                "base.batch_size": 4,
+                "base.augmentation": "none",
+            }
         return self._load("dispel", backbone, settings, {"target": target})
 
     def lrdg(self, target: str) -> tuple[Any, Data]:
         settings = {"weights": self.weights("resnet18")}
         if self.tiny:
             settings |= {"width": 2, "depth": 1, "batch_size": 4, "specific.batch_size": 4}
+            settings |= {"augmentation": "none", "specific.augmentation": "none"}
         return self._load("lrdg", "resnet18", settings, {"target": target, "lists": self.lists})
 
     def identity(self) -> dict[str, Any]:
