@@ -28,11 +28,11 @@ def test_vrex_ignores_a_cue_that_erm_follows(tmp_path):
     rng = np.random.default_rng(0)
     for name, cue_holds in dict(a=1.0, b=0.8, flipped=0.1).items():
         write_domain(tmp_path / "data" / name, cue_holds, rng)
-    dgjax.register_backbone("colour", Colour)
+    dgjax.register_backbone("red_green", Colour)
     data = dgjax.load_data(tmp_path / "data", target="flipped", image_size=8)
     # Source validation prefers the cue, so both keep their last step.
     shared = dict(
-        backbone="colour", steps=300, batch_size=256, lr=0.01, augmentation="none", selection="last"
+        backbone="red_green", steps=300, batch_size=256, lr=0.01, augmentation="none", selection="last"
     )
     erm, vrex = (
         dgjax.evaluate(dgjax.fit(each, data, tmp_path), data.target)["accuracy"]
