@@ -3,7 +3,8 @@
     dgjax --config=configs/folder.py:cpu --config.data.root=DIR --config.data.target=DOMAIN
 
 After the colon: cpu, algorithm=NAME, base=NAME, backbone=NAME. With no target, it trains on everything.
-With no algorithm, it runs the recommended recipe: a linear probe on a frozen DINOv2-base, or -small with cpu.
+With no algorithm, it runs the recommended recipe, which chooses between SigLIP and DINOv2-base, or -small
+with cpu. algorithm=probe is the quick way: DINOv2 alone, with nothing chosen.
 """
 
 from ml_collections import ConfigDict
@@ -14,7 +15,7 @@ from dgjax.config import presets
 def get_config(text: str = "") -> ConfigDict:
     choice = presets.choose(
         text,
-        algorithm="probe",
+        algorithm="recipe",
         backbone="resnet50",
         frozen_backbone="dinov2_base_concat",
         cpu_frozen_backbone="dinov2_small_concat",
@@ -22,4 +23,9 @@ def get_config(text: str = "") -> ConfigDict:
     config = presets.on_cpu(choice, {}) if choice.cpu else presets.assemble(choice, {}, {}, {})
     if not choice.cpu or choice.frozen:  # a frozen backbone sees each image once, so a CPU can afford it
         config.data.image_size = presets.own_input(choice.backbone).get("image_size", 224)
+    if choice.algorithm == "recipe" and "backbone=" not in text:
+        config.algorithm.backbone = f"{choice.backbone},siglip_b16"
+        config.data.resize = presets.own_input("siglip_b16")["resize"]
+    if "algorithm=" not in text:
+        config.fallback = "algorithm=probe"  # for flags that only it has, such as algorithm.lr
     return config

@@ -20,12 +20,14 @@ if TYPE_CHECKING:
     from dgjax.model import Model
     from dgjax.model.saving import load, save
     from dgjax.nets.backbones import register_backbone
+    from dgjax.training.adapting import adapt
     from dgjax.training.stages import fit
 
 __version__ = "0.1.0"
 __all__ = [
     "DgjaxError",
     "Model",
+    "adapt",
     "analyze",
     "embed",
     "evaluate",
@@ -42,6 +44,7 @@ __all__ = [
 _MODULES = {
     "DgjaxError": "errors",
     "Model": "model",
+    "adapt": "training.adapting",
     "analyze": "analysis.run",
     "embed": "inference.prediction",
     "evaluate": "inference.evaluation",

@@ -26,6 +26,7 @@ VERBS = {
     "data": "what is in a data set, and what is wrong with it",
     "predict": "label images with a saved model",
     "evaluate": "score a saved model on labelled images",
+    "adapt": "make a model for a new site from some of its images",
     "analyze": "figures of a saved model's features, masks and mistakes",
     "import": "make a model from a classifier that PyTorch trained",
     "export": "write a model that runs without dgjax",

@@ -18,6 +18,7 @@ from benchmarks.accelerator.papers import Setup, untrained_parents
 from benchmarks.accelerator.workers import pool
 from dgjax import algorithms
 from dgjax.algorithms.core.interface import Combination, Parents, State
+from dgjax.algorithms.core.solver import Solver
 from dgjax.config import load_config
 from dgjax.data import Sources
 from dgjax.inference import passes
@@ -68,7 +69,9 @@ def measure(setup: Setup, names: list[str], jobs: int) -> Iterator[tuple[str, di
 
 
 def names(setup: Setup) -> list[str]:
-    trained = (name for name in algorithms.CLASSES if not issubclass(algorithms.get(name), Combination))
+    trained = (
+        name for name in algorithms.CLASSES if not issubclass(algorithms.get(name), Combination | Solver)
+    )
     return ["coral"] if setup.tiny else [*BACKBONES, *trained]
 
 

@@ -11,7 +11,9 @@ if TYPE_CHECKING:
 # Algorithm NAME is the class below in the file NAME.py.
 CLASSES = {
     "erm": "ERM",
+    "recipe": "Recipe",
     "probe": "Probe",
+    "zero_shot": "ZeroShot",
     "dispel": "DISPEL",
     "global_mask": "GlobalMask",
     "refit": "Refit",

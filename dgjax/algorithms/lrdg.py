@@ -75,6 +75,7 @@ class DomainSpecific(LRDGStage):
     """Stage 1. A batch has two columns: its own source, and the others."""
 
     name = "domain_specific"
+    stands_alone = False
 
     domain: str = ""  # LRDG fills this in, once for each source
     lambda1: NonNegative = 1.0

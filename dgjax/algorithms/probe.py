@@ -5,8 +5,13 @@
 The backbone runs once for each image, into a cache that all targets, seeds and settings share. One
 scale for all features makes the rate and the decay suit any backbone. It is folded into the saved head.
 Every source weighs the same, and with `balance` every class does. Needs no domain labels.
+
+On a SigLIP or CLIP, z has length 1 if either of these is set. With `anchor`, the zero-shot logits are added
+to the head's, so it starts as the zero-shot head and the decay holds it near that. With `blend`, the trained
+head is averaged with the zero-shot one, as in WiSE-FT (Wortsman et al., 2022).
 """
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -23,15 +28,16 @@ from dgjax.algorithms.core.gradient import (
     initial_backbone,
     pretrained,
 )
-from dgjax.algorithms.core.interface import Batch, Metrics, Parents, State, Task, Weights
+from dgjax.algorithms.core.interface import Batch, Learner, Metrics, Parents, State, Task, Weights
 from dgjax.algorithms.core.losses import example_losses
 from dgjax.algorithms.core.network import Network, merge
 from dgjax.algorithms.core.search import LogUniform
+from dgjax.algorithms.zero_shot import Prompted
 from dgjax.model import Model, Spec, Tree
-from dgjax.runtime.settings import Count, NonNegative, Positive, WeightsSource
+from dgjax.runtime.settings import Count, NonNegative, Positive, Probability, WeightsSource
 
 
-class Probe(Gradient):
+class Probe(Prompted, Gradient):
     name = "probe"
     fine_tunes = False
     search: ClassVar[dict[str, Any]] = {"lr": LogUniform(-3.5, -2), "weight_decay": LogUniform(-3, 0)}
@@ -39,6 +45,8 @@ class Probe(Gradient):
     backbone: str = "dinov2_small_concat"
     weights: WeightsSource = "default"
     balance: bool = True
+    anchor: bool = False
+    blend: Probability = 0.0  # the zero-shot head's share
     steps: Count = 1000
     batch_size: Count = 64
     lr: Positive = 3e-3
@@ -57,7 +65,8 @@ class Probe(Gradient):
         self, task: Task, state: State, batch: Batch, ctx: StepContext, lr: Array
     ) -> tuple[State, Metrics]:
         """The mean and the variance are those of all the batches so far."""
-        z = self.model(task, state.params, state.stats, ctx.parents).tower("encoder", merge(batch.inputs))
+        model = self.model(task, state.params, state.stats, ctx.parents)
+        z = model.spec.head.reads(model.tower("encoder", merge(batch.inputs)))
         old, share = state.params["moments"], 1 / (ctx.step + 1)
         mean = old["mean"] + share * (z.mean(0) - old["mean"])
         variance = old["variance"] + share * (jnp.mean((z - mean) * (z - old["mean"])) - old["variance"])
@@ -68,8 +77,25 @@ class Probe(Gradient):
         encoder = parents.get("weights") or Weights(params["encoder"], stats["encoder"])
         kernel = params["head"]["kernel"] * jax.lax.rsqrt(params["moments"]["variance"] + 1e-12)
         bias = params["head"]["bias"] - jnp.matmul(params["moments"]["mean"], kernel, precision="highest")
+        if self.anchor:
+            kernel += parents["text"].params["kernel"]
         arrays = {"encoder": encoder.params, "head": {"kernel": kernel, "bias": bias}}
         return Model(self.spec(task), arrays, {"encoder": encoder.stats})
+
+    def learner(self, task: Task) -> Learner:
+        learner = super().learner(task)
+
+        def blended(state: State, parents: Parents) -> Model:
+            model = learner.readout(state, parents)
+            head = jax.tree.map(lambda array: (1 - self.blend) * array, model.params["head"])
+            head["kernel"] += self.blend * parents["text"].params["kernel"]
+            return Model(model.spec, model.params | {"head": head}, model.stats)
+
+        return learner._replace(readout=blended) if self.blend else learner
+
+    @property
+    def reads_text(self) -> bool:
+        return self.anchor or self.blend > 0
 
     def initial(self, key: Array, task: Task, parents: Parents) -> Weights:
         """Pretrained weights stay with the parent, so that steps and checkpoints handle the head alone."""
@@ -87,13 +113,18 @@ class Probe(Gradient):
         return path[0] != "head"
 
     def parents(self, task: Task) -> Mapping[str, Any]:
-        return pretrained("weights", self.backbone, self.weights)
+        text = {"text": self.captions(task, self.backbone, self.weights)} if self.reads_text else {}
+        return {**pretrained("weights", self.backbone, self.weights), **text}
 
     def spec(self, task: Task) -> Spec:
-        return task.spec(self.backbone)
+        return dataclasses.replace(task.spec(self.backbone), cosine=self.reads_text)
 
     def constant_blocks(self, task: Task) -> Mapping[str, int]:
         return self.spec(task).depths
 
     def check(self, task: Task) -> None:
         self.check_backbone(task, self.backbone)
+        unprompted = (self.prompt, self.descriptions) == (Prompted.prompt, ())
+        self.require(
+            self.reads_text or unprompted, "reads its prompt and descriptions only with anchor or blend"
+        )

@@ -12,6 +12,15 @@ from dgjax.cli import options
 from dgjax.errors import ConfigError
 from dgjax.runtime.console import print_csv, printable, table
 
+COLUMNS = {
+    "accuracy": "accuracy",
+    "balanced_accuracy": "balanced",
+    "guessing_accuracy": "always guessing",
+    "unfamiliar": "unfamiliar",
+    "coverage": "answered",
+    "answered_error": "of those, wrong",
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -19,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_model(parser)
     options.add_context(parser)
+    options.add_max_error(parser)
     parser.add_argument("--skip-unreadable", action="store_true", help="leave out files that cannot be read")
     parser.add_argument("--csv", action="store_true", help="print a row of CSV for each image")
     options.add_tables(parser)
@@ -30,13 +40,20 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
     from dgjax.inference.evaluation import scores_and_rows
 
     model = options.load_model(args)
-    scores, rows = scores_and_rows(model, options.load_labelled(args, model), None, args.context)
+    images = options.load_labelled(args, model)
+    scores, rows = scores_and_rows(model, images, None, args.context, args.max_error)
     if args.csv:
-        print_csv(row | {"correct": int(row["label"] == row["predicted"])} for row in rows)
+        print_csv(map(_columns, rows))
         return None, ""
     scores["sources"] = [name for name in scores["domains"] if name in model.spec.sources]
     scores["unknown_sources"] = bool(model.card.get("unknown_sources"))
     return scores, "\n\n".join(_paragraphs(scores))
+
+
+def _columns(row: dict[str, Any]) -> dict[str, Any]:
+    marks = {name: int(value) for name, value in row.items() if isinstance(value, bool)}
+    plain = {name: value for name, value in row.items() if name not in marks}
+    return plain | {"correct": int(row["label"] == row["predicted"])} | marks
 
 
 def _percent(share: float | None) -> str:
@@ -55,9 +72,10 @@ def _paragraphs(scores: dict[str, Any]) -> Iterator[str]:
         [label, *(_percent(each["recall"].get(label)) for _, each in parts)] for label in scores["recall"]
     )
     yield table([["recall", *(name for name, _ in parts)], *recall])
-    rows = [["", "images", "accuracy", "balanced", "always guessing"]]
+    columns = {key: title for key, title in COLUMNS.items() if key in scores}
+    rows = [["", "images", *columns.values()]]
     for name, each in parts:
-        shares = (each[key] for key in ("accuracy", "balanced_accuracy", "guessing_accuracy"))
+        shares = (each[key] for key in columns)
         shown = f"{name} (a source)" if name in scores["sources"] else name
         rows.append([shown, f"{each['images']:,}", *map(_percent, shares)])
     yield table(rows)
@@ -65,5 +83,7 @@ def _paragraphs(scores: dict[str, Any]) -> Iterator[str]:
         yield "The model does no better here than always guessing the commonest class."
     if scores["sources"]:
         yield "The model was trained on the sources, so their accuracy says nothing of a new domain."
+    if "uses_target" in scores:
+        yield f"This model uses the target: {scores['uses_target']}."
     if scores["unknown_sources"]:
         yield "The model's sources are unknown, so it may have been trained on these images."

@@ -141,6 +141,15 @@ def add_context(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--context", metavar="PATH", help="unlabelled images of the new domain, for DA-ERM")
 
 
+def add_max_error(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--max-error",
+        type=float,
+        metavar="SHARE",
+        help="abstain below the probability that kept held-out errors to this share (default: 0.05)",
+    )
+
+
 def load_model(args: argparse.Namespace) -> Model:
     from dgjax.model.saving import load
 

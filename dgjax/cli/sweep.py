@@ -60,6 +60,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="try the config's settings and N - 1 random draws from each algorithm's own ranges",
     )
+    parser.add_argument(
+        "--adapt",
+        metavar="N,M",
+        help="also score each model after adapting it to the target, with so many labelled images of each "
+        "class; 0 is unlabelled",
+    )
     add_selection(parser)
     parser.add_argument("--worker", default="0/1", metavar="I/N", help="do share I of N, counted from 0")
     parser.add_argument("--dry-run", action="store_true", help="print the plan and stop")
@@ -71,7 +77,8 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
     if args.search < 1:
         raise ConfigError(f"--search must be at least 1, not {args.search}.")
     config = load_config(args.config, {k: v for k, v in overrides.items() if not k.startswith("algorithm.")})
-    names, numbers = _methods(args.algorithms), _seeds(seeds)
+    names, numbers = _methods(args.algorithms), _numbers("seeds", seeds) or [0, 1, 2]
+    shots = _numbers("adapt", _words("adapt", args.adapt))
     running = options.start_training(args)
 
     from dgjax.experiments import candidates, sweep
@@ -80,7 +87,7 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
     workdir = storage.resolve(args.workdir)
     space = candidates.space_of(args.config, names, overrides, args.grid, args.search, args.plugin)
     space = sweep.from_each_domain(space, numbers[0]) if args.single_source else space
-    jobs = sweep.plan(space, targets, numbers, args.selection, workdir)
+    jobs = sweep.with_adaptation(sweep.plan(space, targets, numbers, args.selection, workdir), shots)
     own = sweep.share(jobs, worker, workers)
     whose = f"Worker {args.worker}, of {len(jobs)} runs in all" if workers > 1 else ""
     plan, text = _plan(own, workdir, whose)
@@ -116,10 +123,10 @@ def _axis(args: argparse.Namespace, overrides: dict[str, Any], flag: str, settin
     return [str(single)] if single else words
 
 
-def _seeds(words: Sequence[str]) -> list[int]:
+def _numbers(flag: str, words: Sequence[str]) -> list[int]:
     if not all(word.isdecimal() for word in words):
-        raise ConfigError(f"--seeds takes whole numbers, such as 0,1,2, not {','.join(words)!r}.")
-    return list(dict.fromkeys(map(int, words))) or [0, 1, 2]
+        raise ConfigError(f"--{flag} takes whole numbers, such as 0,1,2, not {','.join(words)!r}.")
+    return list(dict.fromkeys(map(int, words)))
 
 
 def _methods(text: str | None) -> list[str]:
@@ -170,7 +177,9 @@ def _outcome(
     runs = results.read_runs(workdir, sweep.result_names(jobs))
     tables = summary.summarise(runs, args.selection, args.ablation)
     entries, commands = summary.as_json(tables), []
-    swept = {job.method for job in jobs}  # a base that was not asked for has no command of its own
+    swept = {
+        job.method for job in jobs if job.shots is None
+    }  # a base or an adaptation has no command of its own
     for entry in (entry for entry in entries if entry["algorithm"] in swept):
         for choice in (choice for choice in entry["chosen"] if choice["candidates"] > 1):
             what = one_line(f"{entry['algorithm']} on {entry['target']}, seed {choice['seed']}")

@@ -46,12 +46,14 @@ def _percent(share: float | None) -> str:
 
 
 def _paragraphs(result: dict[str, Any]) -> list[str]:
+    from dgjax.model.card import outlook
+
     title = f"{result['dataset']}, {result['protocol']} protocol, seed {result['seed']}"
     paragraphs = [f"{title}: trained on {', '.join(result['sources'])}"]
     for heading, rows in result["tables"].items():
         cells = [[f"{cell:.3f}" if isinstance(cell, float) else cell for cell in row] for row in rows]
         paragraphs.append(f"{heading}\n{table(cells)}")
-    return [*paragraphs, table(_accuracies(result)), "\n".join(_remarks(result))]
+    return [*paragraphs, table(_accuracies(result)), *outlook(result), "\n".join(_remarks(result))]
 
 
 def _accuracies(result: dict[str, Any]) -> list[list[str]]:
@@ -89,4 +91,5 @@ def _remarks(result: dict[str, Any]) -> list[str]:
         )
     if result["uses_target"]:
         remarks.append(f"This result uses the target: {result['uses_target']}.")
-    return [*remarks, f"Model (step {result['selected_step']} of {result['steps']}): {result['model']}"]
+    step = f" (step {result['selected_step']} of {result['steps']})" if result["steps"] else ""
+    return [*remarks, f"Model{step}: {result['model']}"]

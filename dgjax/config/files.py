@@ -7,13 +7,14 @@ import inspect
 import pathlib
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from dgjax.config.resolve import build, typed
+from dgjax.config.resolve import build, chain_of, place, typed
 from dgjax.errors import ConfigError, DgjaxError, refuse_unknown, unknown
 from dgjax.runtime import settings
+from dgjax.runtime.console import log
 
 if TYPE_CHECKING:
     from dgjax.algorithms.core.interface import Algorithm
@@ -59,6 +60,9 @@ def _check_without_data(algorithm: Algorithm, warm_up_given: bool) -> None:
 def load_config(choice: str, overrides: Mapping[str, Any] | None = None) -> Config:
     """`choice` is `FILE.py[:TEXT]`. `overrides` maps dotted names, such as `data.root`, to values."""
     fields: dict[str, Any] = {"seed": 0, "notice": "", "data": {}} | _read(choice)
+    if (fitting := _fitting(choice, fields, overrides or ())) != choice:
+        return load_config(fitting, overrides)
+    fields.pop("fallback", None)
     for name, value in (overrides or {}).items():
         _assign(fields, name, value)
     known = [f"--config.{name}" for name in ("seed", "data", "algorithm", "notice")]
@@ -69,6 +73,25 @@ def load_config(choice: str, overrides: Mapping[str, Any] | None = None) -> Conf
     seed = typed("--config.seed", fields["seed"], settings.Seed)
     data = _data_options(fields["data"] | _input_of(fields["algorithm"].get("base"), overrides or {}))
     return Config(seed, data, fields["algorithm"], str(fields["notice"]), tuple(overrides or ()))
+
+
+def choice_for(choice: str, flags: Iterable[str]) -> str:
+    """`choice`, plus its config's `fallback` after the colon if only that has a setting that a flag names."""
+    return _fitting(choice, _read(choice), flags)
+
+
+def _fitting(choice: str, fields: Mapping[str, Any], flags: Iterable[str]) -> str:
+    if "fallback" not in fields:
+        return choice
+    own = chain_of(fields["algorithm"])
+    names = (flag.removeprefix("algorithm.") for flag in flags if flag.startswith("algorithm."))
+    if not (lacking := [name for name in names if not place(own, name)]):
+        return choice
+    other = f"{choice}{',' if '.py:' in choice else ':'}{fields['fallback']}"
+    if not any(place(chain_of(_read(other)["algorithm"]), name) for name in lacking):
+        return choice
+    log.warning("%s has no %s, so this runs %s, which has.", own[0], lacking[0], fields["fallback"])
+    return other
 
 
 def _input_of(base: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -58,14 +58,15 @@ def choose(
     default = cpu_backbone if cpu else backbone
     if frozen and frozen_backbone:
         default = cpu_frozen_backbone if cpu and cpu_frozen_backbone else frozen_backbone
+    default = algorithms.get(base if takes_base(algorithm) else algorithm).default_backbone or default
     return Choice(algorithm, base, given.get("backbone", default), cpu, frozen, short)
 
 
 def own_input(backbone: str) -> Settings:
-    """The image size and resizing in the config of a backbone from the hub."""
-    from dgjax.nets.backbones import get_backbone
+    """The image size and resizing of a backbone that has its own: SigLIP, or one from the hub."""
+    from dgjax.nets.backbones import BUILT_IN, get_backbone
 
-    design = get_backbone(backbone).design if hub.is_id(backbone) else None
+    design = get_backbone(backbone).design if hub.is_id(backbone) or backbone in BUILT_IN else None
     return {"image_size": design.image_size, "resize": design.resize} if design and design.resize else {}
 
 

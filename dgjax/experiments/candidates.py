@@ -13,6 +13,7 @@ from numpy.random import RandomState
 from dgjax import algorithms
 from dgjax.algorithms.core.wrapper import Wrapper
 from dgjax.config import Config, Text, load_config
+from dgjax.config.files import choice_for
 from dgjax.config.resolve import Chain, chain_of, names_of, place, takes_base
 from dgjax.data.splits import seed_hash
 from dgjax.errors import ConfigError, unknown
@@ -97,7 +98,8 @@ def space_of(
     plugins: Sequence[str] = (),
 ) -> Space:
     """`names` are such as `erm` or `dispel:coral`. With none, it is the config's own algorithm."""
-    choices = [_choice_for(choice, name) for name in names] or [choice]
+    axes = _parse_grid(grid, overrides)
+    choices = [_with_method(choice, name) for name in names] or [choice_for(choice, [*overrides, *axes])]
     chains = [chain_of(load_config(each).algorithm_options) for each in choices]
     for name, chain in zip(names, chains, strict=False):
         if chain[: name.count(":") + 1] != tuple(name.split(":")):
@@ -105,7 +107,7 @@ def space_of(
                 f"{choice} gave {':'.join(chain)} for {name}. It must read algorithm= and base=."
             )
     methods = dict(zip(chains, choices, strict=True))
-    space = Space(methods, overrides, _parse_grid(grid, overrides), trials, tuple(plugins))
+    space = Space(methods, overrides, axes, trials, tuple(plugins))
     for name in [*overrides, *space.grid]:
         if name.startswith(PREFIX) and not any(place(c, name.removeprefix(PREFIX)) for c in chains):
             known = {PREFIX + each for c in chains for link in c for each in names_of(link)}
@@ -113,7 +115,7 @@ def space_of(
     return space
 
 
-def _choice_for(choice: str, method: str) -> str:
+def _with_method(choice: str, method: str) -> str:
     """The config's own `base=` stays for the methods that take a base and name none."""
     file, dot_py, text = choice.partition(".py:")
     name, _, base = method.partition(":")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dgjax.algorithms.core.interface import Pretrained, Task
+from dgjax.algorithms.core.solver import Solver
 from dgjax.experiments import results
 from dgjax.experiments.sweep import Job, stages_of
 from dgjax.training import forecast
@@ -17,6 +18,7 @@ def costs_of(jobs: Sequence[Job]) -> dict[str, Counter[str]]:
     tally: dict[str, Counter[str]] = {}
     stages = [(stage, task, stage.finished) for stage, task in stages_of(jobs)]
     met = {key for stage, task, finished in stages if finished for key in _cached_passes(stage, task)}
+    solved: set[Any] = set()
     for stage, task, finished in stages:
         algorithm, passes = stage.algorithm, _cached_passes(stage, task)
         plan, spec = algorithm.plan(task), algorithm.spec(task)
@@ -25,6 +27,10 @@ def costs_of(jobs: Sequence[Job]) -> dict[str, Counter[str]]:
             uncached[part] += images
         met |= passes.keys()
         seconds = 0 if finished else forecast.seconds(plan, spec, task, uncached)
+        if isinstance(algorithm, Solver):
+            own = forecast.solver_passes(algorithm, task, {})
+            seconds = 0 if finished else sum(own[key] for key in own.keys() - solved)
+            solved |= own.keys()
         tally.setdefault(results.method_name(describe(algorithm)), Counter()).update(
             stages=1, shared=int(users[stage.key] > 1), finished=int(finished), seconds=round(seconds)
         )

@@ -81,6 +81,7 @@ class Run:
     point: str = ""  # equal for the settings that a random search starts from, and for its draws
     drawn: bool = False
     variant: tuple[str, ...] = ()  # in an ablation, the settings that name its row
+    adapted: bool = False  # to the target, by a sweep, which keeps no such model
 
     @property
     def validation_accuracy(self) -> float | None:
@@ -177,9 +178,9 @@ def _fold_accuracies(workdir: epath.Path) -> dict[tuple[str, frozenset[str], str
 def _candidate(record: Result) -> str:
     """What a run shares with its folds."""
     shared = [record[name] for name in ("seed", "protocol", "image_size", "resize")]
-    return storage.digest(
-        [shared, _settings(record), record.get("contents", {}), record["data"]["fingerprint"]]
-    )
+    settings = _settings(record)["base"] if "adapted" in record else _settings(record)
+    code = {name: value for name, value in record.get("contents", {}).items() if name != "settings"}
+    return storage.digest([shared, settings, code, record["data"]["fingerprint"]])
 
 
 def _settings(record: Result) -> Result:
@@ -245,6 +246,7 @@ def _run(record: Result, entry: Result, target: str) -> Run:
         settings=flat(_settings(record)),
         point=entry.get("search") or search_name(_settings(record)),
         drawn=bool(entry.get("search")),
+        adapted="adapted" in record,
         code=record.get("contents", {}).get("code", ""),
         stage=record["stage"],
         command=entry.get("command") or record["command"],

@@ -11,15 +11,16 @@ from dgjax.algorithms.core.interface import Algorithm
 from dgjax.data import Data, Images
 from dgjax.data.batches import Reader
 from dgjax.experiments.results import RESULT_VERSION, RESULTS, Result
-from dgjax.inference import passes
+from dgjax.inference import doubt, passes
 from dgjax.inference.evaluation import check_classes
 from dgjax.model import Model, saving
 from dgjax.runtime import devices, storage
 from dgjax.runtime.console import log
 from dgjax.training.curves import write_outcome
 from dgjax.training.features import cached_reader
-from dgjax.training.graph import Stage, contents, stage_of, task_of
+from dgjax.training.graph import Stage, backbone_of, contents, stage_of, task_of
 from dgjax.training.loop import Options
+from dgjax.training.solving import cached_blocks
 from dgjax.training.stages import finish, load_stage
 
 FROM_THE_CARD = (
@@ -78,9 +79,10 @@ def score_stage(
     if _is_damaged(path):
         log.warning("The result %s is damaged, so it is made again.", path)
     model = load_stage(stage) if sound else finish(stage, data, options)
-    cached = known or stage.algorithm.plan(task_of(data.sources)).cached
+    cached = known or cached_blocks(stage.algorithm, task_of(data.sources), model)
     scores = _score(model, data, cached)
-    result = {name: model.card[name] for name in FROM_THE_CARD} | _about(model, data) | scores
+    result = {name: model.card[name] for name in FROM_THE_CARD} | _about(stage, model, data) | scores
+    result |= {name: model.card[name] for name in ("chosen", "expected") if name in model.card}
     result |= {"model_sha256": stage.checksum(), "contents": contents(stage, task_of(data.sources))}
     if (base := stage.parents.get("base")) is not None:
         theirs = (
@@ -88,7 +90,7 @@ def score_stage(
             if isinstance(base, Stage)
             else _given(base, data, cached)
         )
-        result |= _against(scores, theirs)
+        result |= against(scores, theirs)
     if devices.is_leader():
         _put_on_card(result, stage)
         storage.write_record(path, "result", RESULT_VERSION, result)
@@ -114,20 +116,25 @@ def _put_on_card(result: Result, stage: Stage) -> None:
         write_outcome(stage.folder, updated)
 
 
-def _about(model: Model, data: Data) -> Result:
+def _about(stage: Stage, model: Model, data: Data) -> Result:
     spec = model.spec
     return {
         "dataset": data.name,
         "data": data.record,
-        "backbone": spec.backbone,
+        "backbone": backbone_of(stage.algorithm, task_of(data.sources)),
         "image_size": spec.image_size,
         "resize": spec.resize,
         **({"unknown_sources": True} if model.card.get("unknown_sources") else {}),
         "masks": [dataclasses.asdict(mask) for mask in spec.masks],
-        "uses_target": "unlabelled target images give the model its context"
-        if spec.head.adapts and data.targets
-        else None,
+        "uses_target": _use_of_target(model, data),
     }
+
+
+def _use_of_target(model: Model, data: Data) -> str | None:
+    if "adapted" in model.card:
+        return model.card["uses_target"]
+    adapts = model.spec.head.adapts and data.targets
+    return "unlabelled target images give the model its context" if adapts else None
 
 
 def _score(model: Model, data: Data, cached: Mapping[str, int]) -> Result:
@@ -138,28 +145,37 @@ def _score(model: Model, data: Data, cached: Mapping[str, int]) -> Result:
     targets = {
         t.name: _score_target(model, read, t, held) for t, held in zip(data.targets, holdouts, strict=True)
     }
+    return pooled(targets, "mean_mask") if model.spec.masks else pooled(targets)
+
+
+def pooled(targets: Mapping[str, Result], *others: str) -> Result:
     images = sum(each["images"] for each in targets.values())
-
-    def pooled(name: str) -> float | None:
-        return sum(each[name] * each["images"] for each in targets.values()) / images if images else None
-
-    summary = {"target": ",".join(targets) or None, "images": images, "accuracy": pooled("accuracy")}
-    return summary | ({"mean_mask": pooled("mean_mask")} if model.spec.masks else {}) | {"targets": targets}
+    means = {
+        name: sum(each[name] * each["images"] for each in targets.values()) / images if images else None
+        for name in ("accuracy", *others)
+    }
+    return {"target": ",".join(targets) or None, "images": images, **means, "targets": targets}
 
 
 def _score_target(model: Model, read: Reader, images: Images, holdout: Images | None) -> Result:
     check_classes(model, images, strict=False)
     unlabelled = holdout if holdout is not None and len(holdout) else images
     context = passes.conditioning(model, None, passes.context_of(model, unlabelled))
-    logits, masks = passes.gather(passes.logits_and_mean_mask, model, images, read, **context)
-    labels = passes.labels_for(model, images)
-    result = passes.score(logits, labels)._asdict() | {"fingerprint": images.fingerprint}
+    logits, masks, distances = passes.judge(model, images, read, **context)
+    result = scored(model, images, logits) | {"mean_mask": float(masks.mean())}
     if holdout is not None and len(holdout):  # read by oracle selection alone
-        held, _ = passes.gather(passes.logits_and_mean_mask, model, holdout, read, **context)
+        held = passes.judge(model, holdout, read, **context).logits
         result["holdout_accuracy"] = passes.score(held, passes.labels_for(model, holdout)).accuracy
+    confidence = np.exp(passes.log_softmax(logits).max(-1))
+    marks = doubt.marks(model, confidence, distances, doubt.least_confidence(model, None))
+    return result | doubt.summary(marks, logits.argmax(-1) == passes.labels_for(model, images))
+
+
+def scored(model: Model, images: Images, logits: np.ndarray) -> Result:
+    labels = passes.labels_for(model, images)
     per_image = {"labels": labels, "predictions": logits.argmax(-1)}
     packed = {name: " ".join(map(str, values)) for name, values in per_image.items()}
-    return result | {"mean_mask": float(masks.mean())} | packed
+    return passes.score(logits, labels)._asdict() | {"fingerprint": images.fingerprint} | packed
 
 
 def _given(model: Any, data: Data, cached: Mapping[str, int]) -> Result:
@@ -168,7 +184,7 @@ def _given(model: Any, data: Data, cached: Mapping[str, int]) -> Result:
     )
 
 
-def _against(scores: Result, base: Result) -> Result:
+def against(scores: Result, base: Result) -> Result:
     def predictions(result: Result) -> np.ndarray:
         return np.array(" ".join(each["predictions"] for each in result["targets"].values()).split())
 

@@ -13,14 +13,14 @@ from dgjax.algorithms.core.interface import Task
 from dgjax.config import Config
 from dgjax.data import Data
 from dgjax.errors import ConfigError, DgjaxError, TrainingError
-from dgjax.experiments import results
+from dgjax.experiments import adapted, results
 from dgjax.experiments.candidates import Candidate, Chain, Space
 from dgjax.experiments.results import FOLDS, RESULTS
 from dgjax.experiments.run import bases, is_scored, result_name, score_stage, update_card
 from dgjax.runtime import devices, storage
 from dgjax.runtime.console import log
 from dgjax.training import forecast
-from dgjax.training.graph import Stage, contents, describe, stage_of, task_of
+from dgjax.training.graph import Stage, backbone_of, contents, describe, stage_of, task_of
 from dgjax.training.loop import Options
 
 Loader = Callable[..., Data]
@@ -36,16 +36,22 @@ class Job:
     kind: str  # the folder of its result
     candidate: Candidate
     search: str | None = None  # names the random search that drew it
+    shots: int | None = None  # if the model adapts to the target first: its labelled images of each class
 
     @property
     def result(self) -> str:
+        if self.shots is not None:
+            return f"{self.kind}/{adapted.result_name(self.stage, self.data, self.shots)}"
         return f"{self.kind}/{result_name(self.stage, self.data)}"
 
     @property
     def method(self) -> str:
-        return results.method_name(describe(self.stage.algorithm))
+        settings = describe(self.stage.algorithm)
+        return results.method_name(settings if self.shots is None else adapted.on(settings, self.shots))
 
     def finished(self, workdir: epath.Path) -> bool:
+        if self.shots is not None:
+            return adapted.is_scored(self.stage, self.data, self.shots, workdir / self.kind)
         return is_scored(self.stage, self.data, workdir / self.kind)
 
     def __str__(self) -> str:
@@ -80,6 +86,19 @@ def plan(
     if not jobs:
         raise ConfigError(f"Every value of {SOURCES} holds every target. Leave a domain to score on.")
     return list(jobs.values())
+
+
+def with_adaptation(jobs: Sequence[Job], shots: Sequence[int]) -> list[Job]:
+    """Each run, and then the same after adapting. A model that takes a context has its own way."""
+    return [
+        dataclasses.replace(job, shots=each)
+        for job in jobs
+        for each in [None, *(shots if job.kind == RESULTS and not _takes_context(job) else ())]
+    ]
+
+
+def _takes_context(job: Job) -> bool:
+    return job.stage.algorithm.spec(task_of(job.data.sources)).head.adapts
 
 
 def from_each_domain(space: Space, seed: int) -> Space:
@@ -191,7 +210,7 @@ def record(jobs: Sequence[Job], workdir: epath.Path, typed_workdir: str) -> None
 def _entry(job: Job, workdir: str) -> dict[str, Any]:
     """The fields of a result that are known beforehand."""
     data, sources, targets = job.data, job.data.sources, [images.name for images in job.data.targets]
-    return {
+    entry = {
         "result": job.result,
         "stage": job.stage.folder.name,
         "settings": describe(job.stage.algorithm),
@@ -203,9 +222,10 @@ def _entry(job: Job, workdir: str) -> dict[str, Any]:
         "sources": sources.names,
         "targets": targets,
         **{name: getattr(sources, name) for name in ("protocol", "image_size", "resize")},
-        "backbone": job.stage.algorithm.spec(task_of(sources)).backbone,
+        "backbone": backbone_of(job.stage.algorithm, task_of(sources)),
         "command": job.candidate.command(",".join(targets), workdir),
     }
+    return entry if job.shots is None else adapted.wrapped(entry, job.shots)
 
 
 def result_names(jobs: Sequence[Job]) -> list[str]:
@@ -240,10 +260,12 @@ def _attempt(job: Job, workdir: epath.Path, options: Options, diverged: dict[str
         if stage.key in diverged:
             raise TrainingError(diverged[stage.key])
     try:
-        score_stage(job.stage, job.data, workdir / job.kind, options)
+        result = score_stage(job.stage, job.data, workdir / job.kind, options)
     except TrainingError as error:
         diverged[next((s for s in job.stage.walk() if not s.finished), job.stage).key] = str(error)
         raise
+    if job.shots is not None:
+        adapted.score(job.stage, job.data, job.shots, workdir / job.kind, result)
 
 
 def _note_failure(job: Job, error: str | None, workdir: epath.Path) -> None:

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from dgjax.data import Images, arrays, load_images
+from dgjax.data.images import with_range
 from dgjax.errors import DataError
-from dgjax.inference.passes import conditioning, gather, labels_for, log_softmax, logits_and_mean_mask, score
+from dgjax.inference import doubt
+from dgjax.inference.passes import Judged, conditioning, judge, labels_for, log_softmax, score
 from dgjax.inference.prediction import read_context
 from dgjax.model import Model
 from dgjax.runtime import storage
@@ -48,11 +50,14 @@ def as_domains(images: Any, pixel_range: str | None = None) -> Sequence[Images]:
     return arrays.labelled(given, [path.absolute().parent.name for path in paths])
 
 
-def evaluate(model: Model, images: Any, labels: Any = None, *, context: Any = None) -> dict[str, Any]:
+def evaluate(
+    model: Model, images: Any, labels: Any = None, *, context: Any = None, max_error: float | None = None
+) -> dict[str, Any]:
     """Scores a model on labelled images, matching classes by name.
 
     Returns `images`, `accuracy`, `balanced_accuracy`, `recall` by class, `loss`, `entropy` and
-    `calibration_error`, the same for each of the `domains`, and the `mistakes`.
+    `calibration_error`, the same for each of the `domains`, and the `mistakes`. Where the model can judge
+    them, it adds the shares `unfamiliar` and `coverage`, which it does not abstain on, and `answered_error`.
 
     Args:
         model: The model to score.
@@ -60,13 +65,17 @@ def evaluate(model: Model, images: Any, labels: Any = None, *, context: Any = No
             `labels`, it is files, PIL images or arrays, as in `predict`.
         labels: Each image's class. A number is a place in `model.spec.classes`, unless those are numbers.
         context: For DA-ERM, unlabelled images from the domain.
+        max_error: As in `predict`.
     """
-    return scores_and_rows(model, images, labels, context)[0]
+    return scores_and_rows(model, images, labels, context, max_error)[0]
 
 
-def scores_and_rows(model: Model, images: Any, labels: Any, context: Any) -> tuple[dict[str, Any], list[Row]]:
+def scores_and_rows(
+    model: Model, images: Any, labels: Any, context: Any, max_error: float | None = None
+) -> tuple[dict[str, Any], list[Row]]:
     """What `evaluate` returns, and a row for every image."""
     spec, context = model.spec, read_context(model, context)
+    least = doubt.least_confidence(model, max_error)
     if labels is not None:
         classes = None if all(name.isdecimal() for name in spec.classes) else spec.classes
         images = arrays.labelled(images, labels, None, classes, spec.pixel_range)
@@ -76,21 +85,33 @@ def scores_and_rows(model: Model, images: Any, labels: Any, context: Any) -> tup
         raise DataError("Give sets of images that have different names, and of which none is empty.")
     for domain in domains:
         check_classes(model, domain)
-    logits = [
-        gather(logits_and_mean_mask, model, domain, **conditioning(model, domain.name, context))[0]
-        for domain in domains
-    ]
-    numbers = [labels_for(model, domain) for domain in domains]
-    rows = [_rows(model, *each) for each in zip(domains, logits, numbers, strict=True)]
+    judged = [judge(model, domain, **conditioning(model, domain.name, context)) for domain in domains]
+    for name, each in zip(names, judged, strict=True):
+        doubt.warn_of_shift(model, f"The images of {name}", each.distances)
+    logits, numbers = [each.logits for each in judged], [labels_for(model, domain) for domain in domains]
+    rows = [_rows(model, *each, least) for each in zip(domains, judged, numbers, strict=True)]
     by_domain = dict(zip(names, map(_scores, logits, numbers, rows), strict=True))
     every = [row for own in rows for row in own]
     overall = _scores(np.concatenate(logits), np.concatenate(numbers), every)
     mistakes = [row for row in every if row["label"] != row["predicted"]]
-    return overall | {"domains": by_domain, "mistakes": mistakes}, every
+    return overall | {"domains": by_domain, "mistakes": mistakes} | _adaptation(model, domains), every
 
 
-def _rows(model: Model, images: Images, logits: np.ndarray, labels: np.ndarray) -> list[Row]:
-    classes, confidence = model.spec.classes, np.exp(log_softmax(logits).max(-1))
+def _adaptation(model: Model, domains: Sequence[Images]) -> dict[str, Any]:
+    """What an adapted model has seen of the target."""
+    if "adapted" not in model.card:
+        return {}
+    labelled = set(model.card["adapted"].get("labelled", ()))
+    digests = (d for domain in domains for d in with_range(domain, model.spec.pixel_range).digests.tolist())
+    if seen := sum(f"{digest:016x}" in labelled for digest in digests):
+        log.warning("The model saw the labels of %d of these images, which flatters its scores.", seen)
+    return {"uses_target": model.card["uses_target"], "labels_seen": seen}
+
+
+def _rows(model: Model, images: Images, judged: Judged, labels: np.ndarray, least: float | None) -> list[Row]:
+    classes, logits = model.spec.classes, judged.logits
+    confidence = np.exp(log_softmax(logits).max(-1))
+    marks = doubt.marks(model, confidence, judged.distances, least)
     return [
         {
             "path": images.path(i),
@@ -98,6 +119,7 @@ def _rows(model: Model, images: Images, logits: np.ndarray, labels: np.ndarray) 
             "label": classes[label] if label >= 0 else images.classes[images.labels[i]],
             "predicted": classes[logits[i].argmax()],
             "probability": float(confidence[i]),
+            **{name: bool(marked[i]) for name, marked in marks.items()},
         }
         for i, label in enumerate(labels)
     ]
@@ -106,7 +128,9 @@ def _rows(model: Model, images: Images, logits: np.ndarray, labels: np.ndarray) 
 def _scores(logits: np.ndarray, labels: np.ndarray, rows: Sequence[Row]) -> dict[str, Any]:
     names, which, counts = np.unique([row["label"] for row in rows], return_inverse=True, return_counts=True)
     recall = np.bincount(which, logits.argmax(-1) == labels) / counts
+    marks = {name: np.array([row[name] for row in rows]) for name in rows[0].keys() & doubt.MARKS}
     return score(logits, labels)._asdict() | {
+        **doubt.summary(marks, logits.argmax(-1) == labels),
         "balanced_accuracy": float(recall.mean()),
         "guessing_accuracy": float(counts.max() / len(rows)),
         "recall": dict(zip(names.tolist(), recall.tolist(), strict=True)),

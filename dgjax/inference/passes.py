@@ -89,6 +89,34 @@ def logits_and_mean_mask(model: Model, inputs: Inputs) -> tuple[Array, Array]:
     return outputs.logits, outputs.mask.mean(-1)
 
 
+class Verdict(NamedTuple):
+    logits: Any
+    mean_mask: Any
+    features: Any  # as the head reads them
+
+
+def verdict(model: Model, inputs: Inputs) -> Verdict:
+    logits, features, mask = model(inputs)
+    return Verdict(logits, mask.mean(-1), model.spec.head.reads(features * mask))
+
+
+class Judged(NamedTuple):
+    logits: np.ndarray
+    mean_mask: np.ndarray
+    distances: np.ndarray  # from the model's reference, or zeros if it has none
+
+
+def judged(model: Model, batch: Verdict) -> Judged:
+    distances = model.reference.distances(batch.features) if model.reference else 0 * batch.mean_mask
+    return Judged(batch.logits, batch.mean_mask, distances)
+
+
+def judge(model: Model, images: Images, read: Reader | None = None, **constants: Any) -> Judged:
+    """One row per image. Features do not outlive their batch."""
+    batches = (judged(model, batch) for batch in stream(verdict, model, images, read, **constants))
+    return Judged(*map(np.concatenate, zip(*batches, strict=True)))
+
+
 def context_of(model: Model, images: Images) -> np.ndarray | None:
     """A domain's context, for a head that adapts: the mean embedding of some of its unlabelled images."""
     return gather(Model.context, model, images).mean(0) if model.spec.head.adapts else None

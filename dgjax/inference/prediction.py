@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ import numpy as np
 from dgjax.data import Images, arrays, blanks, find_images
 from dgjax.data.pixels import cache
 from dgjax.errors import ConfigError, DataError
-from dgjax.inference import passes
+from dgjax.inference import doubt, passes
 from dgjax.model import Inputs, Model
 from dgjax.runtime import devices
 from dgjax.runtime.console import log, progress
@@ -24,32 +25,54 @@ OnError = Callable[[str, DataError], None]
 
 
 def predict(
-    model: Model, paths: Paths, *, top_k: int = 1, context: Any = None, on_error: OnError | None = None
+    model: Model,
+    paths: Paths,
+    *,
+    top_k: int = 1,
+    context: Any = None,
+    on_error: OnError | None = None,
+    max_error: float | None = None,
 ) -> list[dict[str, Any]]:
     """One `{path, label, probability}` for each image.
 
     `paths` is files and folders, PIL images, arrays, or `data.target`. An array is one image or a batch, with
     its channels last, as uint8 or as floats from 0 to 1. An image in memory has a `path` such as `images[3]`.
 
+    Where the model can judge them, each also says whether it is `unfamiliar`, and whether to `abstain`.
+    On held-out sources, the images that were not abstained on erred at most `max_error` of the time, by
+    default 0.05. A new domain may do worse.
+
     With `top_k` above 1, each also lists its `top` classes. An unreadable file raises `DataError`,
     unless there is an `on_error(path, error)` to hear of it; then the rest go on. `context` is for
     DA-ERM: unlabelled images from the domain.
     """
-    return list(predictions(model, paths, top_k=top_k, context=context, on_error=on_error))
+    options: Any = dict(top_k=top_k, context=context, on_error=on_error, max_error=max_error)
+    return list(predictions(model, paths, **options))
 
 
 def predictions(
-    model: Model, paths: Paths, *, top_k: int = 1, context: Any = None, on_error: OnError | None = None
+    model: Model,
+    paths: Paths,
+    *,
+    top_k: int = 1,
+    context: Any = None,
+    on_error: OnError | None = None,
+    max_error: float | None = None,
 ) -> Iterator[dict[str, Any]]:
     """`predict` as a stream, which holds one batch in memory."""
     if top_k < 1:
         raise ConfigError(f"top_k must be at least 1, not {top_k}.")
-    constants = _constants(model, paths, context)
-    for path, (logits, _) in _outputs(passes.logits_and_mean_mask, model, paths, on_error, constants):
-        p = np.exp(passes.log_softmax(logits))
-        ranked = np.argsort(-p, kind="stable")[:top_k]
-        top = [{"label": model.spec.classes[k], "probability": float(p[k])} for k in ranked]
-        yield {"path": path, **top[0], **({"top": top} if top_k > 1 else {})}
+    constants, least = _constants(model, paths, context), doubt.least_confidence(model, max_error)
+    distances = []
+    for names, batch in _batches(passes.verdict, model, paths, on_error, constants):
+        for path, logits, _, distance in zip(names, *passes.judged(model, batch), strict=True):
+            p = np.exp(passes.log_softmax(logits))
+            ranked = np.argsort(-p, kind="stable")[:top_k]
+            top = [{"label": model.spec.classes[k], "probability": float(p[k])} for k in ranked]
+            marks = {name: bool(mark) for name, mark in doubt.marks(model, p.max(), distance, least).items()}
+            distances.append(distance)
+            yield {"path": path, **top[0], **marks, **({"top": top} if top_k > 1 else {})}
+    doubt.warn_of_shift(model, "These images", distances)
 
 
 def embed(model: Model, images: Any, *, context: Any = None) -> dict[str, Any]:
@@ -59,11 +82,12 @@ def embed(model: Model, images: Any, *, context: Any = None) -> dict[str, Any]:
     product and gives `logits`. `mapped` is what LRDG's U-Net makes of each image, on the scale of 0 to 1, or
     None for another model. For an ensemble it is the first member's.
     """
-    found = list(_outputs(_inner_values, model, images, None, _constants(model, images, context)))
+    found = list(_batches(_inner_values, model, images, None, _constants(model, images, context)))
     if not found:
         raise DataError("There are no images to embed.")
-    paths, rows = zip(*found, strict=True)
-    return {"paths": list(paths)} | jax.tree.map(lambda *each: np.stack(each), *rows)
+    names, batches = zip(*found, strict=True)
+    joined = jax.tree.map(lambda *each: np.concatenate(each), *batches)
+    return {"paths": [path for paths in names for path in paths]} | joined
 
 
 def _inner_values(model: Model, inputs: Inputs) -> dict[str, Any]:
@@ -85,12 +109,12 @@ def read_context(model: Model, context: Any) -> np.ndarray | None:
         return context
     if isinstance(context, Images):
         return passes.context_of(model, context)
-    return np.mean([row for _, row in _outputs(Model.context, model, context, None, {})], 0)
+    return np.mean([row for _, rows in _batches(Model.context, model, context, None, {}) for row in rows], 0)
 
 
-def _outputs(
+def _batches(
     forward: passes.Forward, model: Model, paths: Paths, on_error: OnError | None, constants: Any
-) -> Iterator[tuple[str, Any]]:
+) -> Iterator[tuple[tuple[str, ...], Any]]:
     images, size = _decoded(model, paths, on_error), passes.batch_size(model)
     model, multiple = devices.replicate(model), devices.mesh().size
     rows = 0
@@ -101,8 +125,7 @@ def _outputs(
         outputs = jax.device_get(
             passes.compiled(forward)(model, devices.assemble({"image": batch}), constants)
         )
-        for i, name in enumerate(names):
-            yield name, jax.tree.map(lambda array, i=i: array[i], outputs)
+        yield names, jax.tree.map(operator.itemgetter(slice(len(names))), outputs)
 
 
 def _decoded(model: Model, paths: Paths, on_error: OnError | None) -> Iterator[tuple[str, np.ndarray]]:
@@ -115,9 +138,9 @@ def _decoded(model: Model, paths: Paths, on_error: OnError | None) -> Iterator[t
         except DataError as error:
             return error
 
-    items = iter(progress(_items(paths, spec.pixel_range, on_error), desc="predict", unit="image"))
+    queue = iter(progress(items(paths, spec.pixel_range, on_error), desc="predict", unit="image"))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        while chunk := list(itertools.islice(items, passes.batch_size(model))):
+        while chunk := list(itertools.islice(queue, passes.batch_size(model))):
             for (path, _), result in zip(chunk, pool.map(read, chunk), strict=True):
                 if isinstance(result, DataError):
                     _report(path, result, on_error)
@@ -135,7 +158,7 @@ def _warn_if_blank(path: str, image: np.ndarray) -> None:
         )
 
 
-def _items(images: Any, pixel_range: str | None, on_error: OnError | None) -> Iterator[Item]:
+def items(images: Any, pixel_range: str | None, on_error: OnError | None) -> Iterator[Item]:
     for number, given in enumerate([images] if isinstance(images, Images) else arrays.items(images)):
         if isinstance(given, Images):
             yield from ((given.path(i), functools.partial(given.read, i)) for i in range(len(given)))

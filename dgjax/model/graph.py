@@ -23,8 +23,9 @@ import numpy as np
 from jax import Array
 
 from dgjax.errors import DataError
+from dgjax.model.reference import Reference
 from dgjax.model.spec import Spec
-from dgjax.nets import gumbel, heads
+from dgjax.nets import colours, gumbel, heads
 from dgjax.nets.backbones import get_backbone
 
 Tree = dict[str, Any]
@@ -39,10 +40,13 @@ class Outputs(NamedTuple):
 
 def normalise(backbone: str, image: Array) -> Array:
     """An image in [0, 1] or of uint8, on the scale that the backbone was pretrained with."""
-    if image.dtype == jnp.uint8:
-        image = jnp.asarray(image) / 255
+    image = _as_floats(image)
     mean, std = jnp.array(get_backbone(backbone).mean), jnp.array(get_backbone(backbone).std)
     return ((image - mean) / std).astype(image.dtype)
+
+
+def _as_floats(image: Array) -> Array:
+    return jnp.asarray(image) / 255 if image.dtype == jnp.uint8 else image
 
 
 def _check(inputs: Inputs) -> None:
@@ -78,8 +82,8 @@ def known_prefix(part: str, inputs: Inputs) -> int:
 class Model:
     """A spec and its arrays, as a pytree. Calling it is pure, with batch norm's stored statistics.
 
-    `card` says how the model was made and what it scored, and `path` is its folder. Neither passes
-    through a JAX transformation, since neither describes the model that comes out.
+    `card` says how the model was made and what it scored, `path` is its folder, and `reference` is what it
+    remembers of its sources. None passes through a JAX transformation, whose result they would not describe.
     """
 
     spec: Spec
@@ -87,6 +91,7 @@ class Model:
     stats: Tree = field(repr=False)
     card: Mapping[str, Any] = field(default_factory=dict, repr=False)
     path: str | None = None
+    reference: Reference | None = field(default=None, repr=False)
 
     def __call__(self, inputs: Inputs) -> Outputs:
         _check(inputs)
@@ -96,6 +101,8 @@ class Model:
 
     def mapped(self, image: Array) -> Array:
         """What the encoder sees: the normalised image, after the mapper if there is one."""
+        if self.spec.colour:
+            image = colours.CHANGES[self.spec.colour](_as_floats(image))
         x = normalise(self.spec.backbone, image)
         if self.spec.mapper is None:
             return x

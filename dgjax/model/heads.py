@@ -16,8 +16,12 @@ Arrays = Mapping[str, Any]
 class LinearHead:
     adapts: ClassVar[bool] = False  # whether it needs a context for the image's domain
 
+    def reads(self, features: Any) -> Any:
+        """What the head is linear in."""
+        return features
+
     def classify(self, params: Arrays, features: Array, inputs: Arrays) -> Array:
-        return heads.dense(params["head"], features)
+        return heads.dense(params["head"], self.reads(features))
 
     def moved(self, params: Arrays, features: Array, inputs: Arrays, k: Array, change: Array) -> Array:
         """The logits once `change` is added to feature k. They move along one row of the kernel."""
@@ -29,10 +33,29 @@ class LinearHead:
 
 
 @dataclass(frozen=True)
+class CosineHead(LinearHead):
+    """Linear in features of length 1, as a zero-shot head is."""
+
+    def reads(self, features: Any) -> Any:
+        return unit(features)
+
+    def moved(self, params: Arrays, features: Array, inputs: Arrays, k: Array, change: Array) -> Array:
+        return self.classify(params, features.at[:, k].add(change), inputs)
+
+
+def unit(rows: Any) -> Any:
+    """Each row at length 1, in NumPy or JAX."""
+    return rows / ((rows * rows).sum(-1, keepdims=True) + 1e-12) ** 0.5
+
+
+@dataclass(frozen=True)
 class ContextHead:
     """DA-ERM's. It reads the input "context", or else the prototype of the source whose index is "domain"."""
 
     adapts: ClassVar[bool] = True
+
+    def reads(self, features: Any) -> Any:
+        return features
 
     def classify(self, params: Arrays, features: Array, inputs: Arrays) -> Array:
         context = inputs["context"] if "context" in inputs else self.prototypes(params)[inputs["domain"]]

@@ -1,4 +1,4 @@
-"""A model's folder: `weights.safetensors`, `card.json`, `card.md`, and `spec.json`, which is written last."""
+"""A model's folder: its weights, its reference if it has one, its card, and `spec.json`, written last."""
 
 import hashlib
 from collections.abc import Mapping
@@ -7,21 +7,27 @@ from typing import Any
 import jax
 import numpy as np
 import safetensors.numpy
+from etils import epath
 from flax import traverse_util
 
 from dgjax.errors import ConfigError, StorageError
 from dgjax.model import Mask, Model, Spec
 from dgjax.model.card import markdown
+from dgjax.model.reference import Reference
+from dgjax.model.spec import LATER
+from dgjax.nets import colours
 from dgjax.nets.backbones import BUILT_IN, define, get_backbone
 from dgjax.nets.families import Design
 from dgjax.nets.unet import UNet
 from dgjax.runtime import ranges, resizing, storage
 from dgjax.runtime.settings import RESIZE_MODES
 
-# Version 2 added pixel ranges, designs and more ways to resize. A model with none is written as version 1.
+# Version 2 added designs, more ways to resize and the later fields of a spec. A model with none is written as
+# version 1. A reference changes no prediction, so either may have one.
 MODEL_VERSION = 2
 CARD_VERSION = 1
 WEIGHTS, CARD, SPEC = "weights.safetensors", "card.json", "spec.json"
+REFERENCE, REFERENCE_VERSION = "reference.safetensors", 1
 
 
 def named_arrays(model: Model) -> dict[str, np.ndarray]:
@@ -53,9 +59,12 @@ def save(model: Model, path: storage.PathLike, *, overwrite: bool = False) -> No
     fields = {"spec": model.spec.as_dict(), "normalisation": _normalisation(model.spec)}
     if designs := _designs(model.spec):
         fields["designs"] = designs
-    version = (
-        MODEL_VERSION if designs or model.spec.pixel_range or model.spec.resize not in RESIZE_MODES else 1
-    )
+    if model.reference:
+        content = safetensors.numpy.save(model.reference.as_arrays())
+        storage.write_bytes(folder / REFERENCE, content)
+        fields["reference"] = {"version": REFERENCE_VERSION, "sha256": hashlib.sha256(content).hexdigest()}
+    later = designs or fields["spec"].keys() & LATER or model.spec.resize not in RESIZE_MODES
+    version = MODEL_VERSION if later else 1
     storage.write_record(folder / SPEC, "model", version, fields | {"sha256": checksum})
 
 
@@ -90,12 +99,23 @@ def load(path: storage.PathLike) -> Model:
     if normalisation != _normalisation(spec):
         raise StorageError(f"The model in {folder} needs its backbones registered with {normalisation}.")
     arrays = traverse_util.unflatten_dict(safetensors.numpy.load(weights), sep="/")
-    model = Model(spec, arrays["params"], arrays.get("stats", {}), load_card(folder), str(folder))
+    reference = _load_reference(folder, record["reference"]) if "reference" in record else None
+    model = Model(spec, arrays["params"], arrays.get("stats", {}), load_card(folder), str(folder), reference)
     if reason := _mismatch(model):
         raise StorageError(
             f"{folder / SPEC} does not fit the model: {reason}. Undo any edit, or copy it again."
         )
     return model
+
+
+def _load_reference(folder: epath.Path, about: Mapping[str, Any]) -> Reference:
+    if about["version"] > REFERENCE_VERSION:
+        raise StorageError(f"{folder / REFERENCE} has a later format. Upgrade dgjax to open it.")
+    with storage.reading(folder / REFERENCE):
+        content = (folder / REFERENCE).read_bytes() if storage.exists(folder / REFERENCE) else b""
+    if hashlib.sha256(content).hexdigest() != about["sha256"]:
+        raise StorageError(f"{folder / REFERENCE} is missing or damaged. Copy the model again.")
+    return Reference.from_arrays(safetensors.numpy.load(content))
 
 
 def _mismatch(model: Model) -> str:
@@ -105,6 +125,8 @@ def _mismatch(model: Model) -> str:
         return "its classes must be texts that all differ"
     if not isinstance(size, int) or size < 1 or not resizing.PATTERN.fullmatch(str(spec.resize)):
         return f"it has image_size {size!r} and resize {spec.resize!r}"
+    if spec.colour not in (None, *colours.CHANGES):
+        return f"it has colour {spec.colour!r}"
     if "prototypes" in model.params:  # DA-ERM's first stage, which predicts no classes
         return ""
     if missing := spec.parts - model.params.keys():

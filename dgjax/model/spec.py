@@ -4,10 +4,12 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from dgjax.model.heads import ContextHead, LinearHead
+from dgjax.model.heads import ContextHead, CosineHead, LinearHead
 from dgjax.nets import gumbel
 from dgjax.nets.backbones import get_backbone
 from dgjax.nets.unet import UNet
+
+LATER = ("pixel_range", "colour", "cosine")  # than version 1 of the format
 
 
 @dataclass(frozen=True)
@@ -32,15 +34,19 @@ class Spec:
     context: str | None = None  # the backbone that embeds a domain, for DA-ERM
     members: int = 1  # an ensemble stacks its mappers and encoders, and joins their features
     pixel_range: str | None = None  # black and white in images of more than 8 bits, as `data.pixel_range`
+    colour: str | None = None  # what is done to an image's colours first: one of `colours.CHANGES`
+    cosine: bool = False  # the head reads features of length 1
 
     def as_dict(self) -> dict[str, Any]:
-        """The fields, to store or hash. An unset range is left out, as in models made before it existed."""
+        """The fields, to store or hash. Later ones are left out where unset, as in the first models."""
         fields = dataclasses.asdict(self)
-        return {name: value for name, value in fields.items() if name != "pixel_range" or value}
+        return {name: value for name, value in fields.items() if name not in LATER or value}
 
     @property
     def head(self) -> LinearHead | ContextHead:
-        return LinearHead() if self.context is None else ContextHead()
+        if self.context:
+            return ContextHead()
+        return CosineHead() if self.cosine else LinearHead()
 
     @property
     def width(self) -> int:

@@ -43,6 +43,12 @@ class Backbone:
     variables: Callable[[], Mapping[str, Any]] | None = None
     """The pretrained Flax variables of a user's module."""
 
+    @property
+    def reads_text(self) -> bool:
+        """Whether its features share a space with those of a text tower."""
+        vit = self.module
+        return isinstance(vit, ViT) and bool(vit.clip or vit.siglip) and not vit.mean_pool
+
     def init(self, key: jax.Array, image_size: int) -> tuple[Tree, Tree]:
         """Random (params, stats)."""
         return layers.init(self.module(), key, image_size)
@@ -94,6 +100,7 @@ def _backbone(design: Design, weights: str | None) -> Backbone:
 
 
 _VIT_B16: Any = dict(width=768, depth=12, heads=12, patch=16, grid=14, layer_scale=False)
+_SIGLIP = Design(ViT(**_VIT_B16, siglip=True), HALF, HALF, 224, "squash:bicubic")
 _PRETRAINED = {
     "resnet18": (Design(resnet.resnet18), "timm/resnet18.tv_in1k"),
     "resnet50": (Design(resnet.resnet50), "timm/resnet50.tv_in1k"),
@@ -105,7 +112,7 @@ _PRETRAINED = {
     "dinov2_base_concat": (Design(ViT(768, 12, 12, concat=True)), "facebook/dinov2-base"),
     "dinov2_large_concat": (Design(ViT(1024, 24, 16, concat=True)), "facebook/dinov2-large"),
     "vit_b16": (Design(ViT(**_VIT_B16, epsilon=1e-12), HALF, HALF), "google/vit-base-patch16-224"),
-    "siglip_b16": (Design(ViT(**_VIT_B16, siglip=True), HALF, HALF), "google/siglip-base-patch16-224"),
+    "siglip_b16": (_SIGLIP, "google/siglip-base-patch16-224"),
 }
 BUILT_IN = {name: _backbone(*each) for name, each in _PRETRAINED.items()}
 BUILT_IN["small"] = Backbone(resnet.small, _blocks(resnet.small), min_size=8)

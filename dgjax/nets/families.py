@@ -12,6 +12,7 @@ from typing import Any
 from dgjax.errors import ConfigError
 from dgjax.nets.alexnet import AlexNet
 from dgjax.nets.resnet import ResNet
+from dgjax.nets.text import TextTower
 from dgjax.nets.vit import ViT
 from dgjax.runtime.resizing import Resizing
 
@@ -23,7 +24,7 @@ IMAGENET_STD: Colour = (0.229, 0.224, 0.225)
 HALF: Colour = (0.5, 0.5, 0.5)
 
 SUPPORTED = (
-    "From transformers, dgjax reads the model types resnet, vit, dinov2 and siglip. From timm and "
+    "From transformers, dgjax reads the model types resnet, vit, dinov2, siglip and clip. From timm and "
     "torchvision, it reads alexnet, resnet18, resnet34, resnet50, resnet101, resnet152, plain ViTs such as "
     "vit_base_patch16_224 and vit_b_16, and DINOv2s such as vit_small_patch14_dinov2."
 )
@@ -35,6 +36,12 @@ _RESNETS = {
     "resnet101": ResNet((3, 4, 23, 3), bottleneck=True),
     "resnet152": ResNet((3, 8, 36, 3), bottleneck=True),
 }
+# What a config of CLIP means where it is silent.
+_CLIP_IMAGE = dict(
+    hidden_size=768, num_attention_heads=12, intermediate_size=3072, patch_size=32, image_size=224
+)
+_CLIP_TEXT = dict(hidden_size=512, num_attention_heads=8, intermediate_size=2048)
+_CLIP_TEXT |= dict(vocab_size=49408, max_position_embeddings=77)
 _VITS = {"t": (192, 12, 3), "s": (384, 12, 6), "b": (768, 12, 12), "l": (1024, 24, 16)}
 
 
@@ -133,6 +140,13 @@ def _from_transformers(name: str, config: Json) -> ResNet | ViT:
     if kind == "resnet":
         _require(name, config, hidden_act="relu", downsample_in_bottleneck=False)
         return ResNet(tuple(config["depths"]), config["layer_type"] == "bottleneck")
+    if kind == "clip":
+        own = _CLIP_IMAGE | config["vision_config"]
+        return dataclasses.replace(
+            _clip_layers(name, own, config),
+            patch=own["patch_size"],
+            grid=own["image_size"] // own["patch_size"],
+        )
     if kind not in ("vit", "dinov2", "siglip", "siglip_vision_model"):
         raise unsupported(name, f"the model type {kind}")
     own, siglip = config.get("vision_config", config), kind.startswith("siglip")
@@ -150,6 +164,36 @@ def _from_transformers(name: str, config: Json) -> ResNet | ViT:
         siglip=siglip,
         hidden=None if hidden == 4 * width else hidden,
     )
+
+
+def _clip_layers(name: str, own: Json, config: Json) -> ViT:
+    activation = own.get("hidden_act", "quick_gelu")
+    if activation not in ("quick_gelu", "gelu"):
+        raise unsupported(name, f"hidden_act={activation!r}")
+    return ViT(
+        own["hidden_size"],
+        own.get("num_hidden_layers", 12),
+        own["num_attention_heads"],
+        layer_scale=False,
+        epsilon=own.get("layer_norm_eps", 1e-5),
+        hidden=own["intermediate_size"],
+        clip=config.get("projection_dim", 512),
+        quick_gelu=activation == "quick_gelu",
+    )
+
+
+def text_tower(name: str, config: Json) -> TextTower:
+    """From the config of a whole SigLIP or CLIP."""
+    if config.get("model_type") == "clip":
+        own = _CLIP_TEXT | config["text_config"]
+        layers = dataclasses.replace(_clip_layers(name, own, config), causal=True)
+        return TextTower(layers, own["vocab_size"], own["max_position_embeddings"])
+    if config.get("model_type") != "siglip":
+        raise ConfigError(f"The config of {name} has no text tower. Choose a whole SigLIP or CLIP.")
+    own = config.get("text_config", {})
+    layers = _from_transformers(name, {"model_type": "siglip", "vision_config": own})
+    assert isinstance(layers, ViT)
+    return TextTower(layers, own.get("vocab_size", 32000), own.get("max_position_embeddings", 64))
 
 
 def _with_processor(design: Design, processor: Json) -> Design:

@@ -31,12 +31,15 @@ def uniform(fan_in: int) -> Initializer:
 
 class Dense(nn.Module):
     features: int
+    use_bias: bool = True
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel = self.param("kernel", uniform(x.shape[-1]), (x.shape[-1], self.features))
-        bias = self.param("bias", uniform(x.shape[-1]), (self.features,))
-        return x @ kernel.astype(x.dtype) + bias.astype(x.dtype)
+        y = x @ kernel.astype(x.dtype)
+        if self.use_bias:
+            y += self.param("bias", uniform(x.shape[-1]), (self.features,)).astype(x.dtype)
+        return y
 
 
 class Conv(nn.Module):
@@ -169,7 +172,7 @@ def apply(
     """The module's output and all of its statistics, updated or not."""
     rngs = {} if dropout_key is None else {"dropout": dropout_key}
     # By default a TPU rounds float32 operands to bfloat16, and a GPU to TF32.
-    with jax.default_matmul_precision("highest" if x.dtype == jnp.float32 else "default"):
+    with jax.default_matmul_precision("default" if x.dtype.itemsize == 2 else "highest"):
         variables = {"params": params, "batch_stats": stats}
         y, updated = module.apply(variables, x, *args, rngs=rngs, mutable="batch_stats")
     return y, dict(updated.get("batch_stats", {}))

@@ -1,4 +1,5 @@
-"""ViT (Dosovitskiy et al., 2021), DINOv2 (Oquab et al., 2024) and SigLIP's image tower (Zhai et al., 2023).
+"""ViT (Dosovitskiy et al., 2021), DINOv2 (Oquab et al., 2024), and the image towers of SigLIP (Zhai et al.,
+2023) and CLIP (Radford et al., 2021).
 
 They follow the transformers library. Blocks pass on tokens, `[N, tokens, width]`, any class token first.
 """
@@ -31,6 +32,9 @@ class ViT:
     siglip: bool = False  # no class token, GELU by tanh, and pooling by attention
     mean_pool: bool = False  # the features are the mean token, as in SigLIP's classifier
     hidden: int | None = None  # the width inside each MLP, if not four times `width`
+    clip: int | None = None  # the width of CLIP's last projection. Its stem has no bias, and ends in a norm
+    quick_gelu: bool = False  # x·sigmoid(1.702x), as in OpenAI's CLIP
+    causal: bool = False  # a token attends only to those before it, as in CLIP's text tower
 
     def __call__(self) -> Chain:
         layers = ((f"layer{i}", partial(Layer, self)) for i in range(self.depth))
@@ -54,13 +58,21 @@ class Stem(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
         width, patch, grid = self.vit.width, self.vit.patch, self.vit.grid
-        x = Conv(width, patch, patch, padding=0, name="projection")(x)
+        x = Conv(width, patch, patch, padding=0, use_bias=not self.vit.clip, name="projection")(x)
         if self.vit.siglip:
             return _placed(x, self.param("position_embeddings", _SMALL_NOISE, (width, grid**2)).T, grid)
+        if self.vit.clip:
+            token = self.param("cls_token", _SMALL_NOISE, (width,))
+            positions = self.param("position_embeddings", _SMALL_NOISE, (width, 1 + grid**2)).T
+            return norm(self.vit, "norm", _after_token(token, x, positions, grid))
         token = self.param("cls_token", _SMALL_NOISE, (1, 1, width))
         positions = self.param("position_embeddings", _SMALL_NOISE, (1, 1 + grid**2, width))
-        first = jnp.broadcast_to(token + positions[:, :1], (x.shape[0], 1, width)).astype(x.dtype)
-        return jnp.concatenate([first, _placed(x, positions[0, 1:], grid)], 1)
+        return _after_token(token, x, positions[0], grid)
+
+
+def _after_token(token: jax.Array, x: jax.Array, positions: jax.Array, grid: int) -> jax.Array:
+    first = jnp.broadcast_to(token + positions[:1], (x.shape[0], 1, x.shape[-1])).astype(x.dtype)
+    return jnp.concatenate([first, _placed(x, positions[1:], grid)], 1)
 
 
 def _placed(x: jax.Array, positions: jax.Array, grid: int) -> jax.Array:
@@ -76,9 +88,9 @@ class Layer(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
-        normed = _norm(self.vit, "norm1", x)
+        normed = norm(self.vit, "norm1", x)
         x += self._scaled("1", _attention(self.vit, normed, normed))
-        return x + self._scaled("2", _mlp(self.vit, _norm(self.vit, "norm2", x)))
+        return x + self._scaled("2", _mlp(self.vit, norm(self.vit, "norm2", x)))
 
     def _scaled(self, suffix: str, y: jax.Array) -> jax.Array:
         if not self.vit.layer_scale:
@@ -92,10 +104,12 @@ class Pool(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
         if self.vit.mean_pool:
-            return _norm(self.vit, "norm", x).mean(1)
+            return norm(self.vit, "norm", x).mean(1)
+        if self.vit.clip:
+            return Dense(self.vit.clip, use_bias=False, name="projection")(norm(self.vit, "norm", x[:, 0]))
         if not self.vit.concat:
-            return _norm(self.vit, "norm", x[:, 0])
-        x = _norm(self.vit, "norm", x)
+            return norm(self.vit, "norm", x[:, 0])
+        x = norm(self.vit, "norm", x)
         return jnp.concatenate([x[:, 0], x[:, 1:].mean(1)], -1)
 
 
@@ -107,8 +121,8 @@ class AttentionPool(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
         probe = self.param("probe", _SMALL_NOISE, (1, 1, self.vit.width)).astype(x.dtype)
-        x = _attention(self.vit, probe, _norm(self.vit, "norm", x))[:, 0]
-        return x + _mlp(self.vit, _norm(self.vit, "norm2", x))
+        x = _attention(self.vit, probe, norm(self.vit, "norm", x))[:, 0]
+        return x + _mlp(self.vit, norm(self.vit, "norm2", x))
 
 
 def _attention(vit: ViT, asking: jax.Array, x: jax.Array) -> jax.Array:
@@ -117,6 +131,8 @@ def _attention(vit: ViT, asking: jax.Array, x: jax.Array) -> jax.Array:
         for name, tokens in (("query", asking), ("key", x), ("value", x))
     )
     scores = jnp.matmul(q * q.shape[-1] ** -0.5, k.swapaxes(2, 3), preferred_element_type=jnp.float32)
+    if vit.causal:
+        scores = jnp.where(np.tri(x.shape[1], dtype=bool), scores, -jnp.inf)
     # The softmax's division comes after the product, where there are fewer numbers to divide.
     weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
     mixed = (weights.astype(x.dtype) @ v / weights.sum(-1, keepdims=True)).astype(x.dtype)
@@ -125,9 +141,14 @@ def _attention(vit: ViT, asking: jax.Array, x: jax.Array) -> jax.Array:
 
 def _mlp(vit: ViT, x: jax.Array) -> jax.Array:
     x = Dense(vit.hidden or 4 * vit.width, name="fc1")(x)
-    x = jax.nn.gelu(x) if vit.siglip else x * ((1 + jax.lax.erf(x * 0.5**0.5)) / 2)
-    return Dense(vit.width, name="fc2")(x)
+    return Dense(vit.width, name="fc2")(_gelu(vit, x))
 
 
-def _norm(vit: ViT, name: str, x: jax.Array) -> jax.Array:
+def _gelu(vit: ViT, x: jax.Array) -> jax.Array:
+    if vit.quick_gelu:
+        return x * jax.nn.sigmoid(1.702 * x)
+    return jax.nn.gelu(x) if vit.siglip else x * ((1 + jax.lax.erf(x * 0.5**0.5)) / 2)
+
+
+def norm(vit: ViT, name: str, x: jax.Array) -> jax.Array:
     return nn.LayerNorm(vit.epsilon, dtype=x.dtype, use_fast_variance=False, name=name)(x)

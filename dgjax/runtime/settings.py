@@ -29,6 +29,13 @@ Seed = Annotated[int, Range("from 0 to 2147483647", lambda x: 0 <= x < 2**31)]
 Replica = Annotated[int, Range("from 0 to 4294967295", lambda x: 0 <= x < 2**32)]
 # A hub id, a file, "default" or "none". Stage keys leave it out, and hold what it points to instead.
 WeightsSource = Annotated[str, Range('a hub id, a file, "default" or "none"', bool)]
+# A class and then its texts, for each of some classes. A mapping is taken too.
+Descriptions = Annotated[
+    tuple[tuple[str, ...], ...],
+    Range(
+        'a text for each class, as in {"dog": "a photo of a puppy"}', lambda rows: all(r[1:] for r in rows)
+    ),
+]
 RESIZE_MODES = ("squash", "crop")
 
 _WORDS = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
@@ -50,6 +57,8 @@ def check(name: str, value: Any, kind: Any) -> Any:
     if origin in (types.UnionType, typing.Union):
         return _check_any(name, value, arguments)
     if origin is tuple:
+        if isinstance(value, Mapping) and typing.get_origin(arguments[0]) is tuple:
+            value = sorted((str(key), *check(name, row, arguments[0])) for key, row in value.items())
         items = value if isinstance(value, tuple | list) else [value]
         return tuple(check(name, item, arguments[0]) for item in items)
     return _check_plain(name, value, origin or kind)

@@ -26,7 +26,11 @@ def card_of(stage: Stage, data: Data, progress: Progress, parents: dict[str, Any
     seconds = {key: s for model in models.values() for key, s in model.card.get("stage_seconds", {}).items()}
     inherited = {source for model in models.values() for source in model.card.get("pretrained", ())}
     unknown = any(model.card.get("unknown_sources") for model in models.values())
+    adapted = {
+        k: m.card[k] for m in models.values() if "adapted" in m.card for k in ("adapted", "uses_target")
+    }
     return ({"unknown_sources": True} if unknown else {}) | {
+        **adapted,
         "algorithm": stage.algorithm.name,
         "settings": describe(stage.algorithm),
         "pretrained": sorted(

@@ -30,7 +30,8 @@ class Feed:
         sources = self.sources
         if self.first_model is None:
             return Reader(sources.image_size, sources.resize)
-        return cached_reader(self.first_model, self.plan.cached, [*sources.train, *sources.validation])
+        train = sources.train if self.plan.steps else ()
+        return cached_reader(self.first_model, self.plan.cached, [*train, *sources.validation])
 
     def batches(self, start: int) -> Iterator[dict[str, Array]]:
         plan = self.plan
@@ -51,6 +52,6 @@ class Feed:
         scores = {}
         for index, (name, images) in enumerate(zip(self.sources.names, self.sources.validation, strict=True)):
             domain = np.array(index, np.int32)
-            logits, _ = passes.gather(passes.logits_and_mean_mask, model, images, self.reader, domain=domain)
+            logits = passes.judge(model, images, self.reader, domain=domain).logits
             scores[name] = passes.score(logits, images.labels)
         return scores

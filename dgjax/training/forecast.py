@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dgjax.algorithms.core.interface import Plan, Task
+from dgjax.algorithms.core.solver import Solver
 from dgjax.model import Spec
 from dgjax.nets.backbones import get_backbone
 from dgjax.nets.unet import UNet
@@ -39,6 +40,20 @@ def seconds(plan: Plan, spec: Spec, task: Task, uncached: Mapping[str, int] | No
     if spec.mapper and "encoder" not in plan.cached:
         total += live * _forward_seconds(spec.mapper, task.image_size)
     return total / devices.mesh().size
+
+
+def solver_passes(solver: Solver, task: Task, targets: Mapping[str, int]) -> dict[tuple[Any, ...], float]:
+    """The seconds of each pass over a domain, if the dearest view wins. Equal keys mean shared work."""
+    views, sample = solver.views(task), solver.sampled(task)
+    each = [_forward_seconds(view.backbone, task.image_size) / devices.mesh().size for view in views]
+    dearest = views[int(np.argmax(each))]
+    whole = {name: round(1.25 * size) for name, size in zip(task.sources, task.sizes, strict=True)}
+    return {
+        (view.backbone, view.colour, task.image_size, task.resize, domain): per_image
+        * (images if view is dearest else min(images, sample))
+        for view, per_image in zip(views, each, strict=True)
+        for domain, images in (whole | dict(targets) if view is dearest else whole).items()
+    }
 
 
 @functools.cache

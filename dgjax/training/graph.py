@@ -9,6 +9,7 @@ from typing import Any
 from etils import epath
 
 from dgjax.algorithms.core.interface import Algorithm, Pretrained, Task, nested, setting_types
+from dgjax.algorithms.core.solver import Solver
 from dgjax.data import Data, Sources
 from dgjax.errors import ConfigError
 from dgjax.model import Model
@@ -59,12 +60,23 @@ def task_of(sources: Sources) -> Task:
     )
 
 
+def backbone_of(algorithm: Algorithm, task: Task) -> str:
+    """As reports name it: for a method that chooses, all that it chooses among."""
+    specs = algorithm.views(task) if isinstance(algorithm, Solver) else [algorithm.spec(task)]
+    return " or ".join(dict.fromkeys(spec.backbone for spec in specs))
+
+
 def stage_of(algorithm: Algorithm, data: Data, workdir: storage.PathLike) -> Stage:
     """Checks the algorithm and all its parents against the data, and names their stages."""
     if not isinstance(algorithm, Algorithm):
         raise ConfigError(f"Expected an algorithm with its settings, such as ERM(), not {algorithm!r}.")
     sources, task = data.sources, task_of(data.sources)
     algorithm = given.aligned(algorithm, sources)
+    if isinstance(base := getattr(algorithm, "base", None), Solver) and len(base.views(task)) > 1:
+        raise ConfigError(
+            f"{base.name} chooses its network as it trains, so it cannot be named as a base. Train it first, "
+            "and give its model's folder as algorithm.base."
+        )
     algorithm.check(task)
     parents: dict[str, Any] = dict(algorithm.parents(task))
     for role, parent in parents.items():
@@ -81,8 +93,9 @@ def stage_of(algorithm: Algorithm, data: Data, workdir: storage.PathLike) -> Sta
     check_divisible(algorithm.name, algorithm.plan(task))
     lineage = {role: _identity(parent) for role, parent in parents.items()}
     seen = [sources.fingerprint, sources.image_size, sources.resize, data.seed]
+    specs = algorithm.views(task) if isinstance(algorithm, Solver) else [algorithm.spec(task)]
     networks = [
-        code for name in algorithm.spec(task).towers.values() if (code := user_code.of_backbone(name))
+        code for spec in specs for name in spec.towers.values() if (code := user_code.of_backbone(name))
     ]
     key = storage.digest([REVISION, describe(algorithm, for_key=True), lineage, seen, *networks])
     return Stage(algorithm, parents, key, storage.resolve(workdir) / "stages" / f"{algorithm.name}-{key}")

@@ -16,12 +16,18 @@ def model_checksum(folder: epath.Path, *, thorough: bool = False) -> str | None:
     """
     spec = storage.sound_record(folder / saving.SPEC, "model", saving.MODEL_VERSION)
     card = storage.sound_record(folder / saving.CARD, "card", saving.CARD_VERSION)
-    weights = folder / saving.WEIGHTS
-    if not (spec and card and storage.exists(weights)):
+    if not (spec and card):
         return None
-    with storage.reading(weights):
-        sound = _sha256(weights) == spec.get("sha256") if thorough else _has_its_length(weights)
+    files = {saving.WEIGHTS: spec} | ({saving.REFERENCE: spec["reference"]} if "reference" in spec else {})
+    sound = all(_is_sound(folder / name, about.get("sha256"), thorough) for name, about in files.items())
     return spec.get("sha256") if sound else None
+
+
+def _is_sound(file: epath.Path, checksum: str | None, thorough: bool) -> bool:
+    if not storage.exists(file):
+        return False
+    with storage.reading(file):
+        return _sha256(file) == checksum if thorough else _has_its_length(file)
 
 
 def _sha256(file: epath.Path) -> str:

@@ -5,25 +5,28 @@ A stage's folder gets `stage.json` first and `done.json` last, so it is absent, 
 
 import contextlib
 import dataclasses
+import functools
+import time
 from typing import Any
 
 import jax
 from etils import epath
 
-from dgjax.algorithms.core.interface import Algorithm, Combination, Pretrained, Weights
+from dgjax.algorithms.core.interface import Algorithm, Captions, Combination, Pretrained, Weights
+from dgjax.algorithms.core.solver import Solution, Solver
 from dgjax.data import Data, Images
 from dgjax.errors import StorageError
 from dgjax.model import Model, saving
 from dgjax.nets.backbones import REGISTERED, get_backbone
 from dgjax.runtime import devices, hub, storage
 from dgjax.runtime.console import duration, log, show_logs
-from dgjax.training import forecast, locks, memory, milestones
+from dgjax.training import forecast, locks, memory, milestones, solving
 from dgjax.training.cards import card_of, precision_of
 from dgjax.training.curves import write_outcome
 from dgjax.training.feed import Feed
-from dgjax.training.graph import STAGE_VERSION, Stage, describe, stage_of, task_of
+from dgjax.training.graph import STAGE_VERSION, Stage, backbone_of, describe, stage_of, task_of
 from dgjax.training.loop import Loop, Options, Progress
-from dgjax.weights import load_weights, registered
+from dgjax.weights import load_weights, registered, text
 
 LONG_ON_A_CPU = 2e9  # pixels: several times what any cpu preset reads in a stage
 
@@ -73,6 +76,7 @@ def finish(last: Stage, data: Data, options: Options) -> Model:
     stages = _unfinished(last)
     if stages:
         _warn_if_long(stages, data)
+        _say_cost(stages, data)
     for stage in stages:
         milestones.warn_of_unreached(stage.algorithm, task_of(data.sources))
     # All weights are fetched first, so that missing ones do not show up after hours of training.
@@ -88,6 +92,8 @@ def finish(last: Stage, data: Data, options: Options) -> Model:
 
 
 def _load(parent: Pretrained) -> Weights:
+    if isinstance(parent, Captions):
+        return Weights({"kernel": text.class_directions(parent.backbone, parent.source, parent.texts)}, {})
     if parent.source == REGISTERED:
         return Weights(*registered.weights(parent.backbone))
     if hub.is_id(parent.backbone):
@@ -143,6 +149,16 @@ def _warn_if_long(stages: list[Stage], data: Data) -> None:
         )
 
 
+def _say_cost(stages: list[Stage], data: Data) -> None:
+    for solver in (stage.algorithm for stage in stages if isinstance(stage.algorithm, Solver)):
+        task, targets = task_of(data.sources), {images.name: len(images) for images in data.targets}
+        seconds = sum(forecast.solver_passes(solver, task, targets).values())
+        log.info(
+            "%s on %s: up to roughly %s here, and less where features are cached.",
+            *(solver.name, backbone_of(solver, task), duration(seconds)),
+        )
+
+
 def _train(stage: Stage, data: Data, weights: dict[Any, Weights], options: Options) -> None:
     algorithm, task, folder = stage.algorithm, task_of(data.sources), stage.folder
     begun = storage.sound_record(folder / "stage.json", "stage", STAGE_VERSION)
@@ -161,29 +177,42 @@ def _train(stage: Stage, data: Data, weights: dict[Any, Weights], options: Optio
         for role, parent in stage.parents.items()
     }
     plan = algorithm.plan(task)
-    log.info(
-        "%s: training for %d steps on %s, in %s", algorithm.name, plan.steps, ", ".join(task.sources), folder
-    )
+    work = f"training for {plan.steps} steps" if plan.steps else "working"
+    log.info("%s: %s on %s, in %s", algorithm.name, work, ", ".join(task.sources), folder)
     if plan.precision == "bfloat16" and precision_of(algorithm, task) != plan.precision:
         log.warning(
             "%s trains on cached float32 features, so precision=bfloat16 does nothing.", algorithm.name
         )
     with memory.explained(algorithm.name):
-        if isinstance(algorithm, Combination):
-            model = jax.device_get(algorithm.combine(parents))
-            scores = Feed(data.sources, plan, data.seed, None).validate(model)
-            by_source = {name: score._asdict() for name, score in scores.items()}
-            progress = Progress(selected_step=0, selected=by_source, last=by_source)
+        if isinstance(algorithm, Combination | Solver):
+            (model, notes, trial), progress = _without_steps(algorithm, data, parents)
         else:
-            model, progress = _run_in_memory(stage, data, parents, options)
+            (model, progress), notes, trial = _run_in_memory(stage, data, parents, options), {}, None
+        if algorithm.stands_alone:
+            cached = solving.cached_blocks(algorithm, task, model)
+            model = solving.with_reference(model, data.sources, cached, trial)
     if devices.is_leader():
-        card = card_of(stage, data, progress, parents)
-        saving.save(Model(model.spec, model.params, model.stats, card), folder / "model", overwrite=True)
+        card = card_of(stage, data, progress, parents) | dict(notes)
+        saving.save(dataclasses.replace(model, card=card), folder / "model", overwrite=True)
         write_outcome(folder, card)
         storage.remove_partial_files(folder)
         storage.write_record(folder / "done.json", "stage", STAGE_VERSION, {"steps": progress.step})
     _wait_for_leader(folder / "done.json")
     _drop_checkpoints(stage)
+
+
+def _without_steps(algorithm: Combination | Solver, data: Data, parents: Any) -> tuple[Solution, Progress]:
+    task, start = task_of(data.sources), time.monotonic()
+    if isinstance(algorithm, Solver):
+        solution = algorithm.solve(task, parents, functools.partial(solving.embed, data.sources))
+    else:
+        solution = Solution(jax.device_get(algorithm.combine(parents)))
+    model = solution.model
+    plan = dataclasses.replace(algorithm.plan(task), cached=solving.cached_blocks(algorithm, task, model))
+    scores = Feed(data.sources, plan, data.seed, model).validate(model)
+    by_source = {name: score._asdict() for name, score in scores.items()}
+    seconds = time.monotonic() - start
+    return solution, Progress(selected_step=0, selected=by_source, last=by_source, seconds=seconds)
 
 
 def _run_in_memory(

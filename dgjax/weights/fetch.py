@@ -31,11 +31,17 @@ def fetched(kind: str, source: str) -> Iterator[pathlib.Path]:
 
 
 def _from_hub(name: str) -> pathlib.Path:
-    if not hub.cached(name, "model.safetensors"):
-        log.info("Downloading %s from the Hugging Face hub", name)
+    if path := hub.cached(name, "model.safetensors") or hub.cached(name, "pytorch_model.bin"):
+        return path
+    log.info("Downloading %s from the Hugging Face hub", name)
     other = name.removesuffix(".tv_in1k") + ".a1_in1k"
     hint = f" The same network with newer ImageNet weights is {other}." if name.endswith(".tv_in1k") else ""
-    return hub.download(name, "model.safetensors", _BY_HAND + hint)
+    try:
+        return hub.download(name, "model.safetensors", _BY_HAND + hint)
+    except WeightsError as error:
+        if "HTTP 404" not in str(error):
+            raise
+    return hub.download(name, "pytorch_model.bin", _BY_HAND + hint)  # older models, such as OpenAI's CLIP
 
 
 def _from_url(url: str, path: pathlib.Path) -> pathlib.Path:

@@ -66,6 +66,19 @@ _SIGLIP = {
     "^pool": "head",
     "fc": "mlp.fc",
 }
+_CLIP = {
+    "^stem.cls_token": "embeddings.class_embedding",
+    "^stem.norm": "pre_layrnorm",  # as transformers spells it
+    "^pool.projection": "visual_projection",
+} | _SIGLIP
+TEXT_TOWER = {
+    "^words": "embeddings.token_embedding.weight",
+    "^positions": "embeddings.position_embedding.weight",
+    "^norm": "final_layer_norm",
+    **_SIGLIP,
+    "^": "text_model.",
+    "^text_model.projection": "text_projection",
+}
 _TIMM_VIT = {
     "^stem.projection": "patch_embed.proj",
     "^stem.position_embeddings": "pos_embed",
@@ -102,9 +115,10 @@ _VIT_IN_MEMORY = {
 }
 # What wrappers put before every name.
 _PREFIX = re.compile(r"^(module\.|_orig_mod\.|model\.|backbone\.)*(vit\.|dinov2\.|resnet\.|vision_model\.)?")
-# What pretraining alone used, SigLIP's text tower, and a counter that batch norm does not use.
+# What pretraining alone used, text towers, and counters.
 _UNUSED = re.compile(
-    r"pooler\.dense\..*|(embeddings\.)?mask_token|.*\.num_batches_tracked|text_model\..*|logit_(scale|bias)"
+    r"pooler\.dense\..*|(embeddings\.)?mask_token|.*\.(num_batches_tracked|position_ids)"
+    r"|text_(model|projection)\..*|logit_(scale|bias)"
 )
 _JOINED = re.compile(r"(.*?)(?:attention\.(?<=head\.attention\.))?(?:qkv\.|in_proj_)(weight|bias)")
 
@@ -145,8 +159,8 @@ def _renames(network: object, names: Collection[str]) -> Mapping[str, Any]:
         return _ALEXNET
     if not isinstance(network, ViT):
         return _TRANSFORMERS_RESNET if has("embedder.") else _RESNET
-    if network.siglip:
-        return _SIGLIP
+    if network.siglip or network.clip:
+        return _CLIP if network.clip else _SIGLIP
     if has("patch_embed.") or has("conv_proj."):
         return _TIMM_VIT if has("patch_embed.") else _TORCHVISION_VIT
     if network.layer_scale:
@@ -162,40 +176,47 @@ def upstream_name(renames: Mapping[str, Any], path: tuple[Any, ...]) -> str:
     return name
 
 
+def _misfit(source: str, backbone: str, problem: str) -> WeightsError:
+    return WeightsError(
+        f"The weights {source} do not fit {backbone}: {problem}. Choose the backbone of these, or give "
+        "weights laid out as in timm, torchvision or transformers, with at most one linear layer on top."
+    )
+
+
+def fill(
+    wanted: Mapping[str, Any], left: dict[str, np.ndarray], renames: Mapping[str, Any], source: str, what: str
+) -> dict[str, Any]:
+    """An array for each of the `wanted` shapes, taken out of `left`."""
+
+    def take(path: tuple[Any, ...], wanted: jax.ShapeDtypeStruct) -> np.ndarray:
+        name = upstream_name(renames, path)
+        if name not in left:
+            raise _misfit(source, what, f"{name} is missing")
+        tensor = left.pop(name)
+        # [out, in, height, width] becomes [height, width, in, out], and [out, in] becomes [in, out].
+        ported = tensor.transpose({4: (2, 3, 1, 0), 2: (1, 0)}.get(tensor.ndim, range(tensor.ndim)))
+        if ported.shape != wanted.shape:
+            raise _misfit(source, what, f"{name} has the shape {tensor.shape}")
+        ported = np.ascontiguousarray(ported, np.float32)
+        if not np.isfinite(ported).all():
+            raise _misfit(source, what, f"{name} is not finite")
+        return ported
+
+    return jax.tree.map_with_path(take, wanted)
+
+
 def port(backbone: str, tensors: Mapping[str, np.ndarray], source: str) -> dict[str, Any]:
     """Fills `shapes(backbone)`, and adds the linear `head` that came with them, if any.
 
     Every tensor must be used: ResNet-34's include all of ResNet-18's.
     """
     wanted, network, left = shapes(backbone), get_backbone(backbone).module, plain_names(tensors)
-    renames = _renames(network, left)
-
-    def misfit(problem: str) -> WeightsError:
-        return WeightsError(
-            f"The weights {source} do not fit {backbone}: {problem}. Choose the backbone of these, or give "
-            "weights laid out as in timm, torchvision or transformers, with at most one linear layer on top."
-        )
-
-    def take(path: tuple[Any, ...], wanted: jax.ShapeDtypeStruct) -> np.ndarray:
-        name = upstream_name(renames, path)
-        if name not in left:
-            raise misfit(f"{name} is missing")
-        tensor = left.pop(name)
-        # [out, in, height, width] becomes [height, width, in, out], and [out, in] becomes [in, out].
-        ported = tensor.transpose({4: (2, 3, 1, 0), 2: (1, 0)}.get(tensor.ndim, range(tensor.ndim)))
-        if ported.shape != wanted.shape:
-            raise misfit(f"{name} has the shape {tensor.shape}")
-        ported = np.ascontiguousarray(ported, np.float32)
-        if not np.isfinite(ported).all():
-            raise misfit(f"{name} is not finite")
-        return ported
-
-    weights = jax.tree.map_with_path(take, wanted)
+    weights = fill(wanted, left, _renames(network, left), source, backbone)
     pooling = "head." if isinstance(network, ViT) and network.mean_pool else None  # SigLIP's own, left idle
     extra = sorted(n for n in left if not _UNUSED.fullmatch(n) and not (pooling and n.startswith(pooling)))
     layer = next((name.removesuffix("weight") for name in extra if left[name].ndim == 2), "no layer")
     if strangers := [name for name in extra if name not in (f"{layer}weight", f"{layer}bias")]:
-        raise misfit(f"it has no place for {strangers[0]}")
+        raise _misfit(source, backbone, f"it has no place for {strangers[0]}")
     head = {
         "bias" if n.endswith("bias") else "kernel": np.array(left[n].T, np.float32, order="C") for n in extra
     }

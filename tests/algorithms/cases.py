@@ -5,8 +5,11 @@ import sys
 import dgjax
 from dgjax import algorithms
 from dgjax.algorithms import DomainEmbedder, DomainSpecific
+from dgjax.algorithms.core.solver import Solver
 from tests.support import QUICK
 
+# Those that use the training loop.
+TRAINED = [name for name in algorithms.CLASSES if not issubclass(algorithms.get(name), Solver)]
 # Adam's first steps follow the signs of gradients, which would blow up differences in rounding.
 SHARED = QUICK | dict(optimizer="sgd", lr=0.1, batch_norm="train", steps=24, eval_every=12)
 
@@ -47,5 +50,5 @@ def load(folder):
 
 
 if __name__ == "__main__":
-    for each in algorithms.CLASSES:
+    for each in TRAINED:
         dgjax.fit(small(each), load(sys.argv[1]), sys.argv[2])

@@ -9,14 +9,13 @@ import numpy as np
 import pytest
 
 import dgjax
-from dgjax import algorithms
 from dgjax.algorithms.core.interface import Combination, setting_types
 from dgjax.nets import ops
 from dgjax.training import steps
 from dgjax.training.feed import Feed
 from dgjax.training.graph import stage_of, task_of
 from dgjax.training.stages import load_stage
-from tests.algorithms.cases import load, small
+from tests.algorithms.cases import TRAINED, load, small
 from tests.support import assert_identical, python, rounded_products
 
 
@@ -30,7 +29,7 @@ def workdir(tmp_path_factory):
     return tmp_path_factory.mktemp("contract")
 
 
-@pytest.fixture(scope="module", params=algorithms.CLASSES)
+@pytest.fixture(scope="module", params=TRAINED)
 def algorithm(request):
     return small(request.param)
 

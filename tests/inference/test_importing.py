@@ -149,5 +149,5 @@ def test_a_hub_id_brings_its_architecture_weights_and_input(saved, folder, tmp_p
 def test_another_family_is_refused_by_name(config, named, tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(config))
     monkeypatch.setattr(hub, "cached", lambda name, file: tmp_path / file)
-    with pytest.raises(ConfigError, match=f"{named}.*resnet, vit, dinov2 and siglip"):
+    with pytest.raises(ConfigError, match=f"{named}.*resnet, vit, dinov2, siglip and clip"):
         get_backbone("some/other")

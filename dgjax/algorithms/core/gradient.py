@@ -208,18 +208,6 @@ class Gradient(Algorithm):
             "Lower warmup_steps, or raise steps",
         )
 
-    def check_backbone(self, task: Task, backbone: str) -> None:
-        least, patch = get_backbone(backbone).min_size, get_backbone(backbone).patch
-        self.require(
-            task.image_size >= least,
-            f"needs images of at least {least} pixels for {backbone}, not {task.image_size}",
-        )
-        below = task.image_size // patch * patch
-        self.require(
-            below == task.image_size,
-            f"needs whole {patch}-pixel patches for {backbone}: set image_size to {below} or {below + patch}",
-        )
-
 
 def pretrained(role: str, backbone: str, weights: str) -> dict[str, Pretrained]:
     """The parent that a `weights` setting asks for: "default", "none", a hub id or a file."""

@@ -14,6 +14,7 @@ from jax import Array
 
 from dgjax.errors import ConfigError, refuse_unknown
 from dgjax.model import Model, Spec, Tree
+from dgjax.nets.backbones import get_backbone
 from dgjax.runtime import settings
 
 Metrics = dict[str, Array]
@@ -128,6 +129,13 @@ class Pretrained:
     source: str
 
 
+@dataclass(frozen=True)
+class Captions(Pretrained):
+    """A parent that is the head which a text tower makes from each class's texts."""
+
+    texts: tuple[tuple[str, ...], ...]
+
+
 class Weights(NamedTuple):
     params: Tree
     stats: Tree
@@ -142,6 +150,8 @@ class Algorithm:
     revision: ClassVar[int] = 1  # raise it when the maths changes, so that cached stages are trained again
     needs_domains: ClassVar[bool] = False  # whether the objective reads domain labels
     fine_tunes: ClassVar[bool] = True  # if not, it takes only the weights from a config's shared settings
+    default_backbone: ClassVar[str | None] = None  # in place of a config's, for a method that needs its own
+    stands_alone: ClassVar[bool] = True  # if not, its model only serves a later stage
     search: ClassVar[Mapping[str, Callable[..., Any]]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -163,6 +173,18 @@ class Algorithm:
                 f"needs at least two labelled source domains, and has only {task.sources[0]!r}. "
                 "Add a source, or choose a method that needs no domain labels",
             )
+
+    def check_backbone(self, task: Task, backbone: str) -> None:
+        least, patch = get_backbone(backbone).min_size, get_backbone(backbone).patch
+        self.require(
+            task.image_size >= least,
+            f"needs images of at least {least} pixels for {backbone}, not {task.image_size}",
+        )
+        below = task.image_size // patch * patch
+        self.require(
+            below == task.image_size,
+            f"needs whole {patch}-pixel patches for {backbone}: set image_size to {below} or {below + patch}",
+        )
 
     def require(self, holds: bool, otherwise: str) -> None:
         if not holds:

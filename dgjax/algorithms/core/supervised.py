@@ -49,6 +49,9 @@ class Supervised(Gradient):
         self.check_backbone(task, self.backbone)
         self.require(self.length(task) > 0, "needs steps of at least 1, or else epochs")
         self.require(self.head is None or self.head_bias, "needs head_bias=true to start from a probe's head")
+        self.require(
+            not (self.head and self.head.reads_text), "cannot start from a head with anchor or blend"
+        )
         blocks = get_backbone(self.backbone).blocks
         self.require(
             self.frozen_blocks <= len(blocks),

@@ -10,6 +10,7 @@ from dgjax.experiments.results import Setup
 
 PROPER = CLASSES | {
     "probe": "Linear probe",
+    "zero_shot": "Zero-shot",
     "global_mask": "Global mask",
     "refit": "Refitted head",
     "cdann": "C-DANN",

@@ -76,7 +76,8 @@ def _answer(ranking: Ranking) -> str:
 
 def _short(entrant: Entrant, ranking: Ranking) -> str:
     namesakes = sum(each.row.name == entrant.row.name for each in ranking.entrants)
-    return proper(entrant.name if namesakes > 1 else entrant.row.name)
+    name = proper(entrant.name if namesakes > 1 else entrant.row.name)
+    return f"{name} (using the target)" if any(run.adapted for run in entrant.row.chosen) else name
 
 
 def _with_gain(entrant: Entrant, gain: float, ranking: Ranking) -> str:

@@ -235,4 +235,6 @@ def _choice(run: Run, cell: Cell) -> dict[str, Any]:
 
 def stage_folder(run: Run) -> epath.Path | None:
     """Found from where the result lies, so that a work folder can be moved."""
-    return run.path.parent.parent / "stages" / run.stage if run.path and run.stage else None
+    if not (run.path and run.stage) or run.adapted:
+        return None
+    return run.path.parent.parent / "stages" / run.stage

@@ -1,0 +1,57 @@
+"""The base of the methods that take no gradient steps, but solve for a head on a frozen backbone."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dgjax.algorithms.core.interface import Algorithm, Parents, Plan, Task
+from dgjax.model import Model, Spec
+from dgjax.model.linear import Examples
+from dgjax.model.reference import Trial
+
+
+class Features(NamedTuple):
+    """One source, as an encoder sees it."""
+
+    train: Examples
+    validation: Examples
+
+    @property
+    def whole(self) -> Examples:
+        return Examples(*map(np.concatenate, zip(*self, strict=True)))
+
+
+# Each source's features under a model's encoder. With a number, those of about that many of its images.
+Embed = Callable[[Model, int | None], Sequence[Features]]
+
+
+class Solution(NamedTuple):
+    model: Model
+    card: Mapping[str, Any] = {}  # what to add to the model's card
+    trial: Trial | None = None  # how its like did on sources that were held out
+
+
+class Solver(Algorithm):
+    fine_tunes = False
+
+    def views(self, task: Task) -> Sequence[Spec]:
+        """The spec of each model that it may make."""
+        raise NotImplementedError
+
+    def solve(self, task: Task, parents: Parents, embed: Embed) -> Solution:
+        raise NotImplementedError
+
+    def sampled(self, task: Task) -> int:
+        """How many images of each source it sees through every view. One view then sees the rest."""
+        return 0
+
+    def spec(self, task: Task) -> Spec:
+        return self.views(task)[0]
+
+    def plan(self, task: Task) -> Plan:
+        return Plan(steps=0, batch_size=0, groups=(), validate_at=(), score=None)
+
+    def check(self, task: Task) -> None:
+        for view in self.views(task):
+            self.check_backbone(task, view.backbone)

@@ -1,0 +1,69 @@
+"""Linear heads on features that are known beforehand, fitted and scored in NumPy."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import optimize, special
+
+Head = dict[str, np.ndarray]  # a kernel `[feature, class]` and a bias
+
+
+class Examples(NamedTuple):
+    features: np.ndarray
+    labels: np.ndarray
+
+
+def logits(head: Head, features: np.ndarray) -> np.ndarray:
+    return features @ head["kernel"] + head["bias"]
+
+
+def shares(labels: np.ndarray, balance: bool = True) -> np.ndarray:
+    """A weight for each example. They sum to 1, and with `balance` each class has the same."""
+    weights = 1 / np.bincount(labels)[labels] ** balance
+    return weights / weights.sum()
+
+
+def cross_entropy(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> float:
+    return float(-weights @ special.log_softmax(logits, 1)[np.arange(len(labels)), labels])
+
+
+def fit(examples: Examples, weights: np.ndarray, decay: float, start: Head) -> Head:
+    """Logistic regression that is held near `start`, by L-BFGS.
+
+        loss = Σ weight · cross-entropy(start(z) + (z − mean) / scale · W + b, y) + decay / 2 · (‖W‖² + ‖b‖²)
+
+    One scale for all features makes a decay suit any backbone.
+    """
+    z, labels, weights = *examples, weights.astype(np.float32)
+    mean, offset = weights @ z, logits(start, z)
+    scale = np.sqrt(weights @ np.square(z - mean).mean(1)) + np.float32(1e-12)
+    x = np.concatenate([(z - mean) / scale, np.ones_like(z[:, :1])], 1)
+    shape = x.shape[1], offset.shape[1]
+
+    def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        found = (offset + x @ flat.reshape(shape).astype(x.dtype)).astype(np.float64)
+        errors = special.softmax(found, 1)
+        errors[np.arange(len(x)), labels] -= 1
+        gradient = x.T @ (weights[:, None] * errors).astype(x.dtype)
+        return cross_entropy(
+            found, labels, weights
+        ) + decay / 2 * flat @ flat, gradient.ravel() + decay * flat
+
+    limits = {"maxiter": 200, "ftol": 1e-6}
+    best = optimize.minimize(loss, np.zeros(np.prod(shape)), method="L-BFGS-B", jac=True, options=limits)
+    solved = best.x.reshape(shape).astype(np.float32)
+    kernel = solved[:-1] / scale
+    return {"kernel": start["kernel"] + kernel, "bias": start["bias"] + solved[-1] - mean @ kernel}
+
+
+def sharpness(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> float:
+    """The factor on the logits, one over a temperature, that gives the least cross-entropy."""
+
+    def loss(power: float) -> float:
+        return cross_entropy(np.exp(power) * logits, labels, weights)
+
+    return float(np.exp(optimize.minimize_scalar(loss, bounds=(-3, 1.5), method="bounded").x))
+
+
+def balanced_accuracy(predictions: np.ndarray, labels: np.ndarray) -> float:
+    return float(shares(labels) @ (predictions == labels))

@@ -1,0 +1,105 @@
+import csv
+import dataclasses
+import json
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import dgjax
+from dgjax.algorithms import ERM, Recipe
+from dgjax.errors import ConfigError, StorageError
+from dgjax.main import main
+from dgjax.model.linear import Examples
+from dgjax.model.reference import Reference, Trial
+from tests.support import QUICK
+
+NOISE = np.random.default_rng(0).integers(0, 256, (12, 12, 12, 3), np.uint8)
+
+
+@pytest.fixture(scope="module")
+def workdir(tmp_path_factory):
+    return tmp_path_factory.mktemp("doubt")
+
+
+@pytest.fixture(scope="module")
+def recipe(data, workdir):
+    return dgjax.fit(Recipe(backbone="tiny", colours=()), data, workdir)
+
+
+def test_the_least_confidence_by_hand():
+    trial = Trial(np.array([0.9, 0.8, 0.7, 0.6, 0.6, 0.5]), np.array([1, 1, 1, 1, 0, 0], bool))
+    # With the imagined mistake, the errors are 1/2, 1/3, 1/4, 2/6 with both at 0.6, and 3/7.
+    assert [trial.least_confidence(rate) for rate in (0.2, 0.25, 0.34, 0.5)] == [np.inf, 0.7, 0.6, 0.5]
+
+
+@settings(max_examples=50, derandomize=True, database=None, deadline=None)
+@given(st.lists(st.tuples(st.integers(0, 9), st.booleans()), min_size=1), st.floats(0, 1))
+def test_the_trials_answers_keep_to_the_rate(rows, rate):
+    trial = Trial(np.array([p / 10 for p, _ in rows]), np.array([right for _, right in rows]))
+    answered = trial.right[trial.confidence >= trial.least_confidence(rate)]
+    assert np.sum(~answered) <= rate * len(answered) + 1e-9
+
+
+def test_limits_come_from_the_source_that_lies_farthest():
+    def at(degrees):
+        return np.stack([np.cos(np.radians(degrees)), np.sin(np.radians(degrees))], 1)
+
+    reference = Reference.of(Examples(3 * at([0]), np.zeros(1, int)), [at(range(5)), at(range(0, 63, 3))])
+    assert (reference.far, reference.shifted) == pytest.approx(1 - np.cos(np.radians([57, 48])))
+    assert reference.unfamiliar(reference.distances(at([57, 58]))).tolist() == [False, True]
+    assert reference.has_shifted(reference.distances(at([50] * 10)))
+    assert not reference.has_shifted(reference.distances(at([50] * 9)))
+
+
+def test_any_trained_model_marks_other_images_and_warns_of_a_folder_of_them(recipe, data, workdir, caplog):
+    for model in (recipe, dgjax.fit(ERM(**QUICK), data, workdir)):
+        caplog.clear()
+        assert dgjax.evaluate(model, data.sources.validation)["unfamiliar"] <= 0.05
+        assert not any(row["unfamiliar"] for row in dgjax.predict(model, data.sources.train))
+        assert "shifted" not in caplog.text
+        assert all(row["unfamiliar"] for row in dgjax.predict(model, NOISE * np.uint8([1, 0, 0])))
+        assert "shifted" in caplog.text
+
+
+def test_marks_are_the_same_in_every_output(recipe, folder, tmp_path, capsys):
+    middle = np.median([row["probability"] for row in dgjax.predict(recipe, folder / "d")])
+    reference = dataclasses.replace(recipe.reference, trial=Trial(np.full(99, middle), np.ones(99, bool)))
+    dgjax.save(dataclasses.replace(recipe, reference=reference), tmp_path)
+
+    def printed(*words):
+        assert main([*words, f"--model={tmp_path}", "--max-error=0.02", str(folder / "d")]) == 0
+        return capsys.readouterr().out
+
+    rows, scores = json.loads(printed("predict", "--json")), json.loads(printed("evaluate", "--json"))
+    assert scores["coverage"] == 0.5
+    for mark, share in dict(unfamiliar=scores["unfamiliar"], abstain=1 - scores["coverage"]).items():
+        marks = [row[mark] for row in rows]
+        assert np.mean(marks) == pytest.approx(share)
+        assert [f"\t{mark}" in line for line in printed("predict").splitlines()] == marks
+        for verb in ("predict", "evaluate"):
+            assert [row[mark] == "1" for row in csv.DictReader(printed(verb, "--csv").splitlines())] == marks
+    with pytest.raises(ConfigError, match="from 0 to 1"):
+        dgjax.predict(recipe, NOISE, max_error=5)
+
+
+def test_a_reference_is_saved_whole_and_changes_no_probability(recipe, data, tmp_path):
+    dgjax.save(recipe, tmp_path)
+    rows = dgjax.predict(dgjax.load(tmp_path), data.target)
+    assert rows == dgjax.predict(recipe, data.target)
+    plain = dgjax.predict(dataclasses.replace(recipe, reference=None), data.target)
+    assert plain == [{key: row[key] for key in ("path", "label", "probability")} for row in rows]
+    (tmp_path / "reference.safetensors").unlink()
+    with pytest.raises(StorageError, match="missing or damaged"):
+        dgjax.load(tmp_path)
+
+
+def test_a_stage_that_lost_its_reference_trains_again(recipe, data, workdir, tmp_path):
+    shutil.copytree(workdir, tmp_path, dirs_exist_ok=True)
+    (file,) = tmp_path.glob("stages/recipe-*/model/reference.safetensors")
+    file.write_bytes(file.read_bytes()[:-4])
+    assert (
+        dgjax.fit(Recipe(backbone="tiny", colours=()), data, tmp_path).reference.far == recipe.reference.far
+    )
