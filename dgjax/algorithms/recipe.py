@@ -1,6 +1,6 @@
 """The recommended recipe: the best of a few linear heads on frozen backbones, by held-out sources.
 
-A candidate is a backbone, a handling of colour, a decay, and whether the head is held near the zero-shot
+A candidate is a backbone, in colour or in grey, a decay, and whether the head is held near the zero-shot
 one. Each is fitted on a sample with one source left out, in turn, and scored on that source. The one with the
 least cross-entropy there is fitted on all sources, at the temperature that those scores call for.
 Every source weighs the same, and with `balance` every class does.
@@ -23,7 +23,6 @@ from dgjax.model import Model, Spec, linear
 from dgjax.model.linear import Examples, Head
 from dgjax.model.reference import Trial
 from dgjax.nets.backbones import get_backbone
-from dgjax.nets.colours import Change
 from dgjax.runtime.settings import Count, Positive, WeightsSource
 
 MOST_FOLDS = 8  # more sources than that are held out in groups
@@ -35,7 +34,7 @@ class Candidate(NamedTuple):
     anchored: bool
 
     def describe(self) -> dict[str, Any]:
-        colour = self.view.colour or "as it is"
+        colour = "grey" if self.view.grey else "kept"
         start = "zero-shot" if self.anchored else "zero"
         return {"backbone": self.view.backbone, "colour": colour, "held near": start, "decay": self.decay}
 
@@ -45,7 +44,7 @@ class Recipe(Prompted, Solver):
 
     backbone: str = "dinov2_small_concat,siglip_b16"  # those to choose among
     weights: WeightsSource = "default"  # others are the first backbone's, which is then the only one
-    colours: tuple[Change, ...] = ("levelled",)  # tried on the first backbone
+    grey: bool = True  # whether to try the first backbone on grey images too
     decays: tuple[Positive, ...] = (0.1, 1.0, 10.0)
     balance: bool = True
     sample: Count = 400  # images of each source to choose on
@@ -113,7 +112,7 @@ class Recipe(Prompted, Solver):
 
     def views(self, task: Task) -> Sequence[Spec]:
         plain = [dataclasses.replace(task.spec(name), cosine=True) for name in self.backbones(task)]
-        return [*plain, *(dataclasses.replace(plain[0], colour=change) for change in self.colours)]
+        return [*plain, dataclasses.replace(plain[0], grey=True)] if self.grey else plain
 
     def backbones(self, task: Task) -> list[str]:
         """Those whose patches divide the image. If none does, `check` refuses the first."""

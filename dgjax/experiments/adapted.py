@@ -48,7 +48,7 @@ def is_scored(stage: Stage, data: Data, shots: int, folder: epath.Path) -> bool:
     return bool(result and result["model_sha256"] == stage.checksum()) and run.is_scored(stage, data, folder)
 
 
-def score(stage: Stage, data: Data, shots: int, folder: epath.Path, plain: Result) -> None:
+def score(stage: Stage, data: Data, shots: int, folder: epath.Path, plain: Result) -> Result:
     """`plain` is the result of the stage itself."""
     model = load_stage(stage)
     adapting.check(model, "auto")
@@ -69,6 +69,7 @@ def score(stage: Stage, data: Data, shots: int, folder: epath.Path, plain: Resul
     )
     if devices.is_leader():
         storage.write_record(folder / result_name(stage, data, shots), "result", RESULT_VERSION, result)
+    return result
 
 
 def _without(model: Model, images: Images) -> np.ndarray:

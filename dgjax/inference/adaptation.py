@@ -28,7 +28,7 @@ def with_labels(head: Head, bank: Examples | None, site: Examples) -> Head:
     """Fits the head again, on the site's images and as much on the bank, moved to lie among them."""
     if bank is None:
         return linear.fit(site, linear.shares(site.labels), 1.0, head)
-    delta = np.float32(linear.shares(site.labels) @ (site.features - _means(head, bank)[site.labels]))
+    delta = linear.shares(site.labels).astype(np.float32) @ (site.features - _means(head, bank)[site.labels])
     both = Examples(
         np.concatenate([site.features, bank.features + delta]), np.append(site.labels, bank.labels)
     )

@@ -25,11 +25,12 @@ from jax import Array
 from dgjax.errors import DataError
 from dgjax.model.reference import Reference
 from dgjax.model.spec import Spec
-from dgjax.nets import colours, gumbel, heads
+from dgjax.nets import gumbel, heads
 from dgjax.nets.backbones import get_backbone
 
 Tree = dict[str, Any]
 Inputs = Mapping[str, Array]
+LUMA = (0.299, 0.587, 0.114)
 
 
 class Outputs(NamedTuple):
@@ -47,6 +48,11 @@ def normalise(backbone: str, image: Array) -> Array:
 
 def _as_floats(image: Array) -> Array:
     return jnp.asarray(image) / 255 if image.dtype == jnp.uint8 else image
+
+
+def _grey(image: Array) -> Array:
+    image = _as_floats(image)
+    return jnp.broadcast_to((image * jnp.array(LUMA, image.dtype)).sum(-1, keepdims=True), image.shape)
 
 
 def _check(inputs: Inputs) -> None:
@@ -101,9 +107,7 @@ class Model:
 
     def mapped(self, image: Array) -> Array:
         """What the encoder sees: the normalised image, after the mapper if there is one."""
-        if self.spec.colour:
-            image = colours.CHANGES[self.spec.colour](_as_floats(image))
-        x = normalise(self.spec.backbone, image)
+        x = normalise(self.spec.backbone, _grey(image) if self.spec.grey else image)
         if self.spec.mapper is None:
             return x
         return self.spec.mapper.apply(self.params["mapper"], self.stats.get("mapper", {}), x)[0]

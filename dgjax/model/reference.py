@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +12,8 @@ import numpy as np
 from dgjax.model.heads import unit
 from dgjax.model.linear import Examples
 
-FAR = 0.95  # an image is unfamiliar beyond this share of each source's validation images
-SHIFTED = 0.8  # a set has shifted if its median image is beyond this share of them
+NEAR = 0.95  # a source's radius holds this share of its own images
+SHIFTED = 0.8  # a set has shifted if its median image is farther than this share of each source's
 LEAST_FOR_A_SHIFT = 10  # images
 MAX_ERROR = 0.05  # by default
 
@@ -35,28 +35,40 @@ class Trial(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Reference:
+    """An image is familiar if some image of the bank has it within its radius, in cosine distance."""
+
     bank: Examples  # some training images, as the head reads them
-    far: float
+    radii: np.ndarray  # each has its source's, since sketches lie closer together than paintings
     shifted: float
     trial: Trial | None = None
 
     @classmethod
-    def of(cls, bank: Examples, validation: Sequence[np.ndarray], trial: Trial | None = None) -> Reference:
-        """Each limit is that of the source whose own validation images lie farthest from the bank."""
-        blank = cls(bank, 0.0, 0.0)
-        limits = [np.quantile(blank.distances(z), [FAR, SHIFTED], method="higher") for z in validation]
-        far, shifted = np.max(limits, 0).tolist()
-        return cls(bank, far, shifted, trial)
+    def of(
+        cls, train: Sequence[Examples], validation: Sequence[np.ndarray], trial: Trial | None
+    ) -> Reference:
+        radii = [_radius(own.features, held) for own, held in zip(train, validation, strict=True)]
+        bank = Examples(*map(np.concatenate, zip(*train, strict=True)))
+        found = cls(bank, np.repeat(radii, [len(own.labels) for own in train]), 0.0, trial)
+        shifted = max(np.quantile(found.distances(z), SHIFTED, method="higher") for z in validation)
+        return replace(found, shifted=max(float(shifted), 0.5))  # validation images may repeat training ones
+
+    def with_site(self, features: np.ndarray) -> Reference:
+        """The same, but familiar with a new site too. Its images get no class."""
+        labels = np.append(self.bank.labels, np.full(len(features), -1))
+        radii = np.append(self.radii, np.full(len(features), np.median(self.radii)))
+        return replace(
+            self, bank=Examples(np.concatenate([self.bank.features, features]), labels), radii=radii
+        )
 
     def distances(self, features: np.ndarray) -> np.ndarray:
-        """The cosine distance from each row to its nearest in the bank."""
-        return 1 - (unit(features) @ self._directions.T).max(1)
+        """From each row to the bank, in radii."""
+        return ((1 - unit(features) @ self._directions.T) / self.radii).min(1)
 
     def unfamiliar(self, distances: np.ndarray) -> np.ndarray:
-        return distances > self.far + 1e-5  # where images repeat, `far` is 0 up to rounding
+        return distances > 1
 
     def has_shifted(self, distances: Sequence[float] | np.ndarray) -> bool:
-        return len(distances) >= LEAST_FOR_A_SHIFT and bool(np.median(distances) > self.shifted + 1e-5)
+        return len(distances) >= LEAST_FOR_A_SHIFT and bool(np.median(distances) > self.shifted)
 
     @functools.cached_property
     def _directions(self) -> np.ndarray:
@@ -64,10 +76,22 @@ class Reference:
 
     def as_arrays(self) -> dict[str, np.ndarray]:
         trial = self.trial._asdict() if self.trial else {}
-        return self.bank._asdict() | trial | {"limits": np.array([self.far, self.shifted])}
+        return self.bank._asdict() | trial | {"radii": self.radii, "shifted": np.array([self.shifted])}
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, np.ndarray]) -> Reference:
         trial = Trial(arrays["confidence"], arrays["right"]) if "right" in arrays else None
-        far, shifted = arrays["limits"].tolist()
-        return cls(Examples(arrays["features"], arrays["labels"]), far, shifted, trial)
+        bank = Examples(arrays["features"], arrays["labels"])
+        return cls(bank, arrays["radii"], arrays["shifted"].item(), trial)
+
+
+def _radius(train: np.ndarray, validation: np.ndarray) -> float:
+    """How far a source's images lie from their nearest training image.
+
+    Validation images may be few, and training images may repeat or be fitted closely, so the larger counts.
+    """
+    among = unit(train) @ unit(train).T
+    np.fill_diagonal(among, -1)
+    held = unit(validation) @ unit(train).T
+    sets = (held, among) if len(train) > 1 else (held,)
+    return max(float(np.quantile(1 - each.max(1), NEAR, method="higher")) for each in sets) + 1e-6  # rounding

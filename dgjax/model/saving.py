@@ -15,7 +15,6 @@ from dgjax.model import Mask, Model, Spec
 from dgjax.model.card import markdown
 from dgjax.model.reference import Reference
 from dgjax.model.spec import LATER
-from dgjax.nets import colours
 from dgjax.nets.backbones import BUILT_IN, define, get_backbone
 from dgjax.nets.families import Design
 from dgjax.nets.unet import UNet
@@ -125,8 +124,6 @@ def _mismatch(model: Model) -> str:
         return "its classes must be texts that all differ"
     if not isinstance(size, int) or size < 1 or not resizing.PATTERN.fullmatch(str(spec.resize)):
         return f"it has image_size {size!r} and resize {spec.resize!r}"
-    if spec.colour not in (None, *colours.CHANGES):
-        return f"it has colour {spec.colour!r}"
     if "prototypes" in model.params:  # DA-ERM's first stage, which predicts no classes
         return ""
     if missing := spec.parts - model.params.keys():

@@ -9,7 +9,7 @@ from dgjax.nets import gumbel
 from dgjax.nets.backbones import get_backbone
 from dgjax.nets.unet import UNet
 
-LATER = ("pixel_range", "colour", "cosine")  # than version 1 of the format
+LATER = ("pixel_range", "grey", "cosine")  # than version 1 of the format
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Spec:
     context: str | None = None  # the backbone that embeds a domain, for DA-ERM
     members: int = 1  # an ensemble stacks its mappers and encoders, and joins their features
     pixel_range: str | None = None  # black and white in images of more than 8 bits, as `data.pixel_range`
-    colour: str | None = None  # what is done to an image's colours first: one of `colours.CHANGES`
+    grey: bool = False  # the encoder sees no colour
     cosine: bool = False  # the head reads features of length 1
 
     def as_dict(self) -> dict[str, Any]:

@@ -191,9 +191,9 @@ def text_tower(name: str, config: Json) -> TextTower:
     if config.get("model_type") != "siglip":
         raise ConfigError(f"The config of {name} has no text tower. Choose a whole SigLIP or CLIP.")
     own = config.get("text_config", {})
-    layers = _from_transformers(name, {"model_type": "siglip", "vision_config": own})
-    assert isinstance(layers, ViT)
-    return TextTower(layers, own.get("vocab_size", 32000), own.get("max_position_embeddings", 64))
+    like_its_images = _from_transformers(name, {"model_type": "siglip", "vision_config": own})
+    assert isinstance(like_its_images, ViT)
+    return TextTower(like_its_images, own.get("vocab_size", 32000), own.get("max_position_embeddings", 64))
 
 
 def _with_processor(design: Design, processor: Json) -> Design:

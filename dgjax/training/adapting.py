@@ -126,13 +126,9 @@ def _with_head(model: Model, images: Images, labels: np.ndarray | None, method: 
         head = adaptation.shift(head, reference.bank, z)
     else:
         head = adaptation.prototypes(head, z)
-    if reference:  # The site is familiar now. A shift alone leaves the head as sure as the trial's were.
-        added = z[np.argsort(images.digests)[:BANK]]
-        unknown = np.full(len(added), -1, reference.bank.labels.dtype)
-        bank = Examples(*map(np.concatenate, zip(reference.bank, (added, unknown), strict=True)))
-        reference = dataclasses.replace(
-            reference, bank=bank, trial=reference.trial if method == "shift" else None
-        )
+    if reference:  # a shift alone leaves the head as sure as the trial's were
+        reference = reference.with_site(z[np.argsort(images.digests)[:BANK]])
+        reference = dataclasses.replace(reference, trial=reference.trial if method == "shift" else None)
     head = {name: np.asarray(array, np.float32) for name, array in head.items()}
     return dataclasses.replace(model, params=model.params | {"head": head}, reference=reference)
 

@@ -13,6 +13,7 @@ from dgjax.model import Model
 from dgjax.model.linear import Examples
 from dgjax.model.reference import Reference, Trial
 from dgjax.runtime.console import log
+from dgjax.runtime.words import count
 from dgjax.training.features import cached_reader, features
 
 BANK = 1200  # training images in a reference, and as many validation images set its limits
@@ -27,8 +28,12 @@ def embed(sources: Sources, model: Model, most: int | None) -> Sequence[Features
     """`Embed`, on these sources."""
     pairs = [_sample(*pair, most) for pair in zip(sources.train, sources.validation, strict=True)]
     spec, sets = model.spec, [images for pair in pairs for images in pair]
-    colour = f", with {spec.colour} colours" if spec.colour else ""
-    log.info("Features of %s images from %s%s", f"{sum(map(len, sets)):,}", spec.backbone, colour)
+    log.info(
+        "Features of %s from %s%s",
+        count(sum(map(len, sets)), "image"),
+        spec.backbone,
+        ", in grey" if spec.grey else "",
+    )
     rows = features(model, "encoder", spec.depths["encoder"], sets)
 
     def examples(images: Images) -> Examples:
@@ -64,5 +69,5 @@ def with_reference(model: Model, sources: Sources, cached: Mapping[str, int], tr
             for i, images in enumerate(sets)
         ]
 
-    bank = Examples(np.concatenate(of(train)), np.concatenate([images.labels for images in train]))
+    bank = [Examples(z, images.labels) for z, images in zip(of(train), train, strict=True)]
     return dataclasses.replace(model, reference=Reference.of(bank, of(validation), trial))

@@ -16,7 +16,6 @@ from dgjax.config import Text, load_config
 from dgjax.errors import ConfigError
 from dgjax.experiments import candidates
 from dgjax.model import linear
-from dgjax.nets import colours
 from tests.experiments.records import command
 
 
@@ -32,17 +31,18 @@ class Halves(nn.Module):
 
 dgjax.register_backbone("halves", Halves, mean=(0, 0, 0), std=(1, 1, 1))
 RECIPE = Recipe(backbone="halves")
-TINTS = dict(a=(40, 40, 200), b=(200, 40, 40), c=(40, 200, 40), d=(190, 190, 190))
 
 
-def tinted(domains="abcd", target="d", noise=0.0, seed=0):
-    """The class is which half is brighter. `noise` is the share of labels that are wrong."""
-    random, names = np.random.default_rng(seed), np.repeat(list(domains), 100)
+def tinted(noise=0.0):
+    """The class is which half is brighter. The top's hue, at one brightness, tells it more clearly, but
+    another way in each domain. `noise` is the share of labels that are wrong."""
+    random, names = np.random.default_rng(0), np.repeat(list("abcd"), 100)
     labels = np.arange(len(names)) % 2
-    halves = np.array([TINTS[name] for name in names])[:, None] + 15 * np.eye(2)[labels][:, :, None]
+    halves = np.repeat(100 + 15 * np.eye(2)[labels][:, :, None], 3, 2)
+    halves[:, 0] += np.outer(np.repeat([1, 1, -1, -1], 100) * (2 * labels - 1), [58.7, -29.9, 0])
     images = np.repeat(halves, 4, 1)[:, :, None] + random.integers(0, 30, (len(names), 8, 8, 3))
     labels ^= random.random(len(labels)) < noise
-    return dgjax.load_data(images.astype(np.uint8), labels, names, target=target, image_size=8)
+    return dgjax.load_data(images.astype(np.uint8), labels, names, target="d", image_size=8)
 
 
 def test_the_solver_finds_scikit_learns_head():
@@ -61,19 +61,13 @@ def test_the_temperature_makes_confidence_match_accuracy():
     assert 4 * linear.sharpness(logits, labels, np.full(10, 0.1)) == pytest.approx(np.log(8 / 2), abs=1e-3)
 
 
-def test_colour_changes():
-    images = np.random.default_rng(0).random((2, 6, 6, 3), "f")
-    np.testing.assert_allclose(colours.grey(np.eye(3, dtype="f"))[:, 2], [0.299, 0.587, 0.114])
-    stained = images * np.float32([0.5, 0.7, 0.9]) + np.float32([0.4, 0.2, 0.0])
-    np.testing.assert_allclose(colours.levelled(stained), colours.levelled(images), atol=2e-3)
-    np.testing.assert_allclose(colours.levelled(images).std((1, 2)), 0.2, atol=1e-3)
-
-
 def test_it_chooses_what_travels_and_expects_what_it_then_scores(tmp_path):
     data = tinted(noise=0.2)
     model = dgjax.fit(RECIPE, data, tmp_path)
     expected, scores = model.card["expected"], dgjax.evaluate(model, data.target)
-    assert model.card["chosen"]["colour"] == model.spec.colour == "levelled"
+    assert model.card["chosen"]["colour"] == "grey"
+    red = dgjax.embed(model, np.full((8, 8, 3), (255, 0, 0), np.uint8))["features"]
+    np.testing.assert_allclose(red, 0.299, atol=1e-6)
     assert expected["accuracy"] == pytest.approx(0.8, abs=0.05) and expected["beats_guessing"]
     assert expected["low"] < scores["accuracy"] < expected["high"]
     assert list(expected["held_out"]) == ["a", "b", "c"]

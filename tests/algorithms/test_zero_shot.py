@@ -120,8 +120,8 @@ def test_the_recipe_tries_the_zero_shot_head_only_where_there_is_one(small_hub, 
     model = dgjax.fit(Recipe(backbone="tiny,small/clip,siglip_b16", decays=1), data, tmp_path)
     ((_, *rows),) = model.card["tables"].values()
     assert sorted(row[:3] for row in rows) == [  # SigLIP's patches do not divide 12 pixels
-        ["small/clip", "as it is", "zero"],
-        ["small/clip", "as it is", "zero-shot"],
-        ["tiny", "as it is", "zero"],
-        ["tiny", "levelled", "zero"],
+        ["small/clip", "kept", "zero"],
+        ["small/clip", "kept", "zero-shot"],
+        ["tiny", "kept", "zero"],
+        ["tiny", "grey", "zero"],
     ]

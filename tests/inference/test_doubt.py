@@ -26,7 +26,7 @@ def workdir(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def recipe(data, workdir):
-    return dgjax.fit(Recipe(backbone="tiny", colours=()), data, workdir)
+    return dgjax.fit(Recipe(backbone="tiny", grey=False), data, workdir)
 
 
 def test_the_least_confidence_by_hand():
@@ -43,15 +43,18 @@ def test_the_trials_answers_keep_to_the_rate(rows, rate):
     assert np.sum(~answered) <= rate * len(answered) + 1e-9
 
 
-def test_limits_come_from_the_source_that_lies_farthest():
-    def at(degrees):
+def test_each_source_has_its_own_radius():
+    def at(*degrees):
         return np.stack([np.cos(np.radians(degrees)), np.sin(np.radians(degrees))], 1)
 
-    reference = Reference.of(Examples(3 * at([0]), np.zeros(1, int)), [at(range(5)), at(range(0, 63, 3))])
-    assert (reference.far, reference.shifted) == pytest.approx(1 - np.cos(np.radians([57, 48])))
-    assert reference.unfamiliar(reference.distances(at([57, 58]))).tolist() == [False, True]
-    assert reference.has_shifted(reference.distances(at([50] * 10)))
-    assert not reference.has_shifted(reference.distances(at([50] * 9)))
+    train = [Examples(3 * at(0, 5), np.zeros(2, int)), Examples(at(180, 190), np.zeros(2, int))]
+    reference = Reference.of(train, [at(2), at(*range(190, 232, 2))], None)
+    np.testing.assert_allclose(reference.radii, 1 - np.cos(np.radians([5, 5, 38, 38])), atol=1e-5)
+    assert reference.unfamiliar(reference.distances(at(9, 11, 227, 229))).tolist() == [False, True] * 2
+    shifts = [
+        reference.has_shifted(reference.distances(at(*[d] * n))) for d, n in ((221, 10), (223, 10), (223, 9))
+    ]
+    assert shifts == [False, True, False]
 
 
 def test_any_trained_model_marks_other_images_and_warns_of_a_folder_of_them(recipe, data, workdir, caplog):
@@ -101,5 +104,6 @@ def test_a_stage_that_lost_its_reference_trains_again(recipe, data, workdir, tmp
     (file,) = tmp_path.glob("stages/recipe-*/model/reference.safetensors")
     file.write_bytes(file.read_bytes()[:-4])
     assert (
-        dgjax.fit(Recipe(backbone="tiny", colours=()), data, tmp_path).reference.far == recipe.reference.far
+        dgjax.fit(Recipe(backbone="tiny", grey=False), data, tmp_path).reference.shifted
+        == recipe.reference.shifted
     )
