@@ -42,22 +42,27 @@ def test_the_guide_goes_from_a_folder_to_a_deployed_model(tmp_path, capsys, monk
     """Its commands as written, but with a tiny network, a few steps and one seed."""
     monkeypatch.chdir(tmp_path)
     write_folder(tmp_path / "images", domains="ab")
-    shutil.copytree(tmp_path / "images/a/bars", tmp_path / "new_images")
+    write_folder(tmp_path, ["x"], seed=1, per_class=2)
+    write_folder(tmp_path, ["y"], seed=2, per_class=6)
+    (tmp_path / "x").rename("few_labelled")
+    (tmp_path / "y").rename("other_labelled")
+    shutil.copytree(write_folder(tmp_path / "more", "a", per_class=16, seed=3) / "a" / "bars", "new_images")
     blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "docs" / "your_data.md").read_text(), re.DOTALL)
-    short = ["--config.data.image_size=12", "--config.algorithm.steps=30", "--config.algorithm.lr=0.05"]
-    short += ["--config.algorithm.augmentation=none", "--config.algorithm.batch_size=8", "--config.seed=0"]
+    small = ["--config.data.image_size=12", "--config.seed=0"]
+    short = ["--config.algorithm.steps=30", "--config.algorithm.lr=0.05", "--targets=a"]
+    short += ["--config.algorithm.augmentation=none", "--config.algorithm.batch_size=8"]
     printed, model = {}, ""
     for command in "".join(blocks).splitlines():
-        words = (
-            command.replace("folder.py:cpu", "folder.py:cpu,backbone=tiny").replace("MODEL", model).split()
-        )
-        assert main(words[1:] + short * ("--config=" in command)) == 0, command
+        words = command.replace("py:cpu", "py:cpu,backbone=tiny").replace("MODEL", model).split()
+        assert main(words[1:] + small * ("--config=" in command) + short * ("sweep" in words)) == 0, command
         printed[words[1]] = text = capsys.readouterr().out
-        model = found[1] if (found := re.search(r"^Model .*: (.*)$", text, re.MULTILINE)) else model
-    assert all(name in (tmp_path / "report.html").read_text() for name in ("probe", "erm", "swad"))
+        model = model or "".join(re.findall(r"^Model: (.*)$", text, re.MULTILINE))
+    assert "Expected accuracy on a new domain" in printed["--config=configs/folder.py:cpu,backbone=tiny"]
+    assert "uses the target" in printed["evaluate"]
+    assert all(name in (tmp_path / "report.html").read_text() for name in ("recipe", "erm", "swad"))
     assert json.loads((tmp_path / "model.jax.json").read_text())["card"]["sources"] == ["a", "b"]
     rows = list(csv.DictReader(printed["predict"].splitlines()))
-    assert [row["label"] for row in rows] == ["bars"] * 10
+    assert [row["label"] for row in rows] == ["bars"] * 16
     assert (tmp_path / "sheet.png").exists()
 
 

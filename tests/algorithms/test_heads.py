@@ -74,10 +74,12 @@ def test_the_command_line_names_a_starting_head():
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("", ("probe", "dinov2_base_concat", 224)),
-        ("cpu", ("probe", "dinov2_small_concat", 224)),
+        ("", ("recipe", "dinov2_base_concat", 224)),
+        ("cpu", ("recipe", "dinov2_small_concat", 224)),
         ("cpu,algorithm=dispel,base=probe", ("dispel", "dinov2_small_concat", 224)),
-        ("backbone=vit_b16", ("probe", "vit_b16", 224)),
+        ("backbone=vit_b16", ("recipe", "vit_b16", 224)),
+        ("cpu,algorithm=probe", ("probe", "dinov2_small_concat", 224)),
+        ("cpu,algorithm=zero_shot", ("zero_shot", "siglip_b16", 224)),
         ("cpu,algorithm=erm", ("erm", "resnet18", 112)),
         ("algorithm=swad", ("swad", "resnet50", 224)),
     ],

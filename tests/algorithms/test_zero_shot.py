@@ -122,6 +122,6 @@ def test_the_recipe_tries_the_zero_shot_head_only_where_there_is_one(small_hub, 
     assert sorted(row[:3] for row in rows) == [  # SigLIP's patches do not divide 12 pixels
         ["small/clip", "kept", "zero"],
         ["small/clip", "kept", "zero-shot"],
-        ["tiny", "kept", "zero"],
         ["tiny", "grey", "zero"],
+        ["tiny", "kept", "zero"],
     ]
