@@ -25,7 +25,6 @@ def get_config(text: str = "") -> ConfigDict:
         config.data.image_size = presets.own_input(choice.backbone).get("image_size", 224)
     if choice.algorithm == "recipe" and "backbone=" not in text:
         config.algorithm.backbone = f"{choice.backbone},siglip_b16"
-        config.data.resize = presets.own_input("siglip_b16")["resize"]
     if "algorithm=" not in text:
         config.fallback = "algorithm=probe"  # for flags that only it has, such as algorithm.lr
     return config

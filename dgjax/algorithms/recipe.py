@@ -64,7 +64,7 @@ class Recipe(Prompted, Solver):
         head = self.fit(best, [source.train for source in embed(encoder, None)], parents)
         head = {name: np.float32(sharpness[best]) * array for name, array in head.items()}
         model = Model(best.view, encoder.params | {"head": head}, encoder.stats)
-        card = {"chosen": best.describe() | {"temperature": 1 / sharpness[best]}}
+        card = {"chosen": best.describe() | {"resize": best.view.resize, "temperature": 1 / sharpness[best]}}
         card |= outlook(task, [each.describe() for each in trials], list(trials.values()), losses)
         if len(task.sources) == 1:
             return Solution(model, card)
@@ -111,7 +111,7 @@ class Recipe(Prompted, Solver):
         return [Candidate(view, decay, anchored) for anchored in anchors for decay in self.decays]
 
     def views(self, task: Task) -> Sequence[Spec]:
-        plain = [dataclasses.replace(task.spec(name), cosine=True) for name in self.backbones(task)]
+        plain = [self.view(task, name) for name in self.backbones(task)]
         return [*plain, dataclasses.replace(plain[0], grey=True)] if self.grey else plain
 
     def backbones(self, task: Task) -> list[str]:

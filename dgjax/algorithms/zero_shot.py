@@ -6,7 +6,6 @@ No image is trained on. The text tower runs once and becomes the head, so the sa
 The scale is the model's own, and SigLIP's bias is the same for all classes, so it drops out of the softmax.
 """
 
-import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -62,7 +61,7 @@ class ZeroShot(Prompted, Solver):
         return {**pretrained("weights", self.backbone, self.weights), "text": text}
 
     def views(self, task: Task) -> Sequence[Spec]:
-        return [dataclasses.replace(task.spec(self.backbone), cosine=True)]
+        return [self.view(task, self.backbone)]
 
 
 def words(name: str) -> str:

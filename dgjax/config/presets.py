@@ -63,10 +63,12 @@ def choose(
 
 
 def own_input(backbone: str) -> Settings:
-    """The image size and resizing of a backbone that has its own: SigLIP, or one from the hub."""
-    from dgjax.nets.backbones import BUILT_IN, get_backbone
+    """The image size and resizing in the config of a backbone from the hub, and SigLIP's resizing."""
+    from dgjax.nets.backbones import get_backbone
 
-    design = get_backbone(backbone).design if hub.is_id(backbone) or backbone in BUILT_IN else None
+    if backbone == "siglip_b16":
+        return {"resize": get_backbone(backbone).resize}
+    design = get_backbone(backbone).design if hub.is_id(backbone) else None
     return {"image_size": design.image_size, "resize": design.resize} if design and design.resize else {}
 
 

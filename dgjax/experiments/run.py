@@ -123,7 +123,7 @@ def _about(stage: Stage, model: Model, data: Data) -> Result:
         "data": data.record,
         "backbone": backbone_of(stage.algorithm, task_of(data.sources)),
         "image_size": spec.image_size,
-        "resize": spec.resize,
+        "resize": data.sources.resize,
         **({"unknown_sources": True} if model.card.get("unknown_sources") else {}),
         "masks": [dataclasses.asdict(mask) for mask in spec.masks],
         "uses_target": _use_of_target(model, data),

@@ -49,6 +49,11 @@ class Backbone:
         vit = self.module
         return isinstance(vit, ViT) and bool(vit.clip or vit.siglip) and not vit.mean_pool
 
+    @property
+    def resize(self) -> str | None:
+        """How its publishers make an image square, where that is known."""
+        return _RESIZING.get(self.weights or "") or (self.design.resize if self.design else None)
+
     def init(self, key: jax.Array, image_size: int) -> tuple[Tree, Tree]:
         """Random (params, stats)."""
         return layers.init(self.module(), key, image_size)
@@ -100,7 +105,6 @@ def _backbone(design: Design, weights: str | None) -> Backbone:
 
 
 _VIT_B16: Any = dict(width=768, depth=12, heads=12, patch=16, grid=14, layer_scale=False)
-_SIGLIP = Design(ViT(**_VIT_B16, siglip=True), HALF, HALF, 224, "squash:bicubic")
 _PRETRAINED = {
     "resnet18": (Design(resnet.resnet18), "timm/resnet18.tv_in1k"),
     "resnet50": (Design(resnet.resnet50), "timm/resnet50.tv_in1k"),
@@ -112,8 +116,10 @@ _PRETRAINED = {
     "dinov2_base_concat": (Design(ViT(768, 12, 12, concat=True)), "facebook/dinov2-base"),
     "dinov2_large_concat": (Design(ViT(1024, 24, 16, concat=True)), "facebook/dinov2-large"),
     "vit_b16": (Design(ViT(**_VIT_B16, epsilon=1e-12), HALF, HALF), "google/vit-base-patch16-224"),
-    "siglip_b16": (_SIGLIP, "google/siglip-base-patch16-224"),
+    "siglip_b16": (Design(ViT(**_VIT_B16, siglip=True), HALF, HALF), "google/siglip-base-patch16-224"),
 }
+_RESIZING = {f"facebook/dinov2-{size}": "crop:0.875:bicubic" for size in ("small", "base", "large")}
+_RESIZING["google/siglip-base-patch16-224"] = "squash:bicubic"
 BUILT_IN = {name: _backbone(*each) for name, each in _PRETRAINED.items()}
 BUILT_IN["small"] = Backbone(resnet.small, _blocks(resnet.small), min_size=8)
 _defined: dict[str, Backbone] = {}  # by a hub's config, an import or a saved model

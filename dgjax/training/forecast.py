@@ -49,7 +49,7 @@ def solver_passes(solver: Solver, task: Task, targets: Mapping[str, int]) -> dic
     dearest = views[int(np.argmax(each))]
     whole = {name: round(1.25 * size) for name, size in zip(task.sources, task.sizes, strict=True)}
     return {
-        (view.backbone, view.grey, task.image_size, task.resize, domain): per_image
+        (view.backbone, view.grey, view.image_size, view.resize, domain): per_image
         * (images if view is dearest else min(images, sample))
         for view, per_image in zip(views, each, strict=True)
         for domain, images in (whole | dict(targets) if view is dearest else whole).items()

@@ -113,6 +113,15 @@ def test_with_one_source_it_cannot_estimate(folder, tmp_path, capsys):
         dgjax.predict(model, folder / "a", max_error=0.1)
 
 
+def test_each_backbone_gets_its_own_resizing_unless_another_is_asked_for():
+    def resizes(recipe, resize):
+        return [view.resize for view in recipe.views(Task(("x", "y"), ("a",), (9,), 224, resize))]
+
+    assert resizes(Recipe(), "squash") == ["crop:0.875:bicubic", "squash:bicubic", "crop:0.875:bicubic"]
+    assert resizes(Recipe(), "crop") == ["crop"] * 3
+    assert resizes(Recipe(own_resize=False), "squash") == ["squash"] * 3
+
+
 def test_a_probes_flags_still_give_the_probe(caplog):
     def built(text, **flags):
         config = load_config(
@@ -120,7 +129,7 @@ def test_a_probes_flags_still_give_the_probe(caplog):
         )
         return config.algorithm(), config.data_options.get("resize", "squash")
 
-    assert built(":cpu", balance="false") == (Recipe(balance=False), "squash:bicubic")
+    assert built(":cpu", balance="false") == (Recipe(balance=False), "squash")
     assert built("", lr="0.1") == built(":algorithm=probe", lr="0.1")
     assert "runs algorithm=probe" in caplog.text
     with pytest.raises(ConfigError, match="recipe setting 'decay'"):

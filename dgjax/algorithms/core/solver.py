@@ -1,5 +1,6 @@
 """The base of the methods that take no gradient steps, but solve for a head on a frozen backbone."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from dgjax.algorithms.core.interface import Algorithm, Parents, Plan, Task
 from dgjax.model import Model, Spec
 from dgjax.model.linear import Examples
 from dgjax.model.reference import Trial
+from dgjax.nets.backbones import get_backbone
 
 
 class Features(NamedTuple):
@@ -34,6 +36,12 @@ class Solution(NamedTuple):
 
 class Solver(Algorithm):
     fine_tunes = False
+
+    own_resize: bool = True  # each backbone's own resizing replaces the data's default, "squash"
+
+    def view(self, task: Task, backbone: str) -> Spec:
+        own = get_backbone(backbone).resize if self.own_resize and task.resize == "squash" else None
+        return dataclasses.replace(task.spec(backbone), resize=own or task.resize, cosine=True)
 
     def views(self, task: Task) -> Sequence[Spec]:
         """The spec of each model that it may make."""
