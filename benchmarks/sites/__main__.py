@@ -26,7 +26,7 @@ from dgjax.training.graph import stage_of
 from dgjax.training.loop import Options
 
 KEPT = ("images", "accuracy", "calibration_error", "unfamiliar", "coverage", "answered_error")
-SKEW, DRAWS = 20, 5  # the commonest class against the rarest, and how many such samples are adapted to
+SKEW, SAMPLE = 20, 200  # the commonest class against the rarest, and the images drawn, with replacement
 FOREIGN = 100  # images of each domain of the other data sets
 
 
@@ -74,17 +74,17 @@ def _unfamiliar(model: Model, images: Images) -> float:
 
 
 def _skewed(model: Model, data: Data) -> Iterator[float]:
-    """The accuracy gained by adapting to a sample whose class shares fall evenly on a log scale."""
+    """The accuracy gained by adapting to a skewed sample, with each class the commonest in turn."""
     assert data.target is not None and model.reference
     (logits, _, z), labels = _verdict(model, data.target), passes.labels_for(model, data.target)
     random, counts = np.random.default_rng(data.seed), np.bincount(labels)
-    for _ in range(DRAWS):
-        chances = random.permutation(np.geomspace(1, SKEW, len(counts))) / counts
-        kept = random.random(len(labels)) < (chances / chances.max())[labels]
-        if kept.sum() >= adapting.LEAST_UNLABELLED:
-            head = adaptation.shift(model.params["head"], model.reference.bank, z[kept])
-            after, before = (each.argmax(1) == labels for each in (linear.logits(head, z), logits))
-            yield after[kept].mean() - before[kept].mean()
+    shares = random.permutation(np.geomspace(1, SKEW, len(counts)))
+    for turn in range(len(counts)):
+        chances = (np.roll(shares, turn) / counts)[labels]
+        drawn = random.choice(len(labels), SAMPLE, p=chances / chances.sum())
+        head = adaptation.shift(model.params["head"], model.reference.bank, z[drawn])
+        after, before = (each.argmax(1) == labels for each in (linear.logits(head, z), logits))
+        yield after[drawn].mean() - before[drawn].mean()
 
 
 def main(argv: list[str] | None = None) -> None:

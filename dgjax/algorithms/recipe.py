@@ -114,10 +114,17 @@ class Recipe(Prompted, Solver):
         plain = [self.view(task, name) for name in self.backbones(task)]
         return [*plain, dataclasses.replace(plain[0], grey=True)] if self.grey else plain
 
+    def left_out(self, task: Task) -> Sequence[str]:
+        why = "its patches do not divide the image" if self.weights == "default" else "weights were given"
+        return [f"{name}, as {why}" for name in self.named if name not in self.backbones(task)]
+
+    @property
+    def named(self) -> list[str]:
+        return list(dict.fromkeys(name.strip() for name in self.backbone.split(",")))
+
     def backbones(self, task: Task) -> list[str]:
         """Those whose patches divide the image. If none does, `check` refuses the first."""
-        names = list(dict.fromkeys(name.strip() for name in self.backbone.split(",")))
-        names = names if self.weights == "default" else names[:1]
+        names = self.named if self.weights == "default" else self.named[:1]
         return [name for name in names if task.image_size % get_backbone(name).patch == 0] or names[:1]
 
     def sampled(self, task: Task) -> int:

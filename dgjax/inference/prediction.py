@@ -1,5 +1,6 @@
 """`predict` and `embed`: any number of unlabelled images, streamed through the model."""
 
+import collections
 import functools
 import itertools
 import operator
@@ -63,16 +64,23 @@ def predictions(
     if top_k < 1:
         raise ConfigError(f"top_k must be at least 1, not {top_k}.")
     constants, least = _constants(model, paths, context), doubt.least_confidence(model, max_error)
-    distances = []
+    folders, distances = _folders(paths), collections.defaultdict(list)
     for names, batch in _batches(passes.verdict, model, paths, on_error, constants):
         for path, logits, _, distance in zip(names, *passes.judged(model, batch), strict=True):
             p = np.exp(passes.log_softmax(logits))
             ranked = np.argsort(-p, kind="stable")[:top_k]
             top = [{"label": model.spec.classes[k], "probability": float(p[k])} for k in ranked]
             marks = {name: bool(mark) for name, mark in doubt.marks(model, p.max(), distance, least).items()}
-            distances.append(distance)
+            distances[next((each for each in folders if path.startswith(each)), "")].append(distance)
             yield {"path": path, **top[0], **marks, **({"top": top} if top_k > 1 else {})}
-    doubt.warn_of_shift(model, "These images", distances)
+    for folder, own in distances.items():
+        doubt.warn_of_shift(model, f"The images in {folder}" if folder else "These images", own)
+
+
+def _folders(paths: Paths) -> list[str]:
+    """Each is judged by itself, so that one which has shifted does not hide among the others."""
+    given = filter(arrays.is_path, paths if isinstance(paths, list | tuple) else [paths])
+    return [os.path.join(path, "") for path in map(os.path.expanduser, given) if os.path.isdir(path)]
 
 
 def embed(model: Model, images: Any, *, context: Any = None) -> dict[str, Any]:

@@ -62,7 +62,7 @@ def adapt(
         )
     found = site.unlabelled(model, images, skip_unreadable)
     how = without_labels(model) if method in ("auto", "unlabelled") else method
-    why = ": no folder has the name of a class" if method == "auto" else ""
+    why = ", since none were given and no folder in it is named after a class" if method == "auto" else ""
     log.info("Adapting to %s by %s, without labels%s.", count(len(found), "image"), how, why)
     return adapted(model, found, how)
 

@@ -152,6 +152,8 @@ def _warn_if_long(stages: list[Stage], data: Data) -> None:
 def _say_cost(stages: list[Stage], data: Data) -> None:
     for solver in (stage.algorithm for stage in stages if isinstance(stage.algorithm, Solver)):
         task, targets = task_of(data.sources), {images.name: len(images) for images in data.targets}
+        for backbone in solver.left_out(task):
+            log.warning("%s leaves out %s.", solver.name, backbone)
         seconds = sum(forecast.solver_passes(solver, task, targets).values())
         log.info(
             "%s on %s: up to roughly %s here, and less where features are cached.",

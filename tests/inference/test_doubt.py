@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 import dgjax
 from dgjax.algorithms import ERM, Recipe
@@ -65,6 +66,13 @@ def test_any_trained_model_marks_other_images_and_warns_of_a_folder_of_them(reci
         assert "shifted" not in caplog.text
         assert all(row["unfamiliar"] for row in dgjax.predict(model, NOISE * np.uint8([1, 0, 0])))
         assert "shifted" in caplog.text
+
+
+def test_a_shifted_folder_is_named_among_others(recipe, folder, tmp_path, caplog):
+    for i, image in enumerate(NOISE * np.uint8([1, 0, 0])):
+        Image.fromarray(image).save(tmp_path / f"{i}.png")
+    dgjax.predict(recipe, [folder / "a", tmp_path])
+    assert caplog.text.count("have shifted") == 1 and f"in {tmp_path}/ have shifted" in caplog.text
 
 
 def test_marks_are_the_same_in_every_output(recipe, folder, tmp_path, capsys):

@@ -71,6 +71,7 @@ def test_every_kind_of_model_gives_the_same_probabilities_without_dgjax(folder, 
         "plain": random_model(backbone="small"),  # on a CPU, dgjax convolves this in its own way
         "masked": random_model(masks=(Mask("tiny", "sampled", samples=2), Mask())),
         "mapped": random_model(mapper=UNet(2, 1)),
+        "recipe": random_model(grey=True, cosine=True),
         "ensemble": ensemble([random_model(0), random_model(1)]),
         "context": random_model(context="tiny"),
     }

@@ -26,6 +26,7 @@ MODELS = {
     "dinov2": lambda folder: imported("dinov2", folder),
     "masked": lambda _: random_model(masks=(Mask("tiny", "sampled", samples=2), Mask())),
     "mapped": lambda _: random_model(mapper=UNet(2, 1)),
+    "recipe": lambda _: random_model(grey=True, cosine=True),
     "ensemble": lambda _: ensemble([random_model(0), random_model(1)]),
     "context": lambda _: random_model(context="tiny"),
 }

@@ -50,6 +50,10 @@ class Solver(Algorithm):
     def solve(self, task: Task, parents: Parents, embed: Embed) -> Solution:
         raise NotImplementedError
 
+    def left_out(self, task: Task) -> Sequence[str]:
+        """The backbones in its settings that have no view, each with the reason."""
+        return ()
+
     def sampled(self, task: Task) -> int:
         """How many images of each source it sees through every view. One view then sees the rest."""
         return 0
