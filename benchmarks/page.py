@@ -13,6 +13,7 @@ import dgjax
 from benchmarks.accelerator import tables as accelerator_tables
 from benchmarks.accelerator.__main__ import VERSION
 from benchmarks.papers import tables as paper_tables
+from benchmarks.sites import tables as site_tables
 from dgjax.experiments.report import document, published, summary
 from dgjax.experiments.results import read_runs
 from dgjax.runtime import storage
@@ -52,7 +53,7 @@ def speeds(name: str) -> Table:
     return table
 
 
-def recipe() -> Table:
+def probe() -> Table:
     (section,) = document.sections(summary.summarise(read_runs(storage.resolve(RECORDS / "pacs")), "source"))
     return section.grids[0].rows
 
@@ -66,12 +67,17 @@ def as_published(paper: str) -> Table:
     return table
 
 
+def sites() -> dict[str, Table]:
+    runs = site_tables.read(site_tables.RECORDS)
+    tables = (site_tables.accuracies, site_tables.doubts, site_tables.fine_tuned)
+    return {f"sites {table.__name__}": table(runs) for table in tables}
+
+
 def headline() -> Table:
-    *_, average, seeds = recipe()[1]
-    table = [
-        ["Method", "Unseen domains", "Accuracy, %", "Points over its ERM", "95% interval", "Seeds"],
-        ["The recommended recipe, on a frozen DINOv2", "all four", average.split()[0], "", "", seeds],
-    ]
+    table = [["Method", "Unseen domains", "Accuracy, %", "Points over its ERM", "95% interval", "Seeds"]]
+    if records := site_tables.read(site_tables.RECORDS).get("PACS", {}).get("recipe"):
+        accuracy, seeds = 100 * site_tables.mean(records, "plain", "accuracy"), len(records) // 4
+        table.append(["The recommended recipe, on SigLIP", "all four", f"{accuracy:.1f}", "", "", str(seeds)])
     for study, name in (("dispel_cpu", "DISPEL"), ("lrdg_cpu", "LRDG")):
         runs = studies()[study]
         figures = next(row for row in paper_tables.accuracies(runs) if row[0] == name)[-4:]
@@ -94,9 +100,9 @@ def api() -> Iterator[str]:
 def rebuilt() -> dict[pathlib.Path, str]:
     """Each page, with what lies between `<!-- NAME -->` and `<!-- end -->` written afresh."""
     tables = {name: paper_tables.accuracies(runs) for name, runs in studies().items()}
-    tables |= accelerator("h200") | accelerator("cpu")
+    tables |= accelerator("h200") | accelerator("cpu") | sites()
     tables |= {name: speeds(name) for name in ("networks", "pipeline", "huge_pages")}
-    tables |= {"published dispel": as_published(published.DISPEL), "recipe": recipe()}
+    tables |= {"published dispel": as_published(published.DISPEL), "probe": probe()}
     tables |= {"published lrdg": as_published(published.LRDG), "headline": headline()}
     parts = {name: markdown(table) for name, table in tables.items()} | {"api": "\n\n".join(api())}
 
@@ -114,3 +120,5 @@ if __name__ == "__main__":
         path.write_text(page, "utf-8")
     for name, runs in studies().items():
         paper_tables.figure(runs).savefig(ROOT / "docs" / "figures" / f"{name}.png", dpi=110)
+    drawn = site_tables.figure(site_tables.read(site_tables.RECORDS))
+    drawn.savefig(ROOT / "docs" / "figures" / "sites.png", dpi=110)

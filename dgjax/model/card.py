@@ -14,9 +14,8 @@ FACTS = {
     "Protocol": "protocol",
     "Started from": "pretrained",
     "Seed": "seed",
-    "Steps": "steps",
-    "Step kept": "selected_step",
 }
+STEPS = {"Steps": "steps", "Step kept": "selected_step"}
 DETAILS = {
     "Chosen": "chosen",
     "Settings": "settings",
@@ -32,8 +31,9 @@ def markdown(card: Card) -> str:
 
 def _blocks(card: Card) -> Iterator[str]:
     yield f"# Image classifier: {markdown_text(str(card.get('algorithm', 'made with dgjax')))}"
+    shown = FACTS | (STEPS if card.get("steps") else {})
     if facts := [
-        [title, _words(card[key])] for title, key in FACTS.items() if card.get(key) not in (None, [])
+        [title, _words(card[key])] for title, key in shown.items() if card.get(key) not in (None, [])
     ]:
         yield markdown_table([["Fact", "Value"], *facts])
     yield "## Accuracy"
@@ -77,7 +77,7 @@ def outlook(card: Card) -> Iterator[str]:
         yield (
             "On held-out sources, the recipe does not clearly beat always guessing the commonest class, "
             f"which scores {expected['guessing_accuracy']:.0%}. Do not use it on a new site as it is. Try "
-            "`dgjax adapt` with about five labelled images of each class from that site, more sources, "
+            "dgjax adapt with about five labelled images of each class from that site, more sources, "
             "descriptions of the classes, or fine-tuning with algorithm=erm."
         )
 

@@ -55,7 +55,7 @@ class Reference:
     def with_site(self, features: np.ndarray) -> Reference:
         """The same, but familiar with a new site too. Its images get no class."""
         labels = np.append(self.bank.labels, np.full(len(features), -1))
-        radii = np.append(self.radii, np.full(len(features), np.median(self.radii)))
+        radii = np.append(self.radii, np.full(len(features), max(np.median(self.radii), _spread(features))))
         return replace(
             self, bank=Examples(np.concatenate([self.bank.features, features]), labels), radii=radii
         )
@@ -86,12 +86,16 @@ class Reference:
 
 
 def _radius(train: np.ndarray, validation: np.ndarray) -> float:
-    """How far a source's images lie from their nearest training image.
+    """Validation images may be few, and training images may repeat or be overfitted. The larger counts."""
+    return max(_reach(unit(validation) @ unit(train).T), _spread(train))
 
-    Validation images may be few, and training images may repeat or be fitted closely, so the larger counts.
-    """
-    among = unit(train) @ unit(train).T
-    np.fill_diagonal(among, -1)
-    held = unit(validation) @ unit(train).T
-    sets = (held, among) if len(train) > 1 else (held,)
-    return max(float(np.quantile(1 - each.max(1), NEAR, method="higher")) for each in sets) + 1e-6  # rounding
+
+def _spread(features: np.ndarray) -> float:
+    """How far each of some images lies from its nearest among the others."""
+    cosines = unit(features) @ unit(features).T
+    np.fill_diagonal(cosines, -1)
+    return _reach(cosines) if len(features) > 1 else 0.0
+
+
+def _reach(cosines: np.ndarray) -> float:
+    return float(np.quantile(1 - cosines.max(1), NEAR, method="higher")) + 1e-6  # for rounding

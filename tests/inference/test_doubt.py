@@ -56,6 +56,8 @@ def test_each_source_has_its_own_radius():
         reference.has_shifted(reference.distances(at(*[d] * n))) for d, n in ((221, 10), (223, 10), (223, 9))
     ]
     assert shifts == [False, True, False]
+    adapted = reference.with_site(at(60, 100))
+    assert adapted.unfamiliar(adapted.distances(at(139, 141))).tolist() == [False, True]
 
 
 def test_any_trained_model_marks_other_images_and_warns_of_a_folder_of_them(recipe, data, workdir, caplog):
