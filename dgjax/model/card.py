@@ -71,7 +71,8 @@ def outlook(card: Card) -> Iterator[str]:
     yield (
         f"Expected accuracy on a new domain{before}: {expected['accuracy']:.0%}, in a range of "
         f"{expected['low']:.0%} to {expected['high']:.0%}, or {expected['balanced_accuracy']:.0%} balanced. "
-        f"Each source was held out in turn ({each}), and a domain that differs more will do worse."
+        f"Each source was held out in turn ({each}). A new domain like them falls outside that range up to "
+        f"2 times in {len(expected['held_out']) + 1}, and one that differs more will do worse."
     )
     if not expected["beats_guessing"]:
         yield (
