@@ -138,4 +138,4 @@ def _train(algorithm: Any, sources: Sources, parents: Parents, state: State, pre
 def _predict(algorithm: Any, sources: Sources, parents: Parents, state: State) -> np.ndarray:
     learner = algorithm.learner(task_of(sources))
     model, images = jax.jit(learner.readout)(state, parents), sources.validation[0].take(slice(16))
-    return passes.gather(passes.logits_and_mean_mask, model, images, domain=np.int32(0))[0]
+    return passes.judge(model, images, domain=np.int32(0)).logits

@@ -177,9 +177,8 @@ def _outcome(
     runs = results.read_runs(workdir, sweep.result_names(jobs))
     tables = summary.summarise(runs, args.selection, args.ablation)
     entries, commands = summary.as_json(tables), []
-    swept = {
-        job.method for job in jobs if job.shots is None
-    }  # a base or an adaptation has no command of its own
+    # A base that was not asked for, or an adaptation, has no command of its own.
+    swept = {job.method for job in jobs if job.shots is None}
     for entry in (entry for entry in entries if entry["algorithm"] in swept):
         for choice in (choice for choice in entry["chosen"] if choice["candidates"] > 1):
             what = one_line(f"{entry['algorithm']} on {entry['target']}, seed {choice['seed']}")

@@ -50,6 +50,13 @@ def as_domains(images: Any, pixel_range: str | None = None) -> Sequence[Images]:
     return arrays.labelled(given, [path.absolute().parent.name for path in paths])
 
 
+def with_labels(model: Model, images: Any, labels: Any) -> Images:
+    """A label that is a number is a place among the model's classes, unless those are numbers."""
+    spec = model.spec
+    classes = None if all(name.isdecimal() for name in spec.classes) else spec.classes
+    return arrays.labelled(images, labels, None, classes, spec.pixel_range)[0]
+
+
 def evaluate(
     model: Model, images: Any, labels: Any = None, *, context: Any = None, max_error: float | None = None
 ) -> dict[str, Any]:
@@ -77,8 +84,7 @@ def scores_and_rows(
     spec, context = model.spec, read_context(model, context)
     least = doubt.least_confidence(model, max_error)
     if labels is not None:
-        classes = None if all(name.isdecimal() for name in spec.classes) else spec.classes
-        images = arrays.labelled(images, labels, None, classes, spec.pixel_range)
+        images = with_labels(model, images, labels)
     domains = as_domains(images, spec.pixel_range)
     names = [domain.name for domain in domains]
     if not domains or not all(map(len, domains)) or len(set(names)) < len(names):

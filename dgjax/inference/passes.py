@@ -84,11 +84,6 @@ def gather(
     )
 
 
-def logits_and_mean_mask(model: Model, inputs: Inputs) -> tuple[Array, Array]:
-    outputs = model(inputs)
-    return outputs.logits, outputs.mask.mean(-1)
-
-
 class Verdict(NamedTuple):
     logits: Any
     mean_mask: Any

@@ -47,8 +47,9 @@ def predict(
     unless there is an `on_error(path, error)` to hear of it; then the rest go on. `context` is for
     DA-ERM: unlabelled images from the domain.
     """
-    options: Any = dict(top_k=top_k, context=context, on_error=on_error, max_error=max_error)
-    return list(predictions(model, paths, **options))
+    return list(
+        predictions(model, paths, top_k=top_k, context=context, on_error=on_error, max_error=max_error)
+    )
 
 
 def predictions(

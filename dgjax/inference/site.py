@@ -11,7 +11,7 @@ from dgjax.data.images import join
 from dgjax.data.names import class_key
 from dgjax.data.pixels import cache
 from dgjax.errors import DataError
-from dgjax.inference import prediction
+from dgjax.inference import evaluation, prediction
 from dgjax.model import Model
 from dgjax.runtime.console import log
 
@@ -23,8 +23,7 @@ def labelled(model: Model, site: Any, labels: Any, skip_unreadable: bool, **tabl
     """The site's labelled images, or None if nothing gives them the model's classes."""
     spec = model.spec
     if labels is not None:
-        classes = None if all(name.isdecimal() for name in spec.classes) else spec.classes
-        return arrays.labelled(site, labels, None, classes, spec.pixel_range)[0]
+        return evaluation.with_labels(model, site, labels)
     if isinstance(site, Images):
         return site
     if not arrays.is_path(site) or not (any(tables.values()) or _has_labels(model, site)):

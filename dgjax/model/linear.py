@@ -45,9 +45,8 @@ def fit(examples: Examples, weights: np.ndarray, decay: float, start: Head) -> H
         errors = special.softmax(found, 1)
         errors[np.arange(len(x)), labels] -= 1
         gradient = x.T @ (weights[:, None] * errors).astype(x.dtype)
-        return cross_entropy(
-            found, labels, weights
-        ) + decay / 2 * flat @ flat, gradient.ravel() + decay * flat
+        value = cross_entropy(found, labels, weights) + decay / 2 * flat @ flat
+        return value, gradient.ravel() + decay * flat
 
     limits = {"maxiter": 200, "ftol": 1e-6}
     best = optimize.minimize(loss, np.zeros(np.prod(shape)), method="L-BFGS-B", jac=True, options=limits)

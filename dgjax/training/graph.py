@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from dgjax.algorithms.core.interface import Algorithm, Pretrained, Task, nested,
 from dgjax.algorithms.core.solver import Solver
 from dgjax.data import Data, Sources
 from dgjax.errors import ConfigError
-from dgjax.model import Model
+from dgjax.model import Model, Spec
 from dgjax.model.saving import fingerprint
 from dgjax.nets.backbones import REGISTERED
 from dgjax.runtime import storage
@@ -60,9 +60,13 @@ def task_of(sources: Sources) -> Task:
     )
 
 
+def _possible_specs(algorithm: Algorithm, task: Task) -> Sequence[Spec]:
+    return algorithm.views(task) if isinstance(algorithm, Solver) else [algorithm.spec(task)]
+
+
 def backbone_of(algorithm: Algorithm, task: Task) -> str:
     """As reports name it: for a method that chooses, all that it chooses among."""
-    specs = algorithm.views(task) if isinstance(algorithm, Solver) else [algorithm.spec(task)]
+    specs = _possible_specs(algorithm, task)
     return " or ".join(dict.fromkeys(spec.backbone for spec in specs))
 
 
@@ -93,7 +97,7 @@ def stage_of(algorithm: Algorithm, data: Data, workdir: storage.PathLike) -> Sta
     check_divisible(algorithm.name, algorithm.plan(task))
     lineage = {role: _identity(parent) for role, parent in parents.items()}
     seen = [sources.fingerprint, sources.image_size, sources.resize, data.seed]
-    specs = algorithm.views(task) if isinstance(algorithm, Solver) else [algorithm.spec(task)]
+    specs = _possible_specs(algorithm, task)
     networks = [
         code for spec in specs for name in spec.towers.values() if (code := user_code.of_backbone(name))
     ]
