@@ -37,7 +37,7 @@ def studies() -> dict[str, paper_tables.Runs]:
 def rankings() -> dict[str, paper_tables.Runs]:
     """PACS comes first, since the figure takes its order and costs from the first."""
     folders = sorted(ranking_tables.RECORDS.iterdir(), key=lambda folder: (folder.name != "PACS", folder))
-    return {folder.name: ranking_tables.read(folder) for folder in folders}
+    return {folder.name: ranking_tables.with_seeds(ranking_tables.read(folder), [0]) for folder in folders}
 
 
 def accelerator(name: str) -> dict[str, Table]:

@@ -1,7 +1,7 @@
 """The records of `benchmarks.ranking` as tables and a figure. Every difference is paired with ERM."""
 
 import pathlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from statistics import fmean, median
 from typing import Any
 
@@ -19,6 +19,8 @@ CONTROLS: dict[str, tuple[str, dict[str, Any]]] = {
     "erm_constant_rate": ("erm", {"algorithm.schedule": "constant"}),
     # For those that take batch statistics from one source at a time. It is CORAL without its penalty.
     "erm_by_domain": ("coral", {"algorithm.gamma": 0}),
+    # A U-Net in front of the classifier, with nothing asked of it but to help classify.
+    "lrdg_no_penalties": ("lrdg", {"algorithm.lambda2": 0, "algorithm.lambda3": 0}),
 }
 METHODS = [name for name in algorithms.CLASSES if name not in ("recipe", "zero_shot")] + list(CONTROLS)
 BUILT_ON = {"dispel": "erm", "global_mask": "erm", "refit": "erm", "eoa": "sma"}
@@ -34,6 +36,19 @@ def read(folder: pathlib.Path) -> Runs:
                 rows = runs.setdefault(target, {}).setdefault(int(seed), {})
                 rows[method] = storage.read_record(path, "ranking", VERSION)
     return runs
+
+
+def with_seeds(runs: Runs, seeds: Collection[int]) -> Runs:
+    """Only these seeds, and only the methods that have them all, so that every row has the same ERM."""
+    kept = [name for name in names(runs) if set(seeds) <= set(covered(runs, name)[1])]
+    return {
+        target: {
+            seed: {name: record for name, record in rows.items() if name in kept}
+            for seed, rows in each.items()
+            if seed in seeds
+        }
+        for target, each in runs.items()
+    }
 
 
 def mean(runs: Runs, name: str, field: str) -> float:

@@ -34,6 +34,21 @@ def test_a_targets_own_gain_has_the_seeds_that_the_mean_has(tmp_path):
     assert tables.gains_by_target(tables.read(tmp_path), "coral") == [-0.25, 0.25]
 
 
+def test_rows_of_one_table_share_their_seeds(tmp_path):
+    write(tmp_path, "erm", "a-0", "1100", 10)
+    write(tmp_path, "erm", "a-1", "0000", 10)
+    write(tmp_path, "sma", "a-0", "1110", 10)
+    write(tmp_path, "sma", "a-1", "1110", 10)
+    write(tmp_path, "coral", "a-0", "1000", 10)
+
+    def accuracies(*seeds):
+        _, *rows = tables.ranking(tables.with_seeds(tables.read(tmp_path), seeds))
+        return {name.strip("`"): accuracy for name, accuracy, *_ in rows}
+
+    assert accuracies(0) == {"sma": "75.0", "erm": "50.0", "coral": "25.0"}
+    assert accuracies(0, 1) == {"sma": "75.0", "erm": "25.0"}
+
+
 @pytest.mark.parametrize(
     ("method", "base"),
     [("dispel", "erm"), ("refit", "erm"), ("swad", "erm_constant_rate"), ("sma", "erm_constant_rate")],
