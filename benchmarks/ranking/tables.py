@@ -62,6 +62,11 @@ def gains_by_target(runs: Runs, name: str) -> list[float]:
     return [gain({target: {seed: runs[target][seed] for seed in seeds}}, name).mean for target in targets]
 
 
+def gains_by_seed(runs: Runs, name: str) -> list[float]:
+    targets, seeds = covered(runs, name)
+    return [gain({target: {seed: runs[target][seed]} for target in targets}, name).mean for seed in seeds]
+
+
 def ranked(runs: Runs) -> list[str]:
     return sorted(names(runs), key=lambda name: -gain(runs, name).mean)
 
@@ -77,6 +82,16 @@ def ranking(runs: Runs) -> list[list[str]]:
         cost = f"{'+' if name in BUILT_ON else ''}{_cost(runs, name):.1f}"
         counts = " × ".join(str(len(each)) for each in covered(runs, name))
         table.append([f"`{name}`", accuracy, *paired, *others, cost, counts])
+    return table
+
+
+def repeated(runs: Runs) -> list[list[str]]:
+    """For methods that have all of ERM's seeds: the mean gain, and what each seed alone would have said."""
+    _, seeds = covered(runs, "erm")
+    table = [["Method", "Accuracy, %", "Over ERM", "95% interval", *(f"Seed {seed}" for seed in seeds)]]
+    for name, row in zip(ranked(runs), ranking(runs)[1:], strict=True):
+        each = ["" if name == "erm" else f"{100 * value:+.1f}" for value in gains_by_seed(runs, name)]
+        table.append([*row[:4], *each])
     return table
 
 
@@ -104,7 +119,7 @@ def figure(sets: Mapping[str, Runs]) -> Figure:
         axes.set_xlabel("Points over ERM, with 95% intervals\nAn orange tick is one unseen domain")
     costs.barh(range(len(rows)), [_cost(first, name) + (name in BUILT_ON) for name in rows], color="grey")
     costs.axvline(1, color="black", linewidth=0.7)
-    costs.set(xlabel="Cost, with its base. ERM = 1", ylim=(len(rows) - 0.5, -0.5))
+    costs.set(xlabel="Cost, with its base\nERM = 1", ylim=(len(rows) - 0.5, -0.5))
     costs.set_yticks(range(len(rows)), rows)
     for axes in (*panels, costs):
         axes.spines[["top", "right"]].set_visible(False)

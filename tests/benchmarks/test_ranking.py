@@ -49,6 +49,16 @@ def test_rows_of_one_table_share_their_seeds(tmp_path):
     assert accuracies(0, 1) == {"sma": "75.0", "erm": "25.0"}
 
 
+def test_each_seed_shows_its_own_gain_over_both_targets(tmp_path):
+    for run, right in {"a-0": "1110", "b-0": "1111", "a-1": "0000", "b-1": "1110"}.items():
+        write(tmp_path, "erm", run, "1100", 10)
+        write(tmp_path, "sma", run, right, 10)
+    header, sma, erm = tables.repeated(tables.read(tmp_path))
+    assert header[-2:] == ["Seed 0", "Seed 1"]
+    assert [*sma[:3], *sma[-2:]] == ["`sma`", "62.5", "+12.5", "+37.5", "-12.5"]
+    assert erm == ["`erm`", "50.0", "", "", "", ""]
+
+
 @pytest.mark.parametrize(
     ("method", "base"),
     [("dispel", "erm"), ("refit", "erm"), ("swad", "erm_constant_rate"), ("sma", "erm_constant_rate")],
