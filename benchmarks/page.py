@@ -12,6 +12,7 @@ from statistics import median
 import dgjax
 from benchmarks.accelerator import tables as accelerator_tables
 from benchmarks.accelerator.__main__ import VERSION
+from benchmarks.papers import lrdg as lrdg_tables
 from benchmarks.papers import tables as paper_tables
 from benchmarks.ranking import tables as ranking_tables
 from benchmarks.sites import tables as site_tables
@@ -114,6 +115,8 @@ def rebuilt() -> dict[pathlib.Path, str]:
     """Each page, with what lies between `<!-- NAME -->` and `<!-- end -->` written afresh."""
     tables = {name: paper_tables.accuracies(runs) for name, runs in studies().items()}
     tables |= {f"ranking {name}": ranking_tables.ranking(runs) for name, runs in rankings().items()}
+    lrdg = studies()["lrdg_cpu"]
+    tables |= {"lrdg effects": lrdg_tables.effects(lrdg), "lrdg stage one": lrdg_tables.stage_one(lrdg)}
     tables |= accelerator("h200") | accelerator("cpu") | sites()
     tables |= {name: speeds(name) for name in ("networks", "pipeline", "huge_pages")}
     tables |= {"published dispel": as_published(published.DISPEL), "probe": probe()}

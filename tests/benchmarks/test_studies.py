@@ -1,6 +1,6 @@
 import pathlib
 
-from benchmarks.papers import tables
+from benchmarks.papers import lrdg, tables
 from benchmarks.papers.__main__ import measure
 from benchmarks.papers.studies import Study
 
@@ -22,3 +22,48 @@ def test_a_study_goes_on_from_its_records_on_another_machine(folder, tmp_path, m
     assert after["ERM"] == before["ERM"]
     assert len(after["LRDG"]["right"]) == len(before["ERM"]["right"])
     assert "source_distance" in after["LRDG"]
+
+
+def lrdg_run(sources, matrix, validation, moved, between, to_target):
+    """`between` and `to_target` are the model's distances. The baseline's are 0.5 more."""
+
+    def sides(pad):
+        return {"model": {"pad": pad}, "baseline": {"pad": pad + 0.5}}
+
+    header = ["classifier", *sources]
+    row = {
+        "validation_accuracy": validation,
+        "mapped": {"domains": {"any": {"mean_change": moved}}},
+        "source_distance": {"pairs": [sides(between)]},
+        "target_distance": {"targets": [sides(to_target)]},
+        "tables": {
+            "Stage 1: validation entropy": [header, *([name, 9, 9] for name in sources)],
+            "Stage 1: validation accuracy": [
+                header,
+                *([a, *b] for a, b in zip(sources, matrix, strict=True)),
+            ],
+        },
+    }
+    return {0: {"ERM": {"validation_accuracy": 0.9}, "LRDG": row}}
+
+
+RUNS = {
+    "c": lrdg_run("ab", [[0.8, 0.3], [0.2, 0.9]], 0.7, 0.1, 1.0, 1.2),
+    "b": lrdg_run("ac", [[0.6, 0.1], [0.4, 0.5]], 0.8, 0.2, 0.5, 1.4),
+}
+
+
+def test_lrdgs_effects_are_means_over_targets_and_erms_distances_are_the_baselines():
+    assert lrdg.effects(RUNS)[1:] == [
+        ["ERM", "90.0", "", "1.25", "1.80", "2"],
+        ["LRDG", "75.0", "0.150", "0.75", "1.30", "2"],
+    ]
+
+
+def test_stage_ones_matrix_joins_the_runs_in_which_both_domains_are_sources():
+    assert [row[1:] for row in lrdg.stage_one(RUNS)] == [
+        ["a", "b", "c"],
+        ["70", "30", "10"],
+        ["20", "90", "-"],
+        ["40", "-", "50"],
+    ]
