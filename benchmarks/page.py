@@ -115,6 +115,8 @@ def rebuilt() -> dict[pathlib.Path, str]:
     """Each page, with what lies between `<!-- NAME -->` and `<!-- end -->` written afresh."""
     tables = {name: paper_tables.accuracies(runs) for name, runs in studies().items()}
     tables |= {f"ranking {name}": ranking_tables.ranking(runs) for name, runs in rankings().items()}
+    repeats = ranking_tables.with_seeds(ranking_tables.read(ranking_tables.RECORDS / "PACS"), [0, 1, 2])
+    tables["ranking repeated"] = ranking_tables.repeated(repeats)
     lrdg = studies()["lrdg_cpu"]
     tables |= {"lrdg effects": lrdg_tables.effects(lrdg), "lrdg stage one": lrdg_tables.stage_one(lrdg)}
     tables |= accelerator("h200") | accelerator("cpu") | sites()
