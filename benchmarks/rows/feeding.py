@@ -79,12 +79,12 @@ def dgjax_steps(count: int) -> Work:
 
     from dgjax import load_data
     from dgjax.algorithms import ERM
-    from dgjax.runtime import devices
+    from dgjax.cli import process
     from dgjax.training import steps
     from dgjax.training.feed import Feed
     from dgjax.training.graph import task_of
 
-    devices.keep_compilations()
+    process.keep_compilations()
     sources = load_data(photos(count), image_size=112).sources
     erm, task = ERM(backbone="resnet18", weights="none", batch_size=16), task_of(sources)
     plan, learner = erm.plan(task), erm.learner(task)

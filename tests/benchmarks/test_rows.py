@@ -3,6 +3,7 @@ from functools import partial
 
 from benchmarks.__main__ import lines
 from benchmarks.measure import Row, measure
+from benchmarks.rows import feeding
 
 
 def test_ratios_are_of_medians_and_above_one_when_dgjax_is_faster():
@@ -27,3 +28,9 @@ def test_sides_take_two_turns_each_in_a_process_of_their_own(tmp_path):
     a, b = dict.fromkeys(calls)
     assert calls == [a] * 3 + [b] * 3 + [a] * 2 + [b] * 2
     assert len(found["b"]["seconds"]) == 3
+
+
+def test_the_row_that_trains_can_still_be_set_up():
+    """It reaches deepest into the training code. Its steps are too slow for a test."""
+    row = Row("steps", 1, {"dgjax": partial(feeding.dgjax_steps, 42)})
+    assert list(measure(row, repeats=0)) == ["dgjax"]
