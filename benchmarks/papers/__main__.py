@@ -9,15 +9,14 @@ from typing import Any
 import numpy as np
 
 import dgjax
+from benchmarks import program
 from benchmarks.papers import tables, variants
 from benchmarks.papers.studies import STUDIES, Study
-from dgjax.cli import process
 from dgjax.config import Config, load_config
 from dgjax.data import Data
 from dgjax.experiments.run import run
 from dgjax.inference import passes
 from dgjax.runtime import console, storage
-from dgjax.runtime.huge_pages import restart_with_huge_pages
 from dgjax.training.loop import Options
 
 KEPT = ("validation_accuracy", "settings", "stage", "stage_seconds", "protocol", "tables", "hardware")
@@ -42,7 +41,11 @@ def measure(study: Study, given: Mapping[str, Any], workdir: str, path: pathlib.
     configs = {name: _config(study, name, given) for name in study.rows}
     for name in [name for name in study.rows if name not in rows]:
         algorithm, data = configs[name].algorithm(), configs[name].data()
-        rows |= dict(_row(name, algorithm, data, workdir, configs["ERM"].algorithm()))
+        erm = configs["ERM"].algorithm()
+        if hasattr(algorithm, "base"):
+            base = dict(_row("ERM", erm, data, workdir, erm))["ERM"]
+            program.check_base(base["right"], rows["ERM"]["right"], path)
+        rows |= dict(_row(name, algorithm, data, workdir, erm))
         storage.write_record(path, "study", tables.VERSION, {"rows": rows})
 
 
@@ -89,7 +92,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    restart_with_huge_pages()
-    process.set_up()
-    process.keep_compilations()
-    main()
+    program.start(main)

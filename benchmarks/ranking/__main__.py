@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import program
 from benchmarks.ranking import tables
-from dgjax.cli import process
 from dgjax.config import Config, load_config
 from dgjax.data import load_images
 from dgjax.experiments.results import class_scores
 from dgjax.experiments.run import run
 from dgjax.runtime import storage
-from dgjax.runtime.huge_pages import restart_with_huge_pages
 from dgjax.training.loop import Options
 
 CONFIG = pathlib.Path(__file__).with_name("config.py")
@@ -41,18 +40,30 @@ def config_of(method: str, root: pathlib.Path, target: str, seed: int) -> Config
     return load_config(f"{CONFIG}:algorithm={name}", given | changes)
 
 
-def measure(method: str, root: pathlib.Path, target: str, seed: int, workdir: str) -> dict[str, Any]:
-    """The time is the processor's, on all cores. It leaves out a run that the method builds on."""
-    config, options = config_of(method, root, target, seed), Options(checkpoint_seconds=600)
+def measure(config: Config, target: str, workdir: str) -> dict[str, Any]:
+    """The time is the processor's, on all cores. It leaves out any stage that is in `workdir` already."""
     data = config.data()
-    if method in tables.BUILT_ON:
-        run(config_of(tables.BUILT_ON[method], root, target, seed).algorithm(), data, workdir, options)
     start = time.process_time()
-    result = run(config.algorithm(), data, workdir, options)
+    result = run(config.algorithm(), data, workdir, Options(checkpoint_seconds=600))
     scored = result["targets"][target]
     right = np.array(scored["labels"].split()) == np.array(scored["predictions"].split())
     found = {"right": "".join(map(str, right.astype(int))), "seconds": round(time.process_time() - start, 1)}
     return {key: result[key] for key in KEPT} | class_scores(scored) | found
+
+
+def record(method: str, root: pathlib.Path, target: str, seed: int, args: argparse.Namespace) -> None:
+    def path(name: str) -> pathlib.Path:
+        return args.records / root.name / name / f"{target}-{seed}.json"
+
+    if path(method).exists():
+        return
+    if base := tables.BUILT_ON.get(method):
+        record(base, root, target, seed, args)
+        here = measure(config_of(base, root, target, seed), target, args.workdir)
+        recorded = storage.read_record(path(base), "ranking", tables.VERSION)
+        program.check_base(here["right"], recorded["right"], path(base))
+    found = measure(config_of(method, root, target, seed), target, args.workdir)
+    storage.write_record(path(method), "ranking", tables.VERSION, found)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -60,13 +71,8 @@ def main(argv: list[str] | None = None) -> None:
     for seed, root in itertools.product(args.seeds, args.data):
         targets = [each.name for each in load_images(root) if not args.targets or each.name in args.targets]
         for target, method in itertools.product(targets, args.methods):
-            if not (path := args.records / root.name / method / f"{target}-{seed}.json").exists():
-                found = measure(method, root, target, seed, args.workdir)
-                storage.write_record(path, "ranking", tables.VERSION, found)
+            record(method, root, target, seed, args)
 
 
 if __name__ == "__main__":
-    restart_with_huge_pages()
-    process.set_up()
-    process.keep_compilations()
-    main()
+    program.start(main)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 import dgjax
+from benchmarks import program
 from benchmarks.sites import tables
-from dgjax.cli import process
 from dgjax.config import load_config
 from dgjax.data import Data, Images, load_images
 from dgjax.data.images import join
@@ -19,7 +19,6 @@ from dgjax.experiments.results import RESULTS, class_scores
 from dgjax.inference import adaptation, passes
 from dgjax.model import Model, linear
 from dgjax.runtime import console, storage
-from dgjax.runtime.huge_pages import restart_with_huge_pages
 from dgjax.training import adapting
 from dgjax.training.features import cached_reader
 from dgjax.training.graph import stage_of
@@ -106,7 +105,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    restart_with_huge_pages()
-    process.set_up()
-    process.keep_compilations()
-    main()
+    program.start(main)

@@ -1,7 +1,8 @@
 import pytest
 
 from benchmarks.ranking import tables
-from benchmarks.ranking.__main__ import config_of
+from benchmarks.ranking.__main__ import config_of, main
+from dgjax.errors import TrainingError
 from dgjax.runtime import storage
 
 
@@ -32,6 +33,16 @@ def test_a_targets_own_gain_has_the_seeds_that_the_mean_has(tmp_path):
         write(tmp_path, "erm", run, "1100", 10)
         write(tmp_path, "coral", run, right, 10)
     assert tables.gains_by_target(tables.read(tmp_path), "coral") == [-0.25, 0.25]
+
+
+def test_a_method_is_not_recorded_beside_another_model_than_its_base(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmarks.ranking.__main__.measure", lambda *_: {"right": "1110"})
+    records = tmp_path / folder.name
+    write(records, "erm", "a-0", "1110", 10)
+    write(records, "erm", "b-0", "1100", 10)
+    with pytest.raises(TrainingError, match=r"b-0\.json, so the gain would not be paired"):
+        main([str(folder), "--methods=refit", f"--records={tmp_path}"])
+    assert [path.name for path in (records / "refit").iterdir()] == ["a-0.json"]
 
 
 def test_rows_of_one_table_share_their_seeds(tmp_path):

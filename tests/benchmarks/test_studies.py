@@ -1,8 +1,12 @@
 import pathlib
 
+import pytest
+
 from benchmarks.papers import lrdg, tables
 from benchmarks.papers.__main__ import measure
 from benchmarks.papers.studies import Study
+from dgjax.errors import TrainingError
+from dgjax.runtime import storage
 
 BRIEF = {"steps": 2, "eval_every": 2, "batch_size": 4}
 ERM = ("algorithm=erm", BRIEF)
@@ -22,6 +26,24 @@ def test_a_study_goes_on_from_its_records_on_another_machine(folder, tmp_path, m
     assert after["ERM"] == before["ERM"]
     assert len(after["LRDG"]["right"]) == len(before["ERM"]["right"])
     assert "source_distance" in after["LRDG"]
+
+
+def test_a_method_is_recorded_only_beside_the_erm_that_it_builds_on(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(pathlib.Path(__file__).parents[2])
+    given = {"data.name": str(folder), "data.target": "d", "data.image_size": 12}
+    ours, theirs = tmp_path / "ours" / "d-0.json", tmp_path / "theirs" / "d-0.json"
+    refit = ("algorithm=refit", BRIEF | {f"base.{name}": value for name, value in BRIEF.items()})
+    study = Study("demo.py:", {"ERM": ERM, "Refit": refit})
+
+    measure(study, given, str(tmp_path), ours)
+    rows = tables.read(ours.parent)["d"][0]
+    assert list(rows) == ["ERM", "Refit"]
+
+    other = {"ERM": rows["ERM"] | {"right": rows["ERM"]["right"].translate(str.maketrans("01", "10"))}}
+    storage.write_record(theirs, "study", tables.VERSION, {"rows": other})
+    with pytest.raises(TrainingError, match="would not be paired"):
+        measure(study, given, str(tmp_path), theirs)
+    assert tables.read(theirs.parent)["d"][0] == other
 
 
 def lrdg_run(sources, matrix, validation, moved, between, to_target):
