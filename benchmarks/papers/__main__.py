@@ -13,6 +13,7 @@ from benchmarks import program
 from benchmarks.papers import tables, variants
 from benchmarks.papers.studies import STUDIES, Study
 from dgjax.config import Config, load_config
+from dgjax.config.resolve import takes_base
 from dgjax.data import Data
 from dgjax.experiments.run import run
 from dgjax.inference import passes
@@ -39,10 +40,10 @@ def measure(study: Study, given: Mapping[str, Any], workdir: str, path: pathlib.
     """All rows on one target and seed. `given` holds the config's overrides that say which."""
     rows = storage.read_record(path, "study", tables.VERSION)["rows"] if path.exists() else {}
     configs = {name: _config(study, name, given) for name in study.rows}
+    erm = configs["ERM"].algorithm()
     for name in [name for name in study.rows if name not in rows]:
         algorithm, data = configs[name].algorithm(), configs[name].data()
-        erm = configs["ERM"].algorithm()
-        if hasattr(algorithm, "base"):
+        if takes_base(algorithm.name):
             base = dict(_row("ERM", erm, data, workdir, erm))["ERM"]
             program.check_base(base["right"], rows["ERM"]["right"], path)
         rows |= dict(_row(name, algorithm, data, workdir, erm))
