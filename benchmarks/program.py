@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from dgjax.cli import process
-from dgjax.errors import DgjaxError, TrainingError
+from dgjax.errors import TrainingError
 from dgjax.runtime.huge_pages import restart_with_huge_pages
 
 
@@ -14,14 +14,7 @@ def start(main: Callable[[], None]) -> NoReturn:
     restart_with_huge_pages()
     process.set_up()
     process.keep_compilations()
-    try:
-        main()
-    except DgjaxError as error:
-        print("error:", error, file=sys.stderr)
-        sys.exit(2)
-    except KeyboardInterrupt:
-        sys.exit("Interrupted. Run the same command to continue.")
-    sys.exit(0)
+    sys.exit(process.exit_status(main))
 
 
 def check_base(found: str, recorded: str, record: pathlib.Path) -> None:

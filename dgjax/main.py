@@ -4,7 +4,6 @@ import argparse
 import importlib
 import io
 import json
-import os
 import pathlib
 import sys
 from collections.abc import Sequence
@@ -13,8 +12,8 @@ from typing import Any, NoReturn
 from dgjax import __version__
 from dgjax.cli import process
 from dgjax.config import run_file
-from dgjax.errors import ConfigError, DgjaxError, unknown
-from dgjax.runtime.console import log, printable, show_logs
+from dgjax.errors import ConfigError, unknown
+from dgjax.runtime.console import log, show_logs
 from dgjax.runtime.huge_pages import restart_with_huge_pages
 
 # Verb NAME is cli/NAME.py, with `add_arguments(parser)` and `run(args) -> (JSON value, text)`.
@@ -79,25 +78,19 @@ def parse(argv: Sequence[str]) -> tuple[Any, argparse.Namespace]:
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0, 2 for a mistake that the user can fix, or what the verb set as `args.status`."""
     process.set_up()
-    try:
-        verb, args = parse(sys.argv[1:] if argv is None else argv)
-        log.setLevel("WARNING" if args.quiet else "INFO")
-        show_logs()
-        for plugin in args.plugin:
-            run_file(pathlib.Path(plugin).expanduser())
-        value, text = verb.run(args)
-        if args.json or text:
-            print(json.dumps(value) if args.json else text, flush=True)
-        return getattr(args, "status", 0)
-    except DgjaxError as error:
-        print("error:", printable(str(error), keep="\n"), file=sys.stderr)
-        return 2
-    except KeyboardInterrupt as interrupt:
-        print(str(interrupt) or "Interrupted. Run the same command to continue.", file=sys.stderr)
-        return 128 + getattr(interrupt, "number", 2)
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+    return process.exit_status(lambda: _run(sys.argv[1:] if argv is None else argv))
+
+
+def _run(argv: Sequence[str]) -> int:
+    verb, args = parse(argv)
+    log.setLevel("WARNING" if args.quiet else "INFO")
+    show_logs()
+    for plugin in args.plugin:
+        run_file(pathlib.Path(plugin).expanduser())
+    value, text = verb.run(args)
+    if args.json or text:
+        print(json.dumps(value) if args.json else text, flush=True)
+    return getattr(args, "status", 0)
 
 
 def program() -> NoReturn:

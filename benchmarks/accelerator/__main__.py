@@ -14,7 +14,8 @@ from benchmarks.accelerator import agreement, comparison, footprints, speed, tab
 from benchmarks.accelerator.papers import Setup
 from benchmarks.accelerator.workers import pool
 from benchmarks.measure import machine
-from dgjax.errors import ConfigError, DgjaxError
+from dgjax.cli import process
+from dgjax.errors import ConfigError
 from dgjax.runtime import console, storage
 
 VERSION = 1
@@ -82,12 +83,11 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
 
 def main(argv: list[str] | None = None) -> int:
     """Returns 1 if the device disagrees with the CPU, and 2 for a mistake in the arguments."""
-    args = parse(argv)
-    try:
-        record = measure(args)
-    except DgjaxError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
+    return process.exit_status(lambda: _report(parse(argv)))
+
+
+def _report(args: argparse.Namespace) -> int:
+    record = measure(args)
     print("\n\n".join(map(console.table, tables.of(record, args.out).values())))
     return 0 if all(case["agrees"] for case in record.get("agreement", {}).values()) else 1
 

@@ -1,4 +1,4 @@
-"""Settings of the whole process. The command line makes them, and a library call never does."""
+"""Settings of the whole process, and how it ends. They are the command line's, never a library call's."""
 
 import functools
 import gc
@@ -8,11 +8,12 @@ import pathlib
 import shutil
 import sys
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
-from dgjax.errors import StorageError
+from dgjax.errors import DgjaxError, StorageError
 from dgjax.runtime import storage
-from dgjax.runtime.console import log
+from dgjax.runtime.console import log, printable
 
 ROOM_FOR_COMPILATIONS = 2**30  # bytes
 
@@ -27,6 +28,21 @@ def set_up() -> None:
     for library in ("absl", "httpx", "huggingface_hub", "jax._src.xla_bridge", "matplotlib"):
         logging.getLogger(library).setLevel(logging.ERROR)
     _drop_repeated_tracebacks()
+
+
+def exit_status(work: Callable[[], int | None]) -> int:
+    """Runs `work`. A mistake that the user can fix, or an interrupt, ends it with a line and no traceback."""
+    try:
+        return work() or 0
+    except DgjaxError as error:
+        print("error:", printable(str(error), keep="\n"), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt as interrupt:
+        print(str(interrupt) or "Interrupted. Run the same command to continue.", file=sys.stderr)
+        return 128 + getattr(interrupt, "number", 2)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
 
 
 def _drop_repeated_tracebacks() -> None:
