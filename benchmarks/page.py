@@ -92,11 +92,11 @@ def headline() -> Table:
     if records := site_tables.read(site_tables.RECORDS).get("PACS", {}).get("recipe"):
         accuracy, seeds = 100 * site_tables.mean(records, "plain", "accuracy"), len(records) // 4
         table.append(["The recommended recipe, on SigLIP", "all four", f"{accuracy:.1f}", "", "", str(seeds)])
-    for study, name in (("dispel_cpu", "DISPEL"), ("lrdg_cpu", "LRDG")):
-        runs = studies()[study]
+    for name, preset in (("DISPEL", "cpu"), ("DISPEL", "short"), ("LRDG", "cpu")):
+        runs = studies()[f"{name.lower()}_{preset}"]
         figures = next(row for row in paper_tables.accuracies(runs) if row[0] == name)[-4:]
         where = "all four" if len(runs) == len(paper_tables.TARGETS) else ", ".join(runs)
-        table.append([f"{name}, `cpu` preset", where, *figures])
+        table.append([f"{name}, `{preset}` preset", where, *figures])
     return table
 
 
