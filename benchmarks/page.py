@@ -119,6 +119,7 @@ def rebuilt() -> dict[pathlib.Path, str]:
     tables["ranking repeated"] = ranking_tables.repeated(repeats)
     lrdg = studies()["lrdg_cpu"]
     tables |= {"lrdg effects": lrdg_tables.effects(lrdg), "lrdg stage one": lrdg_tables.stage_one(lrdg)}
+    tables["lrdg by length"] = lrdg_tables.by_length(lrdg, studies()["lrdg_cpu_longer"])
     tables |= accelerator("h200") | accelerator("cpu") | sites()
     tables |= {name: speeds(name) for name in ("networks", "pipeline", "huge_pages")}
     tables |= {"published dispel": as_published(published.DISPEL), "probe": probe()}
@@ -138,7 +139,8 @@ if __name__ == "__main__":
     for path, page in rebuilt().items():
         path.write_text(page, "utf-8")
     for name, runs in studies().items():
-        paper_tables.figure(runs).savefig(ROOT / "docs" / "figures" / f"{name}.png", dpi=110)
+        if len(paper_tables.names(runs)) > 2:  # a single gain needs no figure
+            paper_tables.figure(runs).savefig(ROOT / "docs" / "figures" / f"{name}.png", dpi=110)
     drawn = site_tables.figure(site_tables.read(site_tables.RECORDS))
     drawn.savefig(ROOT / "docs" / "figures" / "sites.png", dpi=110)
     ranking_tables.figure(rankings()).savefig(ROOT / "docs" / "figures" / "ranking.png", dpi=110)

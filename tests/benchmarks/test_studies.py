@@ -89,3 +89,28 @@ def test_stage_ones_matrix_joins_the_runs_in_which_both_domains_are_sources():
         ["20", "90", "-"],
         ["40", "-", "50"],
     ]
+
+
+def of_length(steps, erm, ours):
+    """On the 1,670 images of photo, each model is right on that many of the first."""
+
+    def row(right, validation):
+        scores = {"accuracy": right / 1670, "right": "1" * right + "0" * (1670 - right)}
+        return scores | {
+            "validation_accuracy": validation,
+            "settings": {"steps": steps},
+            "protocol": "deepdg",
+        }
+
+    return {0: {"ERM": row(erm, 0.9), "LRDG": row(ours, 0.8)}}
+
+
+def test_each_length_is_compared_with_its_own_erm_on_the_targets_that_have_both():
+    brief = {"photo": of_length(300, 835, 668), "sketch": of_length(300, 0, 0)}
+    longer = {"photo": of_length(900, 1002, 1336), "sketch": {0: {"ERM": {}}}}
+
+    # Gains of -1 on a tenth of the images have a standard error of sqrt(0.1 * 0.9 / 1670), or 0.73 points.
+    assert lrdg.by_length(brief, longer)[1:] == [
+        ["photo", "300", "50.0", "40.0", "-10.0", "-11.4 to -8.6", "90.0 / 80.0"],
+        ["photo", "900", "60.0", "80.0", "+20.0", "+18.1 to +21.9", "90.0 / 80.0"],
+    ]
