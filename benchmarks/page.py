@@ -3,6 +3,7 @@
 python -m benchmarks.page
 """
 
+import functools
 import inspect
 import pathlib
 import re
@@ -31,6 +32,7 @@ def markdown(table: Table) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
+@functools.cache
 def studies() -> dict[str, paper_tables.Runs]:
     return {folder.name: paper_tables.read(folder) for folder in sorted(paper_tables.RECORDS.iterdir())}
 
@@ -75,7 +77,7 @@ def as_published(paper: str) -> Table:
     return table
 
 
-def sites() -> dict[str, Table]:
+def sites() -> dict[str, list[list[str]]]:
     runs = site_tables.read(site_tables.RECORDS)
     tables = (site_tables.accuracies, site_tables.doubts, site_tables.fine_tuned)
     made = {f"sites {table.__name__}": table(runs) for table in tables}
@@ -113,7 +115,7 @@ def api() -> Iterator[str]:
 
 def rebuilt() -> dict[pathlib.Path, str]:
     """Each page, with what lies between `<!-- NAME -->` and `<!-- end -->` written afresh."""
-    tables = {name: paper_tables.accuracies(runs) for name, runs in studies().items()}
+    tables: dict[str, Table] = {name: paper_tables.accuracies(runs) for name, runs in studies().items()}
     tables |= {f"ranking {name}": ranking_tables.ranking(runs) for name, runs in rankings().items()}
     repeats = ranking_tables.with_seeds(ranking_tables.read(ranking_tables.RECORDS / "PACS"), [0, 1, 2])
     tables["ranking repeated"] = ranking_tables.repeated(repeats)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
-from benchmarks.papers.tables import Runs, covered, gain, names
+from benchmarks.papers.tables import Runs, covered, gain_cells, names
 
 
 def effects(runs: Runs) -> list[list[str]]:
@@ -38,9 +38,8 @@ def by_length(*studies: Runs) -> list[list[str]]:
     for target in sorted(set.intersection(*(set(covered(runs, "LRDG")[0]) for runs in studies))):
         for runs in ({target: study[target]} for study in studies):
             every = [runs[target][seed] for seed in covered(runs, "LRDG")[1]]
-            middle, low, high = (100 * value for value in gain(runs, "LRDG")[:3])
             cells = [target, str(every[0]["LRDG"]["settings"]["steps"]), *_both(every, "accuracy")]
-            cells += [f"{middle:+.1f}", f"{low:+.1f} to {high:+.1f}"]
+            cells += gain_cells(runs, "LRDG")
             table.append([*cells, " / ".join(_both(every, "validation_accuracy"))])
     return table
 

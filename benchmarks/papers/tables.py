@@ -53,6 +53,12 @@ def gain(runs: Runs, name: str) -> Difference:
     return difference([[pair(target, seed) for seed in seeds] for target in targets])
 
 
+def gain_cells(runs: Runs, name: str) -> list[str]:
+    """The gain and its interval, in points."""
+    middle, low, high = 100 * np.array(gain(runs, name)[:3])
+    return [f"{middle:+.1f}", f"{low:+.1f} to {high:+.1f}"]
+
+
 def accuracies(runs: Runs) -> list[list[str]]:
     table = [["", *runs, "Mean", "Over ERM", "95% interval", "Seeds"]]
     for name in names(runs):
@@ -60,8 +66,7 @@ def accuracies(runs: Runs) -> list[list[str]]:
         each = {target: 100 * mean(runs[target][s][name]["accuracy"] for s in seeds) for target in targets}
         cells = [f"{each[target]:.1f}" if target in each else "-" for target in runs]
         cells.append(f"{mean(each.values()):.1f}" if len(each) == len(runs) else "-")
-        middle, low, high = 100 * np.array(gain(runs, name)[:3])
-        paired = ["", ""] if name == names(runs)[0] else [f"{middle:+.1f}", f"{low:+.1f} to {high:+.1f}"]
+        paired = ["", ""] if name == names(runs)[0] else gain_cells(runs, name)
         table.append([name, *cells, *paired, str(len(seeds))])
     return table
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.papers.tables import Runs, covered, gain, names
+from benchmarks.papers.tables import Runs, covered, gain, gain_cells, names
 from dgjax import algorithms
 from dgjax.runtime import storage
 
@@ -75,8 +75,7 @@ def ranking(runs: Runs) -> list[list[str]]:
     table = [["Method", "Accuracy, %", "Over ERM", "95% interval", "Balanced, %", "Source validation, %"]]
     table[0] += ["Cost, ERM = 1", "Targets × seeds"]
     for name in ranked(runs):
-        middle, low, high = 100 * np.array(gain(runs, name)[:3])
-        paired = ["", ""] if name == "erm" else [f"{middle:+.1f}", f"{low:+.1f} to {high:+.1f}"]
+        paired = ["", ""] if name == "erm" else gain_cells(runs, name)
         fields = ("accuracy", "balanced_accuracy", "validation_accuracy")
         accuracy, *others = (f"{100 * mean(runs, name, field):.1f}" for field in fields)
         cost = f"{'+' if name in BUILT_ON else ''}{_cost(runs, name):.1f}"
