@@ -23,7 +23,7 @@ def lines(name: str, result: dict[str, Any]) -> list[tuple[str, ...]]:
     if not result["sides"]:
         return [(name, "not measured", *[""] * (len(HEADER) - 2))]
     ours = statistics.median(next(iter(result["sides"].values()))["seconds"])
-    table = []
+    table: list[tuple[str, ...]] = []
     for side, found in result["sides"].items():
         seconds = found["seconds"]
         middle, first = statistics.median(seconds), (found["warm_up_seconds"] + seconds)[0]

@@ -33,7 +33,8 @@ def jpeg(shade: int) -> bytes:
 
 def write_data(root: pathlib.Path, files: int) -> pathlib.Path:
     """Writes class folders and a list for each domain, and returns one of the images."""
-    content, lines = jpeg(0), [[] for _ in range(DOMAINS)]
+    content = jpeg(0)
+    lines: list[list[str]] = [[] for _ in range(DOMAINS)]
     for i in progress(range(files), desc="Writing files"):
         domain, label = i % DOMAINS, i // DOMAINS % CLASSES
         name = f"domain_{domain}/class_{label:03d}/domain_{domain}_{label:03d}_{i:06d}.jpg"

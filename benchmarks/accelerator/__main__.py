@@ -66,7 +66,8 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     setup = Setup(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Setup)})
     record = open_record(path, setup)
     for part in (part for part in PARTS if part in args.parts):
-        names, found, more = PARTS[part].names(setup), record.setdefault(part, {}), ()
+        names, found = PARTS[part].names(setup), record.setdefault(part, {})
+        more: tuple[Any, ...] = ()
         if part == "comparison":
             if not comparison.BUDGET.keys() <= record.get("speed", {}).keys():
                 raise ConfigError("The comparison is sized by the measured speeds. Add speed to --parts.")

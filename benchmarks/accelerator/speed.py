@@ -72,7 +72,7 @@ def work(setup: Setup, name: str) -> torch_trainers.Work:
         plan.batch_size,
         task.image_size,
         len(task.classes),
-        recipe and dataclasses.asdict(recipe),
+        dataclasses.asdict(recipe) if recipe else None,
     )
 
 

@@ -82,7 +82,8 @@ def accuracies(jobs: Part, contrasts: list[tuple[str, str]], folder: pathlib.Pat
     for method, baseline in contrasts:
         pairs = [_pair(job["runs"][method], job["runs"][baseline], folder) for job in jobs.values()]
         overall = difference([[pair] for pair in pairs])
-        interval = f"{100 * overall.low:+.1f} to {100 * overall.high:+.1f}"
+        low, high = 100 * np.array([overall.low, overall.high])
+        interval = f"{low:+.1f} to {high:+.1f}"
         table.append(
             [f"{method} − {baseline}", *_with_mean([p.difference for p in pairs], "+.1f"), interval, ""]
         )

@@ -44,7 +44,7 @@ def _jax_network(job: Job) -> tuple[Any, Any, Any]:
     from dgjax.nets.backbones import get_backbone
     from dgjax.nets.unet import UNet
 
-    def random(init: Any) -> Any:
+    def random(init: Any) -> tuple[Any, Any]:
         """Weights from NumPy, at a scale that keeps activations finite. JAX would take longer to compile."""
         params, stats = jax.eval_shape(init, jax.random.key(0))
         params = jax.tree.map(lambda leaf: _normal(leaf.shape) / math.prod(leaf.shape[:-1]) ** 0.5, params)
