@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.accelerator import agreement, speed
+from dgjax.experiments.report.blocks import interval
 from dgjax.experiments.report.statistics import Pair, difference
 from dgjax.experiments.results import RESULT_VERSION, RESULTS
 from dgjax.runtime import storage
@@ -81,12 +82,9 @@ def accuracies(jobs: Part, contrasts: list[tuple[str, str]], folder: pathlib.Pat
         )
     for method, baseline in contrasts:
         pairs = [_pair(job["runs"][method], job["runs"][baseline], folder) for job in jobs.values()]
+        gains = _with_mean([pair.difference for pair in pairs], "+.1f")
         overall = difference([[pair] for pair in pairs])
-        low, high = 100 * np.array([overall.low, overall.high])
-        interval = f"{low:+.1f} to {high:+.1f}"
-        table.append(
-            [f"{method} − {baseline}", *_with_mean([p.difference for p in pairs], "+.1f"), interval, ""]
-        )
+        table.append([f"{method} − {baseline}", *gains, interval(overall), ""])
     for rule in list(next(iter(jobs.values())).get("rules", ()))[1:]:  # the first is the default
         found = [job["rules"][rule] for job in jobs.values()]
         table.append([f"dispel, inference={rule}", *_with_mean(found, ".1f"), "", ""])

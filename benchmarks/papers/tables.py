@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from dgjax.data.benchmarks import PACS
+from dgjax.experiments.report.blocks import interval, percent
 from dgjax.experiments.report.statistics import Difference, Pair, difference
 from dgjax.experiments.results import scored_places
 from dgjax.runtime import storage
@@ -55,8 +56,8 @@ def gain(runs: Runs, name: str) -> Difference:
 
 def gain_cells(runs: Runs, name: str) -> list[str]:
     """The gain and its interval, in points."""
-    middle, low, high = 100 * np.array(gain(runs, name)[:3])
-    return [f"{middle:+.1f}", f"{low:+.1f} to {high:+.1f}"]
+    found = gain(runs, name)
+    return [percent(found.mean, "+"), interval(found)]
 
 
 def accuracies(runs: Runs) -> list[list[str]]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from dgjax.algorithms import CLASSES
-from dgjax.experiments.report.statistics import Estimate
+from dgjax.experiments.report.statistics import Difference, Estimate
 from dgjax.experiments.results import Setup
 
 PROPER = CLASSES | {
@@ -58,6 +58,10 @@ def with_error(estimate: Estimate | None) -> str:
     if estimate is None:
         return "-"
     return percent(estimate.mean) + ("" if estimate.stderr is None else f" ± {percent(estimate.stderr)}")
+
+
+def interval(gain: Difference) -> str:
+    return "-" if gain.low is None else f"{percent(gain.low, '+')} to {percent(gain.high, '+')}"
 
 
 def marked(text: str, own: Estimate | None, column: Sequence[Estimate | None]) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from dgjax.experiments.report import domainbed, published, ranking
-from dgjax.experiments.report.blocks import Grid, Name, Section, marked, percent, traits, with_error
+from dgjax.experiments.report.blocks import Grid, Name, Section, interval, marked, percent, traits, with_error
 from dgjax.experiments.report.statistics import LEVEL, Difference
 from dgjax.experiments.report.summary import Row, Table, mean_of
 from dgjax.experiments.results import Run, Setup
@@ -151,8 +151,7 @@ def _differences(table: Table) -> Grid:
     for row in table.rows:
         overall = row.average_difference if len(table.targets) > 1 else None
         for target, each in [*row.differences.items(), *([("average", overall)] if overall else [])]:
-            interval = "-" if each.low is None else f"{percent(each.low, '+')} to {percent(each.high, '+')}"
-            figures = [percent(each.mean, "+"), interval, str(each.seeds), each.verdict]
+            figures = [percent(each.mean, "+"), interval(each), str(each.seeds), each.verdict]
             rows.append([Name(row.name), Name(row.against), target, *figures])
             shown.append(each)
     notes = list(_interval_notes(shown))
