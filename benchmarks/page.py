@@ -119,9 +119,10 @@ def rebuilt() -> dict[pathlib.Path, str]:
     tables |= {f"ranking {name}": ranking_tables.ranking(runs) for name, runs in rankings().items()}
     repeats = ranking_tables.with_seeds(ranking_tables.read(ranking_tables.RECORDS / "PACS"), [0, 1, 2])
     tables["ranking repeated"] = ranking_tables.repeated(repeats)
-    lrdg = studies()["lrdg_cpu"]
+    lrdg, longer = studies()["lrdg_cpu"], studies()["lrdg_cpu_longer"]
     tables |= {"lrdg effects": lrdg_tables.effects(lrdg), "lrdg stage one": lrdg_tables.stage_one(lrdg)}
-    tables["lrdg by length"] = lrdg_tables.by_length(lrdg, studies()["lrdg_cpu_longer"])
+    tables["lrdg by length"] = lrdg_tables.by_length(lrdg, longer)
+    tables["lrdg longer on sketch"] = paper_tables.accuracies({"sketch": longer["sketch"]})
     tables |= accelerator("h200") | accelerator("cpu") | sites()
     tables |= {name: speeds(name) for name in ("networks", "pipeline", "huge_pages")}
     tables |= {"published dispel": as_published(published.DISPEL), "probe": probe()}
@@ -140,9 +141,8 @@ def rebuilt() -> dict[pathlib.Path, str]:
 if __name__ == "__main__":
     for path, page in rebuilt().items():
         path.write_text(page, "utf-8")
-    for name, runs in studies().items():
-        if len(paper_tables.names(runs)) > 2:  # a single gain needs no figure
-            paper_tables.figure(runs).savefig(ROOT / "docs" / "figures" / f"{name}.png", dpi=110)
+    for name in ("dispel_cpu", "dispel_short", "lrdg_cpu"):
+        paper_tables.figure(studies()[name]).savefig(ROOT / "docs" / "figures" / f"{name}.png", dpi=110)
     drawn = site_tables.figure(site_tables.read(site_tables.RECORDS))
     drawn.savefig(ROOT / "docs" / "figures" / "sites.png", dpi=110)
     ranking_tables.figure(rankings()).savefig(ROOT / "docs" / "figures" / "ranking.png", dpi=110)
