@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from dgjax.model import Model
     from dgjax.model.saving import load, save
     from dgjax.nets.backbones import register_backbone
-    from dgjax.training.adapting import adapt
+    from dgjax.site.adapting import adapt
     from dgjax.training.stages import fit
 
 __version__ = "0.1.0"
@@ -44,7 +44,7 @@ __all__ = [
 _MODULES = {
     "DgjaxError": "errors",
     "Model": "model",
-    "adapt": "training.adapting",
+    "adapt": "site.adapting",
     "analyze": "analysis.run",
     "embed": "inference.prediction",
     "evaluate": "inference.evaluation",

@@ -16,10 +16,10 @@ from dgjax.data import Data, Images, load_images
 from dgjax.data.images import join
 from dgjax.experiments import adapted, run
 from dgjax.experiments.results import RESULTS, class_scores
-from dgjax.inference import adaptation, passes
+from dgjax.inference import passes
 from dgjax.model import Model, linear
 from dgjax.runtime import console, storage
-from dgjax.training import adapting
+from dgjax.site import adapting, methods
 from dgjax.training.features import cached_reader
 from dgjax.training.graph import stage_of
 from dgjax.training.loop import Options
@@ -81,7 +81,7 @@ def _skewed(model: Model, data: Data) -> Iterator[float]:
     for turn in range(len(counts)):
         chances = (np.roll(shares, turn) / counts)[labels]
         drawn = random.choice(len(labels), SAMPLE, p=chances / chances.sum())
-        head = adaptation.shift(model.params["head"], model.reference.bank, z[drawn])
+        head = methods.shift(model.params["head"], model.reference.bank, z[drawn])
         after, before = (each.argmax(1) == labels for each in (linear.logits(head, z), logits))
         yield after[drawn].mean() - before[drawn].mean()
 

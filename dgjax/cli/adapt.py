@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> tuple[Any, str]:
     from dgjax.model import saving
     from dgjax.runtime import storage
-    from dgjax.training.adapting import adapt
+    from dgjax.site.adapting import adapt
 
     model, out = options.load_model(args), storage.resolve(args.out)
     if storage.exists(out / saving.SPEC):

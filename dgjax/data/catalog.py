@@ -78,7 +78,8 @@ def build(
     for domain, usable in _by_domain(rows, set(reasons) - mended).items():
         shown = domain or listing.holder or name
         classes, labels = _number([rows[i].label for i in usable])
-        images = Images(shown, classes, labels, digests[usable], np.array(usable, np.int64), read, path)
+        own = digests[usable]
+        images = Images(shown, classes, labels, own, own, np.array(usable, np.int64), read, path)
         domains[shown] = with_range(images, pixel_range)
         parts[shown] = np.array([rows[i].part for i in usable], object)
     readable = np.delete(np.arange(len(rows)), list(reasons))

@@ -37,6 +37,7 @@ class Images:
     classes: tuple[str, ...]
     labels: np.ndarray  # int32 indices into `classes`
     digests: np.ndarray  # uint64 hash of each file's bytes, and of `pixel_range`
+    groups: np.ndarray  # uint64, equal for images that stay on one side of any split and count once
     _rows: np.ndarray  # what `_read` and `_path` call each image
     _read: Callable[[int], bytes]
     _path: Callable[[int], str]
@@ -58,7 +59,7 @@ class Images:
         digests = np.array([digest_of(blob) for blob in blobs], np.uint64)
         rows = np.arange(len(blobs))
         path = paths.__getitem__ if paths else lambda i: f"{name}/{i}"
-        return cls(name, tuple(classes), labels, digests, rows, blobs.__getitem__, path)
+        return cls(name, tuple(classes), labels, digests, digests, rows, blobs.__getitem__, path)
 
     def named(self, name: str) -> "Images":
         return dataclasses.replace(self, name=name)
@@ -82,7 +83,11 @@ class Images:
         at: Any = indices if isinstance(indices, slice) else np.asarray(indices)
         at = at if isinstance(at, slice) or at.size else slice(0)
         return dataclasses.replace(
-            self, labels=self.labels[at], digests=self.digests[at], _rows=self._rows[at]
+            self,
+            labels=self.labels[at],
+            digests=self.digests[at],
+            groups=self.groups[at],
+            _rows=self._rows[at],
         )
 
     @functools.cached_property
@@ -125,6 +130,7 @@ def join(sets: Sequence[Images]) -> Images:
         classes,
         np.concatenate([relabel(images, classes).labels for images in sets]),
         np.concatenate([images.digests for images in sets]),
+        np.concatenate([images.groups for images in sets]),
         np.arange(len(owner)),
         lambda i: sets[owner[i]].read(within[i]),
         lambda i: sets[owner[i]].path(within[i]),

@@ -12,7 +12,7 @@ from dgjax.experiments.results import RESULT_VERSION, Result
 from dgjax.inference import passes
 from dgjax.model import Model
 from dgjax.runtime import devices, storage
-from dgjax.training import adapting
+from dgjax.site import adapting
 from dgjax.training.features import cached_reader
 from dgjax.training.graph import Stage
 from dgjax.training.stages import load_stage

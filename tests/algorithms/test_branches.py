@@ -9,10 +9,10 @@ import pytest
 
 from dgjax.algorithms import DMG, DSAM, DSON, ERM, MDSDI, PAR, SWAD, EoA, MetaVIB, Probe
 from dgjax.errors import ConfigError
-from dgjax.inference.adaptation import batch_statistics
 from dgjax.model import normalise
 from dgjax.nets import chains
 from dgjax.nets.backbones import get_backbone
+from dgjax.site.methods import batch_statistics
 from tests.algorithms.terms import (
     IMAGES,
     KEY,

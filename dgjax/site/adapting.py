@@ -10,12 +10,14 @@ from dgjax.data import Images
 from dgjax.data.batches import Reader, evaluation_batches, prefetch
 from dgjax.data.images import with_range
 from dgjax.errors import ConfigError, DataError
-from dgjax.inference import adaptation, passes, site
+from dgjax.inference import passes
 from dgjax.model import Model
 from dgjax.model.linear import Examples, Head
 from dgjax.runtime import settings
 from dgjax.runtime.console import log, show_logs
 from dgjax.runtime.words import count, listed
+from dgjax.site import images as site
+from dgjax.site import methods
 from dgjax.training.features import cached_reader
 from dgjax.training.solving import BANK
 
@@ -121,11 +123,11 @@ def _with_head(model: Model, images: Images, labels: np.ndarray | None, method: 
     )
     reference = model.reference
     if labels is not None:
-        head = adaptation.with_labels(head, reference.bank if reference else None, Examples(z, labels))
+        head = methods.with_labels(head, reference.bank if reference else None, Examples(z, labels))
     elif reference and method == "shift":
-        head = adaptation.shift(head, reference.bank, z)
+        head = methods.shift(head, reference.bank, z)
     else:
-        head = adaptation.prototypes(head, z)
+        head = methods.prototypes(head, z)
     if reference:  # a shift alone leaves the head as sure as the trial's were
         reference = reference.with_site(z[np.argsort(images.digests)[:BANK]])
         reference = dataclasses.replace(reference, trial=reference.trial if method == "shift" else None)
@@ -142,11 +144,11 @@ def _with_statistics(model: Model, images: Images) -> Model:
     )
     weights = jax.device_put(model)
     measured = [
-        jax.device_get(adaptation.batch_statistics(weights, each["image"])) for each in prefetch(batches)
+        jax.device_get(methods.batch_statistics(weights, each["image"])) for each in prefetch(batches)
     ]
 
     def mix(old: np.ndarray, *new: np.ndarray) -> np.ndarray:
-        return old + adaptation.SITE_SHARE * (np.mean(new, 0) - old)
+        return old + methods.SITE_SHARE * (np.mean(new, 0) - old)
 
     stats = model.stats | {"encoder": jax.tree.map(mix, model.stats["encoder"], *measured)}
     return dataclasses.replace(model, stats=stats, reference=None)

@@ -10,11 +10,10 @@ import dgjax
 from dgjax.algorithms import ERM, Refit
 from dgjax.errors import ConfigError, DataError
 from dgjax.experiments import run
-from dgjax.inference import adaptation
 from dgjax.main import main
 from dgjax.model import linear, normalise
 from dgjax.model.linear import Examples
-from dgjax.training import adapting
+from dgjax.site import adapting, methods
 from tests.experiments.records import command
 from tests.support import CLASSES, QUICK, ROOT, assert_identical, differ
 
@@ -40,22 +39,20 @@ def erm(data, tmp_path_factory):
 def test_an_unsure_head_centres_the_site_and_a_sure_one_keeps_its_class_shares():
     bank, moved, skewed = cloud([200] * 3), cloud([100] * 3, np.array([5, 0, 0])), cloud([280, 10, 10])
     unsure = {name: array / 1000 for name, array in HEAD.items()}
-    assert (
-        accuracy(HEAD, moved) < 0.6 and accuracy(adaptation.shift(unsure, bank, moved.features), moved) > 0.97
-    )
-    assert accuracy(adaptation.shift(HEAD, bank, skewed.features), skewed) > accuracy(HEAD, skewed) - 0.01
+    assert accuracy(HEAD, moved) < 0.6 and accuracy(methods.shift(unsure, bank, moved.features), moved) > 0.97
+    assert accuracy(methods.shift(HEAD, bank, skewed.features), skewed) > accuracy(HEAD, skewed) - 0.01
 
 
 @pytest.mark.parametrize("bank", [cloud([50] * 3), None])
 def test_five_labels_a_class_undo_a_shift(bank):
     offset = np.array([5, 0, 0])
-    head = adaptation.with_labels({k: v / 10 for k, v in HEAD.items()}, bank, cloud([5] * 3, offset))
+    head = methods.with_labels({k: v / 10 for k, v in HEAD.items()}, bank, cloud([5] * 3, offset))
     assert accuracy(head, cloud([100] * 3, offset)) > 0.85  # from under 0.6
 
 
 def test_prototypes_by_hand():
     z = np.float32([[4, 3], [0, 2]])
-    head = adaptation.prototypes({"kernel": np.eye(2, dtype="f"), "bias": np.zeros(2, "f")}, z)
+    head = methods.prototypes({"kernel": np.eye(2, dtype="f"), "bias": np.zeros(2, "f")}, z)
     templates = np.array([[3, 0], [1, 10**0.5]]) / 10**0.5  # (1, 0) + (0.8, 0.6), and (0, 1) twice
     scale = (1 + 2) / abs(np.diff(z @ templates)).sum()
     np.testing.assert_allclose(head["kernel"], (np.eye(2) + scale * templates) / 2, atol=1e-5)
