@@ -36,6 +36,16 @@ if "XLA_FLAGS" not in os.environ:
     os.environ["XLA_FLAGS"] = QUICKER_COMPILER if _xla_accepts(QUICKER_COMPILER) else QUICK_COMPILER
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the slow tests, which are marked `full`")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
 def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     if not hasattr(config, "workerinput"):  # xdist's workers share their parent's folder

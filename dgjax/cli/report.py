@@ -10,12 +10,22 @@ and those that were scored on the same images share a ranking.
 """
 
 import argparse
+import hashlib
 import os
 from typing import Any
 
 from dgjax.runtime.console import log
 
 FORMATS = {".txt": "text", ".md": "markdown", ".tex": "latex", ".csv": "csv", ".html": "html"}
+# An earlier report is known by its opening, or else by a last line that holds the checksum of the rest.
+CSV_HEADER = b"dataset,algorithm,target,mean,stderr,seeds,kind,"
+HTML_TITLE = b"<title>dgjax report</title>"
+SIGNATURES = {
+    "text": "Written by dgjax report ({}).",
+    "markdown": "<!-- Written by dgjax report ({}). -->",
+    "latex": "% Written by dgjax report ({}).",
+}
+LARGEST_SIGNED = 2**26  # bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_selection(parser)
     parser.add_argument("--published", action="store_true", help="add the papers' figures, marked as such")
     parser.add_argument("--out", metavar="FILE", help="write the report to a file instead of printing it")
+    parser.add_argument("--overwrite", action="store_true", help="replace a file that is not a dgjax report")
 
 
 def add_selection(parser: argparse.ArgumentParser) -> None:
@@ -39,15 +50,40 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> tuple[Any, str]:
     from dgjax.experiments.report import summary
-    from dgjax.runtime import storage
+    from dgjax.runtime import outputs, storage
 
+    if args.out:
+        inputs = [args.folder, *args.plugin]
+        outputs.check_output(args.out, "report", is_own=is_report, inputs=inputs, overwrite=args.overwrite)
     tables = summary.summarise(summary.read_folder(args.folder), args.selection, args.ablation)
     ending = os.path.splitext(args.out or "")[1].lower()
-    text = _render(tables, args.format or FORMATS.get(ending, "text"), args.published)
-    if args.out:
-        storage.write_bytes(args.out, f"{text}\n".encode())
-        log.info("Wrote %s", args.out)
-    return summary.as_json(tables), "" if args.out else text
+    kind = args.format or FORMATS.get(ending, "text")
+    text = _render(tables, kind, args.published)
+    if not args.out:
+        return summary.as_json(tables), text
+    content = f"{text}\n".encode()
+    if kind in SIGNATURES:
+        content = _signed(content + b"\n", kind)
+    storage.write_bytes(args.out, content)
+    log.info("Wrote %s", args.out)
+    return summary.as_json(tables), ""
+
+
+def is_report(file: Any) -> bool:
+    """Whether this verb wrote the file. Text, Markdown and LaTeX that someone has edited are theirs."""
+    from dgjax.runtime.outputs import first_bytes
+
+    opening = first_bytes(file)
+    if opening.startswith(CSV_HEADER) or (opening.startswith(b"<!DOCTYPE html>") and HTML_TITLE in opening):
+        return True
+    content = first_bytes(file, LARGEST_SIGNED)
+    body = content[: content.rfind(b"\n", 0, -1) + 1]
+    return any(content == _signed(body, kind) for kind in SIGNATURES)
+
+
+def _signed(body: bytes, kind: str) -> bytes:
+    checksum = hashlib.sha256(body).hexdigest()[:8]
+    return body + f"{SIGNATURES[kind].format(checksum)}\n".encode()
 
 
 def _render(tables: Any, kind: str, published: bool) -> str:
