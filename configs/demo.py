@@ -5,7 +5,7 @@ After the colon: algorithm=NAME, base=NAME.
 
 from ml_collections import ConfigDict
 
-from dgjax.config import presets
+from dgjax import presets
 
 STEPS = 300
 

@@ -1,6 +1,6 @@
 """DISPEL on DomainNet, as in the paper. After the colon: cpu, backbone=resnet18, base=NAME."""
 
-from dgjax.config import presets
+from dgjax import presets
 
 # The mask generator's learning rate for each base and backbone, from the paper.
 RATES = {

@@ -9,7 +9,7 @@ with cpu. algorithm=probe is the quick way: DINOv2 alone, with nothing chosen.
 
 from ml_collections import ConfigDict
 
-from dgjax.config import presets
+from dgjax import presets
 
 
 def get_config(text: str = "") -> ConfigDict:

@@ -1,5 +1,5 @@
 """LRDG on Office-Home, as in the paper. After the colon: cpu, algorithm=NAME."""
 
-from dgjax.config import presets
+from dgjax import presets
 
 get_config = presets.lrdg_paper("office_home", target="Art", backbone="resnet18", protocol="deepdg")

@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from dgjax.config import presets
+from dgjax import presets
 
 STEPS, IMAGE_SIZE = 180, 64
 
