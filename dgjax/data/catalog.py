@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from dgjax.data import blanks, index
-from dgjax.data.images import Images, digest_of, join, present_classes, range_mark, relabel, with_range
+from dgjax.data.images import Images, hash_bytes, join, present_classes, range_mark, relabel, with_range
 from dgjax.data.listing import Listing, Problem, Row
 from dgjax.data.names import class_key, spellings
 from dgjax.data.pixels.decode import END_OF_JPEG
@@ -33,7 +33,7 @@ class Catalog:
         """The perceptual hash of each of some of these images."""
         known = self.traits["digest"] ^ range_mark(images.pixel_range)
         order = np.argsort(known)
-        return self.traits["look"][order[np.searchsorted(known[order], images.digests)]]
+        return self.traits["phash"][order[np.searchsorted(known[order], images.digests)]]
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -57,7 +57,7 @@ def build(
             content = store.read(names[i])
         except OSError as error:
             raise DataError(f"Cannot read {path(i)} any more: {error}. Restore it and run again.") from error
-        if digest_of(content) != int(digests[i]):
+        if hash_bytes(content) != int(digests[i]):
             index.distrust(store, names[i])
             raise DataError(
                 f"{path(i)} has changed since the data was checked. Run the command again, and leave the "

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from dgjax.data.pixels import tiff
 from dgjax.errors import DataError
 from dgjax.runtime.storage import digest
 
@@ -19,9 +18,11 @@ def hash_bytes(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
 
 
-def digest_of(content: bytes) -> int:
-    """Names the pixels in a file. What was stored for a file that used to be misread is not found again."""
-    return hash_bytes(content) ^ tiff.read_differently_before(content)
+def has_changed(path: str) -> DataError:
+    return DataError(
+        f"{path} has changed since the data was checked. Run the command again, and leave the images as "
+        "they are while it runs."
+    )
 
 
 def range_mark(pixel_range: str | None) -> np.uint64:
@@ -56,10 +57,29 @@ class Images:
         blobs, labels = tuple(blobs), np.array(labels, np.int32)
         if labels.shape != (len(blobs),) or np.any((labels < 0) | (labels >= len(classes))):
             raise DataError(f"{name} needs one label from 0 to {len(classes) - 1} for each of its images.")
-        digests = np.array([digest_of(blob) for blob in blobs], np.uint64)
+        digests = np.array([hash_bytes(blob) for blob in blobs], np.uint64)
         rows = np.arange(len(blobs))
         path = paths.__getitem__ if paths else lambda i: f"{name}/{i}"
         return cls(name, tuple(classes), labels, digests, digests, rows, blobs.__getitem__, path)
+
+    @classmethod
+    def unlabelled(
+        cls, name: str, paths: Sequence[str], readers: Sequence[Callable[[], bytes]], digests: Sequence[int]
+    ) -> "Images":
+        """A set that keeps no bytes, with one class that means nothing.
+
+        Each reader returns a file's content whenever it is needed. `digests` has the `hash_bytes` of each.
+        """
+        ids = np.array(digests, np.uint64)
+
+        def read(i: int) -> bytes:
+            content = readers[i]()
+            if hash_bytes(content) != int(ids[i]):
+                raise has_changed(paths[i])
+            return content
+
+        labels = np.zeros(len(ids), np.int32)
+        return cls(name, ("unknown",), labels, ids, ids, np.arange(len(ids)), read, paths.__getitem__)
 
     def named(self, name: str) -> "Images":
         return dataclasses.replace(self, name=name)
@@ -118,11 +138,11 @@ def with_range(images: Images, pixel_range: str | None) -> Images:
 
 
 def join(sets: Sequence[Images]) -> Images:
-    """Several sets as one, in order, with classes matched by name."""
+    """Several sets as one, in order, with classes matched by name. The first set's keep their places."""
     if len(sets) == 1:
         return sets[0]
     sets = [with_range(images, sets[0].pixel_range) for images in sets]
-    classes = tuple(sorted({name for images in sets for name in images.classes}))
+    classes = tuple(dict.fromkeys(name for images in sets for name in images.classes))
     owner = np.repeat(np.arange(len(sets)), [len(images) for images in sets])
     within = np.concatenate([np.arange(len(images)) for images in sets])
     return Images(
@@ -142,7 +162,7 @@ def join(sets: Sequence[Images]) -> Images:
 class Sources:
     """All that training may see. Nothing in it depends on the target's images."""
 
-    classes: tuple[str, ...]  # sorted; every label in `train` and `validation` indexes this
+    classes: tuple[str, ...]  # every label in `train` and `validation` indexes this
     names: tuple[str, ...]
     train: tuple[Images, ...]  # one per source
     validation: tuple[Images, ...]
@@ -175,6 +195,8 @@ class Data:
     target_holdouts: tuple[Images, ...]  # the rest of each; no entries if targets are scored whole
     domains: tuple[str, ...]  # all that were found, chosen or not
     record: dict[str, Any]  # what a result says about its data, as JSON
+    # By target, its images that share a picture or a patient with the sources, and so are not scored.
+    kept_out: dict[str, int] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def target(self) -> Images | None:

@@ -15,18 +15,18 @@ import imagehash
 import numpy as np
 from PIL import Image
 
-from dgjax.data.images import digest_of
+from dgjax.data.images import hash_bytes
 from dgjax.data.listing import Store
 from dgjax.data.pixels.decode import END_OF_JPEG, UnreadableError, decode, format_of, is_deep_colour_png
 from dgjax.runtime import ranges, storage
 from dgjax.runtime.console import progress
 
-VERSION = 2  # of the file, and of what `decode` accepts
+VERSION = 3  # of the file, and of what `decode` accepts
 TRUNCATED = "the JPEG file is truncated"
-# `look` is a perceptual hash, or 0. `low` and `high` are the extreme values. `black` and `white` are the
-# usual range of an image with more than 8 bits, and 0 for any other.
+# `phash` is the perceptual hash, or 0. `low` and `high` are the extreme values. `black` and `white` are
+# the usual range of an image with more than 8 bits, and 0 for any other.
 TRAITS = np.dtype(
-    [("digest", "<u8"), ("look", "<u8"), ("low", "<f4"), ("high", "<f4"), ("black", "<f4"), ("white", "<f4")]
+    [("digest", "<u8"), ("phash", "<u8"), ("low", "<f4"), ("high", "<f4"), ("black", "<f4"), ("white", "<f4")]
 )
 Traits = tuple[int, int, float, float, float, float]
 _CHUNK = 32
@@ -104,7 +104,7 @@ def _inspect(store: Store, name: str) -> tuple[Traits | None, str]:
         content = store.read(name)
     except OSError as error:
         return None, _describe(error)
-    digest = digest_of(content)
+    digest = hash_bytes(content)
     try:
         return (digest, *_appearance(content)), ""
     except UnreadableError as error:
@@ -125,13 +125,13 @@ def _appearance(content: bytes) -> tuple[int, float, float, float, float]:
         picture = decode(content, at_least=32)  # its high bytes may fit the memory where all do not
     grey = picture.convert("L")
     low, high = np.array(grey.getextrema()).tolist()
-    look = 0 if low == high else _look(grey)
+    phash = 0 if low == high else _perceptual_hash(grey)
     depth = picture.info.get("depth")
     (low, high), (black, white) = depth or ((low, high), (0, 0))
-    return look, low, high, black, white
+    return phash, low, high, black, white
 
 
-def _look(grey: Image.Image) -> int:
+def _perceptual_hash(grey: Image.Image) -> int:
     small = grey.resize((32, 32), Image.Resampling.BILINEAR)  # quicker than the library's own filter
     return int.from_bytes(np.packbits(imagehash.phash(small).hash).tobytes())
 

@@ -34,7 +34,7 @@ def test_copies_saved_again_are_found_across_domains(disk):
 
 def test_a_shared_hash_is_not_enough(disk):
     found, _ = load.open_catalog(write_copies(disk))
-    found.traits["look"] = 1
+    found.traits["phash"] = 1
     domains = [[images.take(slice(2, 4))] for images in found.domains.values()]
     assert similar.across(found, domains) == []
 

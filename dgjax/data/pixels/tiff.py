@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import tifffile
-from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
+from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
 from dgjax.data.pixels.raster import Raster
 
@@ -32,25 +32,6 @@ def first_page(data: bytes) -> Any:
 def suits_pillow(page: Any) -> bool:
     """Whether it is black and white, or in a colour space that tifffile would leave unconverted."""
     return page.bitspersample == 1 or page.photometric in _PILLOWS
-
-
-def read_differently_before(data: bytes) -> bool:
-    """Whether dgjax 0.1.0, which gave every TIFF to Pillow, may have seen other pixels in this file."""
-    try:
-        page = first_page(data) if is_tiff(data) else None
-    except ValueError:
-        return False
-    if page is None or suits_pillow(page):
-        return False
-    kind = page.dtype.kind if page.dtype else ""
-    planes = page.shaped[0]
-    if page.bitspersample in (2, 4, 8):
-        return kind != "u" or planes == 2
-    plain_16_bits = kind == "u" and page.bitspersample == 16
-    swapped = data[:2] == b"MM" and page.compression != COMPRESSION.NONE and not plain_16_bits
-    unusual = page.bitspersample not in (16, 32) or (kind == "u" and page.bitspersample == 32)
-    planar = planes > 1 and page.compression == COMPRESSION.NONE
-    return swapped or unusual or planar or page.photometric == PHOTOMETRIC.MINISWHITE
 
 
 def needed(page: Any) -> int:

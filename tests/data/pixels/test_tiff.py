@@ -7,7 +7,6 @@ import pytest
 import tifffile
 from PIL import Image, ImageOps
 
-from dgjax.data.images import digest_of, hash_bytes
 from dgjax.data.pixels.decode import decode
 from dgjax.errors import DataError
 
@@ -72,14 +71,3 @@ def test_orientation_is_pillows(orientation):
 def test_a_refusal_names_its_cause(data, reason):
     with pytest.raises(DataError, match=rf"x\.tif.*{reason}"):
         decode(data, "x.tif")
-
-
-@pytest.mark.parametrize("dtype", ["u1", "u2", "i2", "f4"])
-@pytest.mark.parametrize("byteorder", "<>")
-@pytest.mark.parametrize("compression", [None, "zlib"])
-def test_only_files_that_pillow_misreads_have_a_new_digest(dtype, byteorder, compression):
-    values = STORED[dtype](GREY).astype(dtype)
-    data = tiff(values, byteorder=byteorder, compression=compression)
-    swapped = byteorder == ">" and compression and dtype in ("i2", "f4")
-    assert (digest_of(data) != hash_bytes(data)) == bool(swapped)
-    assert swapped or np.array_equal(Image.open(io.BytesIO(data)), values)
