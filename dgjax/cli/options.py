@@ -102,7 +102,7 @@ _TABLE_OPTIONS = {
     "label_column": ("NAME", "the column of labels, or none if the folders give the classes"),
     "domain_column": ("NAME", "the column of domains, or none"),
     "split_column": ("NAME", "the column of the data's own split, or none"),
-    "group_column": ("NAME", "the column of patients or objects, which no split divides"),
+    "group_column": ("NAME", "the column of patients or objects, which no split divides, or none"),
     "split_names": ("VALUE=PART,…", "what the split's values mean, such as 0=train,1=val,2=test,3=skip"),
     "encoding": ("NAME", "the encoding of the text, such as cp932 (default: inferred)"),
 }

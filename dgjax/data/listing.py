@@ -83,6 +83,7 @@ class Notes:
     def __init__(self) -> None:
         self.inferred: list[str] = []
         self.problems: list[Problem] = []
+        self.columns: dict[str, str] = {}  # role -> the name of the column that fills it
         self.typed: dict[str, dict[str, str]] = collections.defaultdict(dict)  # role -> cell -> its value
 
     def say(self, line: str) -> None:

@@ -21,15 +21,19 @@ _USUAL = {
     "domain": "domainname domain domainid environment env site",
     "split": "split subset partition",
 }
+_GROUPS = ("patient", "subject", "case", "lesion", "slide")  # each may hold several of those after it
+_GROUP_FORMS = "{}id id{} {}ids {}uid {}no {}nr {}num {}number {}code {}name {} {}s"
+_USUAL["group"] = " ".join(_GROUP_FORMS.replace("{}", noun) for noun in _GROUPS)
 _WILDS_PARTS = {"idval": "validation", "oodval": "validation", "idtest": "test", "oodtest": "test"}
 
 
 class ColumnsError(DataError):
     """A table lacks a column that is needed."""
 
-    def __init__(self, file: str, reason: str) -> None:
+    def __init__(self, file: str, reason: str, header: Sequence[str] = ()) -> None:
         super().__init__(f"{file}: {reason}")
         self.reason = reason
+        self.header = header
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +105,13 @@ def roles_of(header: Sequence[str], options: TableOptions) -> dict[str, int]:
     return {role: at for role in ROLES if (at := found.get(role)) is not None}
 
 
+def finer_groups(header: Sequence[str], roles: Mapping[str, int], options: TableOptions) -> list[int]:
+    """The columns that stand in where the group's own is blank: a lesion, say, whose patient is unknown."""
+    keys = ["" if i in roles.values() else loose_key(cell) for i, cell in enumerate(header)]
+    names = [] if options.group_column else _USUAL["group"].split()
+    return [keys.index(name) for name in names if name in keys]
+
+
 def require_roles(
     file: str, header: Sequence[str], options: TableOptions, needed: Sequence[str]
 ) -> dict[str, int]:
@@ -108,14 +119,13 @@ def require_roles(
     roles, has = roles_of(header, options), f"Its columns are {listed(filter(None, header), 40)}."
     asked = [*options.fields, *(name for name in options.named.values() if not FIELD.search(name))]
     if absent := [name for name in asked if position(header, name) is None]:
-        raise ColumnsError(file, f"it has no column {listed(map(repr, absent))}. {has}")
+        raise ColumnsError(file, f"it has no column {listed(map(repr, absent))}. {has}", header)
     if missing := [
         role for role in (*needed, *(["split"] if options.split_names else [])) if role not in roles
     ]:
         remedies = " and ".join(option(f"{role}_column") for role in missing)
-        raise ColumnsError(
-            file, f"cannot tell which column is the {' or the '.join(missing)}. {has} Set {remedies}."
-        )
+        reason = f"cannot tell which column is the {' or the '.join(missing)}. {has} Set {remedies}."
+        raise ColumnsError(file, reason, header)
     return roles
 
 
@@ -123,6 +133,7 @@ def note_roles(header: Sequence[str], roles: Mapping[str, int], options: TableOp
     names = {role: header[at] for role, at in roles.items()}
     if options.fields:
         names["path"] = options.path_column
+    notes.columns = names
     notes.say("Columns: " + ", ".join(f"{role} from {name!r}" for role, name in names.items()))
     used = {*roles.values(), *(position(header, name) for name in options.fields)}
     if unused := [repr(name) for i, name in enumerate(header) if name and i not in used]:

@@ -11,7 +11,9 @@ from dgjax.data.readers import terra, tfds
 from dgjax.data.readers.columns import TableOptions
 from dgjax.data.readers.combine import folders_and_tables, has_domains, no_table, with_unlisted
 from dgjax.data.readers.folders import read_folders
+from dgjax.data.readers.groups import with_groups, with_tidy_groups
 from dgjax.data.readers.lists import read_lists
+from dgjax.data.readers.mentions import Mentions
 from dgjax.data.readers.parquet import read_parquet
 from dgjax.data.readers.survey import WORKBOOK_SUFFIXES, Survey, survey
 from dgjax.data.readers.unpack import is_archive, mirror, unpack_archives
@@ -36,6 +38,10 @@ class Request:
 
 
 def find(path: str, request: Request) -> Listing:
+    return with_tidy_groups(_find(path, request))
+
+
+def _find(path: str, request: Request) -> Listing:
     if folders := _prepared(path, request):
         return _read_prepared(folders, request)
     path = _narrow(_local(path), request.benchmark)
@@ -163,7 +169,9 @@ def _folders_or_lists(folders: Listing, tables: Survey, tree: Tree, request: Req
             return _read_surveyed(own, [tree.root], request)
     if tables.lists and request.benchmark and request.benchmark.defined_by_lists:
         return _read_surveyed(tables, [tree.root], request)
-    return folders_and_tables(folders, tables, tree, request.table)
+    return with_groups(
+        folders_and_tables(folders, tables, tree, request.table), tables.lists, Mentions(tree), request.table
+    )
 
 
 def _try_folders(tree: Tree) -> Listing | None:

@@ -17,19 +17,7 @@ from dgjax.runtime.words import count, listed
 
 _RANK = {"train": 0, "full": 0, "validation": 1, "test": 2, "": 3}
 _GAPS = ("no label", "no domain", "no group")
-_IDLE_WORDS = (
-    "kfold",
-    "list",
-    "lists",
-    "split",
-    "labels",
-    "label",
-    "metadata",
-    "annotations",
-    "images",
-    "all",
-)
-
+_IDLE_WORDS = "kfold list lists split labels label metadata annotations images all"
 
 _Rows = dict[tuple[str, str, str], Row]  # by domain, label and name
 
@@ -48,6 +36,8 @@ def read_lists(files: Sequence[str], starts: Sequence[str], options: TableOption
     rows: _Rows = {}
     for one, class_of, domain in zip(lists, classes, domains, strict=True):
         for entry, row, fault in _rows(one, class_of, domain, place, bool(folder_classes)):
+            if entry.group == "" and options.group_column and fault not in _GAPS:
+                fault = "no group"
             usable = fault not in _GAPS
             if reason := (_add(rows, row) if usable else "") or fault:
                 reason, kind = f"{reason} ({one.file}, line {entry.line})", "note" if usable else "unusable"
@@ -82,8 +72,6 @@ def _rows(
         fault = ""
         if not label or (not own and (entry.domain is not None or domain is None)):
             fault = "no domain" if label else "no label"
-        elif entry.group == "":
-            fault = "no group"
         elif in_classes and label != folder.label and class_key(label) != class_key(folder.label):
             fault = f"labelled {label!r}, unlike its folder; the label is followed"
         yield (
@@ -135,7 +123,7 @@ def _name_and_part(file: str) -> tuple[str, str]:
     """("art_painting", "validation") for `art_painting_crossval_kfold.txt`."""
     words = re.findall(r"[\s_.-]*[^\s_.-]+", os.path.splitext(os.path.basename(file))[0])
     parts = [part_of(word) for word in words if part_of(word) not in ("", "full")]
-    name = "".join(word for word in words if not part_of(word) and loose_key(word) not in _IDLE_WORDS)
+    name = "".join(word for word in words if not part_of(word) and loose_key(word) not in _IDLE_WORDS.split())
     return clean(name.lstrip(" _.-")), parts[-1] if parts else ""
 
 

@@ -51,7 +51,7 @@ class Locator:
 
         The folder is in the first of `starts` or a few levels below it, or else in or just below the second.
         """
-        paths = [_normal(path) for path in paths]
+        paths = [normal(path) for path in paths]
         sample = paths[:: max(1, len(paths) // _SAMPLE)]
         for start, depth in zip(starts, (3, 1), strict=False):
             for cut in _cuts(paths):
@@ -158,7 +158,7 @@ def _levels(path: str) -> list[str]:
     return [class_key(name) for name in names if name.strip(".") and not is_filler(name)]
 
 
-def _normal(path: str) -> str:
+def normal(path: str) -> str:
     path = path.replace("\\", "/")
     return posixpath.normpath(path) if "./" in path or "//" in path else path
 

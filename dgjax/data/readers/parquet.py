@@ -17,7 +17,6 @@ from dgjax.runtime.console import progress
 from dgjax.runtime.words import count, listed
 
 _MANIFEST = ".rows.json"
-_NEVER_EMPTY = ("image", "label", "domain", "group")
 
 
 def read_parquet(files: Sequence[str], options: TableOptions) -> Listing:
@@ -41,13 +40,14 @@ def read_parquet(files: Sequence[str], options: TableOptions) -> Listing:
 def _unpack(files: Sequence[str], folder: pathlib.Path, options: TableOptions) -> None:
     rows: list[tuple[Row, str]] = []  # with the value of the split column
     notes = Notes()
+    needed = ["image", "label", "domain", *(["group"] if options.group_column else [])]
     for file, file_domain in zip(files, _domains_by_name(files), strict=True):
         budget, file_part = Budget(file, folder), _part_by_name(file)
         for number, example in enumerate(_examples(file, options, notes)):
             domain = example.get("domain", file_domain)
             if file_domain and "domain" not in example:
                 notes.say("Domains are taken from the names of the files or of their folders")
-            if missing := [role for role in _NEVER_EMPTY if role in example and not example[role]]:
+            if missing := [role for role in needed if role in example and not example[role]]:
                 notes.problems.append(
                     Problem(f"{file}, row {number}", f"it has no {missing[0]}", "unusable", domain)
                 )

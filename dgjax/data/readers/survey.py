@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 from dgjax.data.listing import Notes, Problem
 from dgjax.data.readers.columns import NONE, ColumnsError, TableOptions
-from dgjax.data.readers.tables import TABLE_SUFFIXES, is_image, mentions_image, parse
+from dgjax.data.readers.tables import TABLE_SUFFIXES, mentions_image, parse
 from dgjax.data.readers.text import read_text
-from dgjax.data.readers.walk import Tree
+from dgjax.data.readers.walk import Tree, is_image
 from dgjax.errors import DataError
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")

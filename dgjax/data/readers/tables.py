@@ -1,6 +1,7 @@
 """Parses split lists and CSV, TSV or JSON Lines tables, as editors, Windows and spreadsheets save them."""
 
 import csv
+import dataclasses
 import functools
 import io
 import itertools
@@ -15,7 +16,7 @@ from dgjax.data.names import loose_key
 from dgjax.data.readers import columns
 from dgjax.data.readers.columns import ColumnsError, TableOptions, option, require_roles, roles_of
 from dgjax.data.readers.text import read_text
-from dgjax.data.readers.walk import IMAGE_SUFFIXES
+from dgjax.data.readers.walk import IMAGE_SUFFIXES, is_image
 from dgjax.errors import DataError
 from dgjax.runtime.words import count, listed
 
@@ -42,8 +43,15 @@ class _Row(NamedTuple):
     typed: list[str]  # the cells with their spaces
 
 
-def read_entries(file: str, options: TableOptions, notes: Notes) -> list[Entry]:
-    entries = list(parse(read_text(file, options.encoding, notes), file, options, notes))
+def read_entries(file: str, options: TableOptions, notes: Notes, labelled: bool = True) -> list[Entry]:
+    """Unless it has to be `labelled`, a table may lack a column of labels."""
+    text = read_text(file, options.encoding, notes)
+    try:
+        entries = list(parse(text, file, options, notes))
+    except ColumnsError:
+        if labelled:
+            raise
+        entries = list(parse(text, file, dataclasses.replace(options, label_column=columns.NONE), notes))
     if not entries:
         raise DataError(
             f"{file} names no images. Expected lines of `path label`, or a table with those columns."
@@ -69,7 +77,7 @@ def parse(text: str, file: str, options: TableOptions, notes: Notes) -> Iterator
     header = max(map(_unknown_header, samples.values()), key=len)
     for separator, rows in samples.items():
         if any(len(cells) > 1 and cells[1] and is_image(cells[0]) for _, cells, _ in rows):
-            has_roles = roles_of(header, options).keys() & {"domain", "split"}
+            has_roles = roles_of(header, options).keys() & {"domain", "split", "group"}
             if not (options.named or options.split_names or has_roles):  # `path,domain` has no label
                 return _without_header(text, separator, header, file, notes)
     if header:
@@ -77,10 +85,6 @@ def parse(text: str, file: str, options: TableOptions, notes: Notes) -> Iterator
     if options.named or options.split_names:
         raise ColumnsError(file, f"it has no header, so its columns have no names. {_HEADER}")
     return _list(text, file, notes)
-
-
-def is_image(path: str) -> bool:
-    return path.lower().endswith(IMAGE_SUFFIXES)
 
 
 def mentions_image(text: str) -> bool:
@@ -163,6 +167,7 @@ def _with_header(
         if len(alike) > 1 and not (options.column(role) == name and header.count(name) == 1):
             raise DataError(f"{file} has two columns called {name!r}. Remove or rename one.")
     fields = {name: columns.position(header, name) or 0 for name in options.fields}
+    finer = columns.finer_groups(header, at, options)
     for line, cells, typed in rows:
         if cells == header:  # tables that were joined repeat it
             continue
@@ -174,6 +179,8 @@ def _with_header(
         for role in ("label", "domain"):
             if value.get(role):
                 notes.typed[role][typed[at[role]]] = value[role]
+        if value.get("group") == "":
+            value["group"] = next((f"{header[i]} {_value(cells[i])}" for i in finer if _value(cells[i])), "")
         path = _fill(options.path_column, fields, cells) if fields else cell["path"]
         yield Entry(
             line,

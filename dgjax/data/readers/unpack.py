@@ -24,7 +24,7 @@ from dgjax.errors import DataError
 from dgjax.runtime import storage
 from dgjax.runtime.console import log, progress
 
-VERSION = 2
+VERSION = 3
 ARCHIVE_SUFFIXES = (".zip", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar")
 MAX_BYTES = 2**40
 MAX_FILES = 20_000_000

@@ -16,21 +16,8 @@ IMAGE_SUFFIXES = (
 )
 # Never opened to see whether they are images after all. Camera raw files would pass for TIFF.
 _OTHER_SUFFIXES = (
-    *(
-        ".txt",
-        ".csv",
-        ".tsv",
-        ".json",
-        ".xml",
-        ".xmp",
-        ".md",
-        ".yaml",
-        ".yml",
-        ".py",
-        ".ipynb",
-        ".npy",
-        ".mat",
-    ),
+    *(".txt", ".csv", ".tsv", ".json", ".xml", ".xmp", ".md", ".yaml", ".yml"),
+    *(".py", ".ipynb", ".npy", ".mat"),
     *(".psd", ".cr2", ".nef", ".arw", ".dng", ".bak", ".tmp", ".part", ".crdownload", "~"),
 )
 _JUNK = (
@@ -47,6 +34,10 @@ class Tree:
     images: dict[str, list[str]]  # folder -> the names of the images directly in it, if there are any
     others: list[str]
     problems: list[Problem]
+
+
+def is_image(path: str) -> bool:
+    return path.lower().endswith(IMAGE_SUFFIXES)
 
 
 def is_junk(name: str) -> bool:
@@ -113,7 +104,7 @@ def _entries(path: str, problems: list[Problem]) -> tuple[list[str], list[str], 
     folders, images = [], []
     others: list[str] = []
     for entry in entries:
-        named_as_image = entry.name.lower().endswith(IMAGE_SUFFIXES)
+        named_as_image = is_image(entry.name)
         if entry.is_symlink() and not os.path.exists(entry):
             if named_as_image:
                 images.append(entry.name)  # so that it is named with the other unreadable images

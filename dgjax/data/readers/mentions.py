@@ -1,0 +1,69 @@
+"""Which of a folder's images a file means, when it gives their paths, names or ids."""
+
+import functools
+import os
+from collections.abc import Sequence
+
+from dgjax.data.readers.walk import Tree, is_image
+
+
+class Mentions:
+    """Knows an image by the end of its path, in any case and with or without its extension."""
+
+    def __init__(self, tree: Tree) -> None:
+        self.tree = tree
+        self._fitting = functools.cache(self._find_folders)
+
+    @functools.cached_property
+    def _names(self) -> dict[str, dict[str, str]]:
+        return {folder: {_stem(name): name for name in names} for folder, names in self.tree.images.items()}
+
+    @functools.cached_property
+    def _home(self) -> dict[str, str | None]:
+        """The folder that holds each name, or None if several do."""
+        home: dict[str, str | None] = {}
+        for folder, names in self._names.items():
+            for stem in names:
+                home[stem] = None if stem in home else folder
+        return home
+
+    def knows(self, path: str) -> bool:
+        """Whether any image has this file name."""
+        return _stem(path.rpartition("/")[2]) in self._home
+
+    def find(self, path: str, file: str, hints: Sequence[str] = ()) -> list[str]:
+        """The images that `path`, written in `file`, may be. `hints` name folders that decide a tie."""
+        folder, _, name = path.rpartition("/")
+        stem = _stem(name)
+        if stem not in self._home:
+            return []
+        inside = file.startswith(os.path.join(self.tree.root, ""))
+        folders = [self._home[stem]]
+        if folders == [None] or (folder and not inside):
+            fitting = self._fitting(folder, os.path.dirname(file), inside)
+            folders = [each for each in fitting if stem in self._names[each]]
+        found = [f"{each}/{self._names[each][stem]}".lstrip("/") for each in folders if each is not None]
+        for hint in hints:
+            found = [each for each in found if hint in each.split("/")] or found
+        return found
+
+    def _find_folders(self, folder: str, beside: str, inside: bool) -> list[str]:
+        """From outside the tree, a longer path must name the tree too, or it may mean another data set."""
+        exact = os.path.relpath(os.path.join(beside, folder), self.tree.root).replace(os.sep, "/")
+        if exact.removesuffix(".") in self.tree.images:
+            return [exact.removesuffix(".")]
+        written = _ending(folder.lstrip("./"))
+        top = "" if inside else os.path.basename(self.tree.root)
+        return [
+            each
+            for each in self.tree.images
+            if _ending(self.tree.root, each).endswith(written) or written.endswith(_ending(top, each))
+        ]
+
+
+def _ending(*levels: str) -> str:
+    return "".join(f"/{level}" for level in levels if level).replace(os.sep, "/").casefold() + "/"
+
+
+def _stem(name: str) -> str:
+    return (os.path.splitext(name)[0] if is_image(name) else name).casefold()
