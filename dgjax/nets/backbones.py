@@ -37,7 +37,7 @@ class Backbone:
     maps: bool = True
     """Whether the blocks before the last give NHWC convolutional maps."""
     patch: int = 1
-    """An image's side must be a multiple of it."""
+    """The side of a transformer's patches."""
     design: Design | None = None
     """None for a network outside the families that other libraries share."""
     variables: Callable[[], Mapping[str, Any]] | None = None
@@ -53,6 +53,11 @@ class Backbone:
     def resize(self) -> str | None:
         """How its publishers make an image square, where that is known."""
         return _RESIZING.get(self.weights or "") or (self.design.resize if self.design else None)
+
+    def takes(self, image_size: int) -> bool:
+        """Whole patches, or its own size: one SigLIP was trained at 384 px in patches of 14."""
+        own_size = self.design.image_size if self.design else None
+        return image_size % self.patch == 0 or image_size == own_size
 
     def init(self, key: jax.Array, image_size: int) -> tuple[Tree, Tree]:
         """Random (params, stats)."""

@@ -6,20 +6,25 @@ from typing import NamedTuple
 from dgjax.errors import ConfigError, unknown
 from dgjax.runtime.settings import RESIZE_MODES
 
-PATTERN = re.compile(r"(?:squash|(crop)(?::(0\.[1-9]\d*))?)(:bicubic)?(:floor)?(:whole)?")
+FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # in the order of Pillow's numbers
+PATTERN = re.compile(rf"(squash|crop)(?::(0\.[1-9]\d*))?(?::({'|'.join(FILTERS)}))?(:floor)?(:whole)?")
 
 
 class Resizing(NamedTuple):
-    crop: bool = False  # keep a central square, or else squash the whole image
-    share: float = 1.0  # of the shorter side that the square keeps
-    bicubic: bool = False
+    crop: bool = False  # keep the image's proportions, or else squash it into a square
+    share: float = 1.0  # of the shorter side that the central square keeps
+    filter: str = ""  # one of `FILTERS`, or empty for bilinear
     floor: bool = False  # an odd margin rounds down, as in transformers, and not to even, as in torchvision
     whole: bool = False  # all of the image is decoded at full scale and resized, as PyTorch's loaders do
 
     def __str__(self) -> str:
-        share = f":{self.share:g}" if self.share != 1 else ""
-        words = "".join(f":{name}" for name in ("bicubic", "floor", "whole") if getattr(self, name))
-        return ("crop" if self.crop else "squash") + share + words
+        words = ["crop" if self.crop else "squash"]
+        if self.share != 1:
+            words.append(f"{self.share:g}")
+        if self.filter not in ("", "bilinear"):
+            words.append(self.filter)
+        words += [name for name in ("floor", "whole") if getattr(self, name)]
+        return ":".join(words)
 
 
 def parse(text: str) -> Resizing:
@@ -27,4 +32,5 @@ def parse(text: str) -> Resizing:
     if not found:
         choices = [*RESIZE_MODES, "squash:bicubic", "crop:0.875", "crop:0.875:bicubic:whole"]
         raise ConfigError(unknown("resize mode", text, choices))
-    return Resizing(bool(found[1]), float(found[2] or 1), *map(bool, found.groups()[2:]))
+    shape, share, method, floor, whole = found.groups(default="")
+    return Resizing(shape == "crop", float(share or 1), method, bool(floor), bool(whole))
