@@ -4,10 +4,7 @@ Each name is imported when first used, so importing the package is quick.
 """
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
-
-from dgjax import moved
 
 if TYPE_CHECKING:
     from dgjax.analysis.run import analyze
@@ -57,8 +54,6 @@ _MODULES = {
     "register_backbone": "nets.backbones",
     "save": "model.saving",
 }
-
-sys.meta_path.append(moved.Finder())
 
 
 def __getattr__(name: str) -> Any:

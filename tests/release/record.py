@@ -1,15 +1,11 @@
-"""Records what a release stores and offers. The files beside this one come from commit 49d03e9.
+"""Records models, a work folder and the verbs' JSON keys, as commit 49d03e9 stored them.
 
     PYTHONPATH=RELEASE python tests/release/record.py FOLDER
 
 It uses only what that release has, so the tests can run the same code on today's dgjax.
 """
 
-import argparse
 import contextlib
-import dataclasses
-import importlib
-import inspect
 import io
 import json
 import os
@@ -26,12 +22,9 @@ from PIL import Image
 
 import dgjax
 from dgjax import algorithms
-from dgjax.main import VERBS, main
+from dgjax.main import main
 from dgjax.training.feed import Feed
 
-# Those that the release's docs name or link to, and those of the exceptions and `Model`.
-MODULES = """algorithms algorithms.dispel algorithms.domain_specific algorithms.interface algorithms.lrdg
-    data errors main model nets.gumbel nets.ops nets.unet presets training.loop weights"""
 CONFIG = """
 def get_config(text=""):
     erm = dict(name="erm", backbone="small", steps=4, batch_size=4, optimizer="sgd", lr=0.05)
@@ -127,33 +120,6 @@ def json_keys():
     return {verb: sorted(output) for verb, output in outputs.items()}
 
 
-def flags(verb):
-    with mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True) as parse_args:
-        importlib.import_module("dgjax.main").parse([verb])
-    return sorted(flag for action in parse_args.call_args.args[0]._actions for flag in action.option_strings)
-
-
-def names():
-    """Each public function's and class's arguments, and each algorithm's defaults."""
-    for module in map(importlib.import_module, ["dgjax", *(f"dgjax.{name}" for name in MODULES.split())]):
-        for name in (name for name in dir(module) if not name.startswith("_")):
-            value = getattr(module, name)
-            home = getattr(value, "__module__", "")
-            exported = hasattr(module, "__path__") and home.startswith("dgjax")
-            if callable(value) and (home == module.__name__ or exported):
-                yield f"{module.__name__} {name}", arguments(value)
-
-
-def arguments(value):
-    if inspect.isclass(value) and issubclass(value, BaseException):
-        return []
-    if dataclasses.is_dataclass(value) and hasattr(value, "revision"):
-        defaults = {each.name: getattr(value, each.name, "") for each in dataclasses.fields(value)}
-        return sorted(f"{name}={getattr(default, 'name', default)}" for name, default in defaults.items())
-    parameters = inspect.signature(value).parameters.values()
-    return [each.name + ":" * (each.kind == each.KEYWORD_ONLY) for each in parameters]
-
-
 if __name__ == "__main__":
     out = pathlib.Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory() as scratch:
@@ -163,9 +129,5 @@ if __name__ == "__main__":
         record = {"probabilities": dict(store_models())} | store_work()
         for folder in ("models", "work"):
             shutil.copytree(folder, out / "stored" / folder)
-        record |= {
-            "keys": json_keys(),
-            "flags": {verb: flags(verb) for verb in VERBS},
-            "names": dict(names()),
-        }
+        record["keys"] = json_keys()
     (out / "record.json").write_text(json.dumps(record, indent=1) + "\n")

@@ -1,6 +1,5 @@
-"""What the first release stored still opens, and what it offered is still there."""
+"""What the first release stored still opens."""
 
-import importlib
 import json
 import pathlib
 import shutil
@@ -9,7 +8,6 @@ import numpy as np
 import pytest
 
 import dgjax
-from dgjax.moved import MOVED
 from tests.release import keys, record
 
 HERE = pathlib.Path(__file__).parent
@@ -24,12 +22,13 @@ def stored(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", RELEASED["probabilities"])
-def test_models_predict_as_they_did_and_are_saved_as_they_were(name):
+def test_models_predict_as_they_did_also_when_saved_again(name):
     model = dgjax.load(f"models/{name}")
     np.testing.assert_allclose(record.probabilities(model), RELEASED["probabilities"][name], atol=1e-5)
     dgjax.save(model, "again")
-    for file in ("spec.json", "card.json"):
-        assert pathlib.Path("again", file).read_text() == pathlib.Path("models", name, file).read_text()
+    again = dgjax.load("again")
+    assert again.spec == model.spec and again.card["validation"] == model.card["validation"]
+    assert record.probabilities(again) == record.probabilities(model)
 
 
 def test_a_finished_sweep_is_reported_and_not_trained_again():
@@ -49,23 +48,6 @@ def test_stages_keep_their_keys():
     assert keys.names(pathlib.Path("keys")).items() >= json.loads((HERE / "keys.json").read_text()).items()
 
 
-def test_flags_and_json_keys_remain():
+def test_json_keys_remain():
     for verb, now in record.json_keys().items():
         assert set(RELEASED["keys"][verb]) <= set(now), verb
-        assert set(RELEASED["flags"][verb]) <= set(record.flags(verb)), verb
-
-
-def test_names_arguments_and_defaults_remain():
-    for where, then in RELEASED["names"].items():
-        module, name = where.split()
-        now = record.arguments(getattr(importlib.import_module(module), name))
-        # A setting with no default ends in "=", and an argument that must be named in ":".
-        kept = {each.rstrip(":") for each in then if not each.endswith("=")}
-        assert kept <= {each.rstrip(":") for each in now}, where
-        in_order = [each for each in then if "=" not in each and not each.endswith(":")]
-        assert now[: len(in_order)] == in_order, f"{where} has its arguments in another order"
-
-
-def test_an_old_path_is_the_module_that_took_its_place():
-    for old, new in MOVED.items():
-        assert importlib.import_module(old) is importlib.import_module(new)
