@@ -19,10 +19,11 @@ def get_config(text: str = "") -> ConfigDict:
     methods = presets.short_run(STEPS) | {
         "dispel": dict(generator="small") | presets.cached_dispel(200) | dict(batch_size=32),
         "probe": dict(lr=0.1, weight_decay=0.0),  # its frozen backbone is random, so the signal is faint
-        "lrdg": dict(width=8, depth=2, residual=True, specific=shared | dict(steps=200), **presets.AS_ERM),
         "da_erm": dict(hidden=128, embedder=start | dict(steps=30, prototype_steps=20, lr=1e-3)),
         **presets.earlier_stages(shared),
     }
+    methods["lrdg"] |= presets.AS_ERM | dict(width=8, depth=2, residual=True)
+    methods["lrdg"] |= dict(specific=shared | dict(steps=200))
     # Adversaries and noise that suit pretrained features would overpower an encoder that starts at random.
     methods["entropy_reg"] |= dict(hidden=(64,), adversary_weight=0.01)
     methods["d_sam"] = dict(dropout=0.0, chain_dropout=0.0)

@@ -25,6 +25,4 @@ def get_config(text: str = "") -> ConfigDict:
         config.data.image_size = presets.own_input(choice.backbone).get("image_size", 224)
     if choice.algorithm == "recipe" and "backbone=" not in text:
         config.algorithm.backbone = f"{choice.backbone},siglip_b16"
-    if "algorithm=" not in text:
-        config.fallback = "algorithm=probe"  # for flags that only it has, such as algorithm.lr
     return config

@@ -62,7 +62,6 @@ _MODULES = {cls: name for name, cls in CLASSES.items()} | {
     "Supervised": "core.supervised",
     "Loss": "core.gradient",
     "StepContext": "core.gradient",
-    "Moment": "core.gradient",
     "Network": "core.network",
     "Batch": "core.interface",
     "cross_entropy": "core.losses",

@@ -45,7 +45,6 @@ class CIDDG(Supervised):
 
     adversary_weight: NonNegative = 0.1  # λ at the last step
     hidden: tuple[Count, ...] = (256, 256)
-    steps: Count = 5001
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         z, net = net.embed(batch)

@@ -15,19 +15,18 @@ from dgjax.algorithms.core.interface import Batch, Task
 from dgjax.algorithms.core.losses import cross_entropy, mean_over_pairs
 from dgjax.algorithms.core.network import Network
 from dgjax.algorithms.core.search import LogUniform
-from dgjax.algorithms.core.supervised import Supervised
+from dgjax.algorithms.core.supervised import DomainPasses, Supervised
 from dgjax.runtime.settings import NonNegative
 
 
-class CORAL(Supervised):
+class CORAL(DomainPasses):
     name = "coral"
-    needs_domains = True
     search: ClassVar[dict[str, Any]] = Supervised.search | {"gamma": LogUniform(-1, 1)}
 
     gamma: NonNegative = 1.0
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
-        z, net = net.embed_each(batch)
+        z, net = self.embed(net, batch)
         risk, penalty = cross_entropy(net.classify(z), batch.labels), mean_over_pairs(coral, z)
         return Loss(risk + self.gamma * penalty, net, {"risk": risk, "penalty": penalty})
 

@@ -27,7 +27,7 @@ from dgjax.algorithms.domain_embedder import DomainEmbedder
 from dgjax.algorithms.mmd import mmd
 from dgjax.model import Model, Spec, Tree
 from dgjax.nets import heads
-from dgjax.runtime.settings import Count, NonNegative, Positive
+from dgjax.runtime.settings import Count, NonNegative, Positive, Whole
 
 
 class DAERM(Supervised):
@@ -38,7 +38,7 @@ class DAERM(Supervised):
     embedder: DomainEmbedder | None = None  # None is the authors' stage 1 on this backbone
     gamma: NonNegative = 0.0
     hidden: Count = 1024
-    steps: Count = 4000
+    steps: Whole = 4000
     batch_size: Count = 12
     lr: Positive = 1e-4
     weight_decay: NonNegative = 1e-4

@@ -92,7 +92,7 @@ class DANN(Supervised):
             lambda: take_turn(lr * self.discriminator_lr / self.lr, self.discriminator_loss, "adversary"),
         )
 
-    def players(self) -> dict[str, optax.GradientTransformation]:
+    def optimizers(self) -> dict[str, optax.GradientTransformation]:
         def side(decay: float, frozen: optimizers.Frozen) -> optax.GradientTransformation:
             plain = optimizers.direction(self.optimizer, decay, self.beta1, 0.9)
             return optimizers.scale_each(optimizers.freeze(plain, frozen), self.rate)

@@ -6,9 +6,10 @@ image through a backbone of its own and gives each feature a probability p of be
     m ~ Gumbel-sigmoid(1 − p, τ)                       Eqs. 1 and 2, in nets/gumbel.py
     loss = cross-entropy(c(m ⊙ g(x)), c(g(x)))         Eq. 3
 
-It needs neither domain nor class labels. Note that m = 1 minimises the loss with a soft target, so
-any gain comes from how G generalises or from stopping early. Results show the mean mask and the
-share of predictions changed for this reason.
+It needs neither domain nor class labels. A mask of ones minimises that loss and changes nothing. The paper
+relies on τ to avoid it (section 3.2), and a plain last layer finds it all the same. So here G's features are
+centred and its last layer has no bias: each logit of p then has a mean of 0 over the images, and no feature
+can be kept for all of them. The centring is folded into the saved layer.
 """
 
 import dataclasses
@@ -16,6 +17,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax import Array
 
@@ -37,17 +39,22 @@ from dgjax.nets import gumbel, heads
 from dgjax.nets.backbones import get_backbone
 from dgjax.runtime.settings import Count, NonNegative, Positive, WeightsSource
 
+CENTRED = "centred_layer"  # G's last layer in training: a kernel, and the moments of its input
+
 
 class DISPEL(Gradient):
     name = "dispel"
+    revision = 2
     search: ClassVar[dict[str, Any]] = {"lr": LogUniform(-4.5, -2)}  # around the paper's rates
 
     base: Algorithm | Model = ERM()
     generator: str = "resnet50"
     generator_weights: WeightsSource = "default"
     freeze_generator: bool = False  # train only G's last layer, on cached features
+    centre: bool = True  # False is a plain last layer, with a bias
     tau: Positive = 0.1
     target: Literal["soft", "hard"] = "soft"  # the softmax of c(z), or its argmax
+    temperature: Positive = 1.0  # divides the masked logits in training; above 1 it asks for wider margins
     inference: gumbel.Inference = "expected"
     samples: Count = 1  # how many masks the "sampled" rule averages
 
@@ -62,11 +69,16 @@ class DISPEL(Gradient):
     batch_norm: Literal["frozen", "train"] = "train"
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
-        base, inputs = ctx.parents["base"], merge(batch.inputs)
+        base = ctx.parents["base"]
+        inputs = merge(batch.inputs)
         outputs = base(inputs)
         generator, layer = _parts(net.model.spec)
         features, net = net.embed(batch, generator)
-        a = heads.dense(net.params[layer], merge(features))
+        if self.centre:
+            centred, net = self._centred(merge(features), net, ctx.step)
+            a = heads.dense(net.params[CENTRED], centred)
+        else:
+            a = heads.dense(net.params[layer], merge(features))
         mask = gumbel.sample(ctx.key, a, self.tau)
         logits = base.classify(mask * outputs.features * outputs.mask, inputs)
 
@@ -74,15 +86,30 @@ class DISPEL(Gradient):
         soft = jax.nn.softmax(outputs.logits)
         target = soft if self.target == "soft" else jax.nn.one_hot(prediction, soft.shape[-1])
         metrics = {"mean_mask": mask.mean(), "changed": (logits.argmax(-1) != prediction).mean()}
-        return Loss(optax.softmax_cross_entropy(logits, target).mean(), net, metrics)
+        return Loss(optax.softmax_cross_entropy(logits / self.temperature, target).mean(), net, metrics)
+
+    def _centred(self, features: Array, net: Network, step: Array) -> tuple[Array, Network]:
+        """As batch norm with no scale or shift, but with one variance for all features.
+
+        The stored moments are means over all batches so far, or over the recent ones if the features move.
+        """
+        moments = {"mean": features.mean(0), "variance": features.var(0).mean()}
+        share = jnp.maximum(1 / (step + 1), 0.0 if self.freeze_generator else 0.1)
+        stored = optax.incremental_update(moments, net.model.stats[CENTRED], share)
+        return (features - moments["mean"]) * _inverse_std(moments), net.with_stats(CENTRED, stored)
 
     def initial(self, key: Array, task: Task, parents: Parents) -> Weights:
         backbone_key, layer_key = jax.random.split(key)
         generator, layer = _parts(self.spec(task))
         backbone = initial_backbone(backbone_key, self.generator, task, parents.get("generator"))
         widths = get_backbone(self.generator).width(task.image_size), self.spec(task).width
-        params = {generator: backbone.params, layer: heads.init_dense(layer_key, *widths)}
-        return Weights(params, {generator: backbone.stats})
+        dense = heads.init_dense(layer_key, *widths, bias=not self.centre)
+        if not self.centre:
+            return Weights({generator: backbone.params, layer: dense}, {generator: backbone.stats})
+        moments = {"mean": jnp.zeros(widths[0]), "variance": jnp.ones(())}
+        return Weights(
+            {generator: backbone.params, CENTRED: dense}, {generator: backbone.stats, CENTRED: moments}
+        )
 
     def frozen(self, path: tuple[str, ...]) -> bool:
         return self.freeze_generator and path[0].startswith("generator")
@@ -92,6 +119,9 @@ class DISPEL(Gradient):
         return dataclasses.replace(super().network(model, key), frozen_blocks=blocks)
 
     def model(self, task: Task, params: Tree, stats: Tree, parents: Parents) -> Model:
+        if self.centre:
+            _, layer = _parts(self.spec(task))
+            params = params | {layer: _folded(params[CENTRED]["kernel"], stats[CENTRED])}
         return Model(self.spec(task), parents["base"].params | params, parents["base"].stats | stats)
 
     def parents(self, task: Task) -> Mapping[str, Any]:
@@ -109,7 +139,19 @@ class DISPEL(Gradient):
         return task.pooled
 
     def check(self, task: Task) -> None:
+        super().check(task)
         self.check_backbone(task, self.generator)
+        self.require(self.batch_size >= 2 or not self.centre, "needs a batch_size of at least 2, to centre")
+
+
+def _inverse_std(moments: Tree) -> Array:
+    return jax.lax.rsqrt(moments["variance"] + 1e-8)
+
+
+def _folded(kernel: Array, moments: Tree) -> heads.Dense:
+    """The plain layer that gives on raw features what `kernel` gives on centred ones."""
+    kernel = kernel * _inverse_std(moments)
+    return {"kernel": kernel, "bias": -jnp.matmul(moments["mean"], kernel, precision="highest")}
 
 
 def _parts(spec: Spec) -> tuple[str, str]:

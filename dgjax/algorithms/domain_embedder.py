@@ -23,7 +23,7 @@ from dgjax.algorithms.core.supervised import Supervised
 from dgjax.algorithms.mixup import mix
 from dgjax.model import Model, Tree
 from dgjax.nets import heads
-from dgjax.runtime.settings import Count, NonNegative, Positive
+from dgjax.runtime.settings import Count, NonNegative, Positive, Whole
 
 
 class DomainEmbedder(Supervised):
@@ -33,7 +33,7 @@ class DomainEmbedder(Supervised):
     reads_pixels = True
     needs_domains = True
 
-    steps: Count = 200
+    steps: Whole = 200
     prototype_steps: Count = 100
     batch_size: Count = 12
     lr: Positive = 1e-6
@@ -71,7 +71,7 @@ class DomainEmbedder(Supervised):
         return Model(self.spec(task), state.params | {"prototypes": state.memory}, state.stats)
 
     def length(self, task: Task) -> int:
-        return self.steps + self.prototype_steps
+        return super().length(task) + self.prototype_steps
 
     def plan(self, task: Task) -> Plan:
         """It predicts no classes, so there is nothing to validate."""

@@ -27,6 +27,7 @@ from dgjax.algorithms.core.losses import (
     mean_of_means,
     scale_gradient,
 )
+from dgjax.algorithms.core.milestones import Milestone
 from dgjax.algorithms.core.network import Network
 from dgjax.algorithms.core.search import LogUniform
 from dgjax.algorithms.core.supervised import Supervised
@@ -56,7 +57,7 @@ class EntropyReg(Supervised):
     lr: Positive = 1e-3
     weight_decay: NonNegative = 5e-4
     schedule: optimizers.Schedule = "steps"
-    warmup_steps: Whole = 550
+    warmup_steps: Milestone = 0.1
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         z, net = net.embed(batch)

@@ -9,6 +9,7 @@ R_s is the cross-entropy on source s, and i ≠ j are drawn at each step. The au
 before the shared pair, on batches of their own; here all share one batch and one update.
 """
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -19,19 +20,20 @@ from dgjax.algorithms.core import optimizers
 from dgjax.algorithms.core.gradient import Loss, StepContext
 from dgjax.algorithms.core.interface import Batch, Task
 from dgjax.algorithms.core.losses import cross_entropy, risks
+from dgjax.algorithms.core.milestones import Milestone
 from dgjax.algorithms.core.network import Network, copy_name
 from dgjax.algorithms.core.search import LogUniform
-from dgjax.algorithms.core.supervised import Supervised
+from dgjax.algorithms.core.supervised import DomainPasses, Supervised
 from dgjax.model import Tree
 from dgjax.nets import heads
 from dgjax.runtime.settings import Count, NonNegative, Positive, Whole
 
 
-class EpiFCR(Supervised):
+class EpiFCR(DomainPasses):
     name = "epi_fcr"
     passes = 2.1
-    needs_domains = True
     reads_pixels = True
+    milestones: ClassVar[Mapping[str, int]] = {**Supervised.milestones, "episodes_from": 1}
     search: ClassVar[dict[str, Any]] = Supervised.search | {
         "encoder_weight": LogUniform(-1, 0.7),
         "head_weight": LogUniform(-2, 0),
@@ -41,7 +43,7 @@ class EpiFCR(Supervised):
     encoder_weight: NonNegative = 2.0  # λ_f
     head_weight: NonNegative = 0.05  # λ_c
     random_weight: NonNegative = 0.1  # λ_r
-    episodes_from: Whole = 501  # before this step, all three are 0
+    episodes_from: Milestone = 501 / 3001  # before this step, all three are 0
     steps: Whole = 3001
     optimizer: optimizers.Optimizer = "sgd"
     lr: Positive = 1e-3
@@ -50,7 +52,7 @@ class EpiFCR(Supervised):
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         labels, sources = batch.labels, range(batch.labels.shape[1])
-        z, net = net.embed_each(batch)
+        z, net = self.embed(net, batch)
         own = []
         for s in sources:
             features, net = net.embed(batch.domains(jnp.array([s])), copy_name(s))

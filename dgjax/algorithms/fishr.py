@@ -15,10 +15,11 @@ from jax import Array
 from dgjax.algorithms.core.gradient import Loss, StepContext
 from dgjax.algorithms.core.interface import Batch, Task, Weights
 from dgjax.algorithms.core.losses import cross_entropy, logit_gradients
+from dgjax.algorithms.core.milestones import Milestone
 from dgjax.algorithms.core.network import Network
 from dgjax.algorithms.core.search import LogUniform, Uniform
 from dgjax.algorithms.core.supervised import Annealed, Supervised
-from dgjax.runtime.settings import Fraction, NonNegative, Whole
+from dgjax.runtime.settings import Fraction, NonNegative
 
 
 class Fishr(Annealed):
@@ -26,12 +27,12 @@ class Fishr(Annealed):
     early_weight = 0.0
     search: ClassVar[dict[str, Any]] = Supervised.search | {
         "penalty_weight": LogUniform(1, 4),
-        "anneal_steps": Uniform(0, 5000, whole=True),
+        "anneal_steps": Uniform(0, 1),  # a share of the run
         "ema": Uniform(0.9, 0.99),
     }
 
     penalty_weight: NonNegative = 1000.0
-    anneal_steps: Whole = 1500
+    anneal_steps: Milestone = 0.3
     ema: Fraction = 0.95
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:

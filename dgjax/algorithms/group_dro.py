@@ -16,19 +16,18 @@ from dgjax.algorithms.core.interface import Batch, Task, Weights
 from dgjax.algorithms.core.losses import risks
 from dgjax.algorithms.core.network import Network
 from dgjax.algorithms.core.search import LogUniform
-from dgjax.algorithms.core.supervised import Supervised
+from dgjax.algorithms.core.supervised import DomainPasses, Supervised
 from dgjax.runtime.settings import NonNegative
 
 
-class GroupDRO(Supervised):
+class GroupDRO(DomainPasses):
     name = "group_dro"
-    needs_domains = True
     search: ClassVar[dict[str, Any]] = Supervised.search | {"eta": LogUniform(-3, -1)}
 
     eta: NonNegative = 0.01
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
-        z, net = net.embed_each(batch)
+        z, net = self.embed(net, batch)
         r = risks(net.classify(z), batch.labels)
         log_q = jax.nn.log_softmax(ctx.memory + self.eta * jax.lax.stop_gradient(r))
         return Loss((jnp.exp(log_q) * r).sum(), net, {"largest_weight": jnp.exp(log_q.max())}, log_q)

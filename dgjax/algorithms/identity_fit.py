@@ -16,13 +16,13 @@ from dgjax.algorithms.core import optimizers
 from dgjax.algorithms.core.gradient import Loss, StepContext
 from dgjax.algorithms.core.interface import Batch, Parents, Plan, Task, Weights
 from dgjax.algorithms.core.network import Network
-from dgjax.algorithms.core.supervised import Supervised
+from dgjax.algorithms.core.supervised import DomainPasses
 from dgjax.model import Spec, normalise
 from dgjax.nets.unet import UNet
 from dgjax.runtime.settings import Count, Positive, WeightsSource
 
 
-class IdentityFit(Supervised):
+class IdentityFit(DomainPasses):
     name = "identity_fit"
     passes = 0
     stands_alone = False
@@ -36,7 +36,7 @@ class IdentityFit(Supervised):
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         x = normalise(self.backbone, batch.images)
-        mapped, net = net.map(x)
+        mapped, net = net.map(x, self.domain_statistics)
         return Loss(jnp.mean((mapped.astype(jnp.float32) - x) ** 2), net)
 
     def spec(self, task: Task) -> Spec:

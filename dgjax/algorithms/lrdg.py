@@ -6,7 +6,7 @@ Predictions are F(M(x)).
 
 Where the paper and the authors' code differ this follows the code. Eqs. 8 and 9 add the entropy to a loss
 that is minimised, while the text and the code maximise it. Stage 1 pools the other sources. Stage 2 sums
-over sources, and takes batch statistics from one source at a time.
+over sources, and takes batch statistics from one source at a time unless `domain_statistics` is off.
 """
 
 import dataclasses
@@ -25,7 +25,7 @@ from dgjax.algorithms.core.interface import Batch, Parents, Plan, Task, Validati
 from dgjax.algorithms.core.losses import cross_entropy, least_likely, negative_entropy, risks
 from dgjax.algorithms.core.network import Network, merge
 from dgjax.algorithms.core.search import LogUniform
-from dgjax.algorithms.core.supervised import Supervised
+from dgjax.algorithms.core.supervised import DomainPasses
 from dgjax.algorithms.identity_fit import IdentityFit
 from dgjax.model import Model, Spec, normalise
 from dgjax.nets.backbones import get_backbone
@@ -55,10 +55,8 @@ def stage_2_terms(logits: Array, labels: Array, specific: Array, errors: Array, 
     }
 
 
-class LRDGStage(Supervised):
+class LRDGStage(DomainPasses):
     """The settings that the authors' code uses in both stages."""
-
-    needs_domains = True
 
     uncertainty: Uncertainty = "entropy"
     steps: Whole = 0
@@ -83,7 +81,7 @@ class DomainSpecific(LRDGStage):
     batch_size: Count = 200  # from its own source, and as many from the others
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
-        z, net = net.embed_each(batch)
+        z, net = self.embed(net, batch)
         logits = net.classify(z)
         terms = stage_1_terms(logits[:, 0], batch.labels[:, 0], logits[:, 1], self.uncertainty)
         return Loss(terms["classification"] + self.lambda1 * terms["uncertainty"], net, terms)
@@ -136,8 +134,9 @@ class LRDG(LRDGStage):
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         x = normalise(self.backbone, batch.images)
-        mapped, net = net.map(x)
-        z, net = net.apart(_embed, batch.with_images(mapped))
+        mapped, net = net.map(x, self.domain_statistics)
+        seen = batch.with_images(mapped)
+        z, net = net.apart(_embed, seen) if self.domain_statistics else _embed(net, seen)
         classifiers = [ctx.parents[_role(source)] for source in net.model.spec.sources]
         specific = jnp.stack([self._frozen_logits(f, mapped[:, i]) for i, f in enumerate(classifiers)], 1)
         errors = self._errors(merge(mapped), merge(x), ctx.parents)
@@ -182,7 +181,7 @@ class LRDG(LRDGStage):
         parents = {**super().parents(task), **{_role(name): f for name, f in self._stage1(task).items()}}
         if self.identity_steps:
             shared = ("backbone", "width", "depth", "batch_size", "augmentation", "precision", "remat")
-            settings = {name: getattr(self, name) for name in shared}
+            settings = {name: getattr(self, name) for name in (*shared, "domain_statistics")}
             parents["identity"] = IdentityFit(steps=self.identity_steps, **settings)
         return parents
 

@@ -83,7 +83,7 @@ class MASF(ERM):
     def clipped(self, grads: Tree) -> Tree:
         return jax.tree.map(lambda g: g / jnp.maximum(jnp.linalg.norm(g) / self.clip, 1), grads)
 
-    def players(self) -> dict[str, optax.GradientTransformation]:
+    def optimizers(self) -> dict[str, optax.GradientTransformation]:
         return {"risk": self.direction(), "meta": self.direction()}
 
     def extra_params(self, key: Array, task: Task) -> Tree:

@@ -31,7 +31,7 @@ from dgjax.algorithms.core.network import Network, merge
 from dgjax.algorithms.core.search import LogUniform
 from dgjax.algorithms.core.supervised import Supervised
 from dgjax.model.heads import unit
-from dgjax.runtime.settings import Count, NonNegative, Positive
+from dgjax.runtime.settings import Count, NonNegative, Positive, Whole
 
 
 def over_matches(values: Array, labels: Array) -> Array:
@@ -67,7 +67,7 @@ class Matcher(MatchStage):
 
     rounds: Count = 10
     tau: Positive = 0.05
-    steps: Count = 500
+    steps: Whole = 500
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         z, net = net.embed(batch)
@@ -99,7 +99,7 @@ class MatchDG(MatchStage):
 
     matcher: Matcher | None = None  # None is its defaults on this backbone
     penalty_weight: NonNegative = 0.1  # λ
-    steps: Count = 10000
+    steps: Whole = 10000
     batch_size: Count = 16
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:

@@ -25,19 +25,19 @@ from dgjax.algorithms.core.interface import Batch, Metrics, Parents, State, Task
 from dgjax.algorithms.core.losses import cross_entropy, domain_labels, ramp, scale_gradient
 from dgjax.algorithms.core.network import Network, copy_name, merge
 from dgjax.algorithms.core.search import LogUniform
-from dgjax.algorithms.mldg import MLDG
+from dgjax.algorithms.mldg import MetaLearning
 from dgjax.model import Model, Spec, Tree
 from dgjax.nets import heads
-from dgjax.runtime.settings import Count, NonNegative
+from dgjax.runtime.settings import NonNegative, Whole
 
 SPECIFIC = copy_name(0)
 
 
-class MDSDI(MLDG):
+class MDSDI(MetaLearning):
     name = "mdsdi"
     passes = 5.3
     reads_pixels = True
-    search: ClassVar[dict[str, Any]] = MLDG.search | {
+    search: ClassVar[dict[str, Any]] = MetaLearning.search | {
         "adversary_weight": LogUniform(-2, 0),
         "penalty_weight": LogUniform(-2, 0),
     }
@@ -45,7 +45,7 @@ class MDSDI(MLDG):
     adversary_weight: NonNegative = 1.0  # of the reversed gradient at the last step
     domain_weight: NonNegative = 1.0
     penalty_weight: NonNegative = 1.0
-    steps: Count = 5000
+    steps: Whole = 5000
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         invariant, net = net.embed(batch)
@@ -70,7 +70,7 @@ class MDSDI(MLDG):
         self, task: Task, state: State, batch: Batch, ctx: StepContext, lr: Array
     ) -> tuple[State, Metrics]:
         first, second, embed_key = jax.random.split(ctx.key, 3)
-        state, metrics = self.descend(task, state, batch, ctx._replace(key=first), lr, player="all")
+        state, metrics = self.descend(task, state, batch, ctx._replace(key=first), lr, optimizer="all")
         net = self.network(self.model(task, state.params, state.stats, ctx.parents), embed_key)
         batch = batch._replace(inputs=batch.inputs | {"invariant": net.embed(batch)[0]})
         held = jnp.arange(len(task.sources))[:, None]
@@ -80,7 +80,7 @@ class MDSDI(MLDG):
         )
         return state, metrics | {"meta": meta}
 
-    def players(self) -> dict[str, optax.GradientTransformation]:
+    def optimizers(self) -> dict[str, optax.GradientTransformation]:
         meta = optimizers.freeze(self.direction(), lambda path: path[0] not in (SPECIFIC, "head"))
         return {"all": self.direction(), "meta": meta}
 

@@ -15,14 +15,13 @@ from dgjax.algorithms.core.interface import Batch
 from dgjax.algorithms.core.losses import ring, risks
 from dgjax.algorithms.core.network import Network
 from dgjax.algorithms.core.search import LogUniform
-from dgjax.algorithms.core.supervised import Supervised
+from dgjax.algorithms.core.supervised import DomainPasses, Supervised
 from dgjax.runtime.settings import Positive
 
 
-class Mixup(Supervised):
+class Mixup(DomainPasses):
     name = "mixup"
     reads_pixels = True
-    needs_domains = True
     search: ClassVar[dict[str, Any]] = Supervised.search | {"alpha": LogUniform(-1, 1)}
 
     alpha: Positive = 0.2
@@ -31,15 +30,14 @@ class Mixup(Supervised):
         ring_key, share_key = jax.random.split(ctx.key)
         domains = batch.labels.shape[1]
         first, second = map(batch.domains, ring(ring_key, domains))
-        return mixed_loss(net, first, second, jax.random.beta(share_key, self.alpha, self.alpha, (domains,)))
+        share = jax.random.beta(share_key, self.alpha, self.alpha, (domains,))
+        return self.mixed_loss(net, first, second, share)
 
-
-def mixed_loss(net: Network, first: Batch, second: Batch, share: Array) -> Loss:
-    z, net = net.embed_each(first.with_images(mix(first.images, second.images, share)))
-    logits = net.classify(z)
-    return Loss(
-        (share * risks(logits, first.labels) + (1 - share) * risks(logits, second.labels)).mean(), net
-    )
+    def mixed_loss(self, net: Network, first: Batch, second: Batch, share: Array) -> Loss:
+        z, net = self.embed(net, first.with_images(mix(first.images, second.images, share)))
+        logits = net.classify(z)
+        losses = share * risks(logits, first.labels) + (1 - share) * risks(logits, second.labels)
+        return Loss(losses.mean(), net)
 
 
 def mix(first: Array, second: Array, share: Array) -> Array:

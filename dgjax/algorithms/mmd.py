@@ -16,21 +16,20 @@ from dgjax.algorithms.core.interface import Batch
 from dgjax.algorithms.core.losses import cross_entropy, mean_over_pairs
 from dgjax.algorithms.core.network import Network
 from dgjax.algorithms.core.search import LogUniform
-from dgjax.algorithms.core.supervised import Supervised
+from dgjax.algorithms.core.supervised import DomainPasses, Supervised
 from dgjax.runtime.settings import NonNegative
 
 BANDWIDTHS = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0, 1000.0)
 
 
-class MMD(Supervised):
+class MMD(DomainPasses):
     name = "mmd"
-    needs_domains = True
     search: ClassVar[dict[str, Any]] = Supervised.search | {"gamma": LogUniform(-1, 1)}
 
     gamma: NonNegative = 1.0
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
-        z, net = net.embed_each(batch)
+        z, net = self.embed(net, batch)
         risk, penalty = cross_entropy(net.classify(z), batch.labels), mean_over_pairs(mmd, z)
         return Loss(risk + self.gamma * penalty, net, {"risk": risk, "penalty": penalty})
 

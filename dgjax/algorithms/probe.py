@@ -123,6 +123,7 @@ class Probe(Prompted, Gradient):
         return self.spec(task).depths
 
     def check(self, task: Task) -> None:
+        super().check(task)
         self.check_backbone(task, self.backbone)
         unprompted = (self.prompt, self.descriptions) == (Prompted.prompt, ())
         self.require(

@@ -70,7 +70,7 @@ class SagNet(Supervised):
                 state = self.apply(state, grads, lr, part)
         return state, metrics
 
-    def players(self) -> dict[str, optax.GradientTransformation]:
+    def optimizers(self) -> dict[str, optax.GradientTransformation]:
         return {part: optimizers.only(part, self.direction()) for part in ("encoder", "head", "style_head")}
 
     def extra_params(self, key: Array, task: Task) -> Tree:

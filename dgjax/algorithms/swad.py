@@ -16,10 +16,11 @@ import numpy as np
 from jax import Array
 
 from dgjax.algorithms.core.interface import Batch, Learner, Metrics, Parents, Plan, State, Task, Validation
+from dgjax.algorithms.core.milestones import in_steps
 from dgjax.algorithms.core.search import OneOf
 from dgjax.algorithms.core.wrapper import Wrapper, running_mean, unwrapped
 from dgjax.model import Model, Tree
-from dgjax.runtime.settings import Count, NonNegative, Whole
+from dgjax.runtime.settings import Count, Fraction, NonNegative, Whole
 
 
 class Segments(NamedTuple):
@@ -38,7 +39,7 @@ class SWAD(Wrapper):
     start_patience: Count = 3  # N_s
     end_patience: Count = 6  # N_e
     tolerance: NonNegative = 0.3  # r
-    segment_steps: Count = 100  # in place of the base's eval_every
+    segment_steps: Count | Fraction = 100  # or a share of the run; in place of the base's eval_every
     refresh_steps: Whole = 500  # batches that re-estimate batch norm's statistics, if the base trains them
 
     def valley(self, losses: Sequence[float]) -> tuple[range, bool]:
@@ -92,7 +93,8 @@ class SWAD(Wrapper):
         if self._refreshes(task):
             steps = self.refresh_steps  # their gradients go unused, and are never computed
             return dataclasses.replace(plan, steps=steps, validate_at=(steps,), passes=plan.passes / 3)
-        closings = (*range(self.segment_steps, plan.steps, self.segment_steps), plan.steps)
+        segment = max(in_steps(self.segment_steps, plan.steps), 1)
+        closings = (*range(segment, plan.steps, segment), plan.steps)
         return dataclasses.replace(plan, validate_at=closings)
 
     def parents(self, task: Task) -> Mapping[str, Any]:

@@ -20,7 +20,7 @@ class VREx(Annealed):
     name = "vrex"
     search: ClassVar[dict[str, Any]] = Supervised.search | {
         "penalty_weight": LogUniform(-1, 5),
-        "anneal_steps": LogUniform(0, 4, whole=True),
+        "anneal_steps": LogUniform(-3.7, 0),  # a share of the run: from one of DomainBed's steps to all
     }
 
     penalty_weight: NonNegative = 10.0

@@ -7,14 +7,13 @@ import inspect
 import pathlib
 import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from dgjax.config.resolve import build, chain_of, place, typed
+from dgjax.config.resolve import build, resolve, typed
 from dgjax.errors import ConfigError, DgjaxError, refuse_unknown, unknown
 from dgjax.runtime import settings
-from dgjax.runtime.console import log
 
 if TYPE_CHECKING:
     from dgjax.algorithms.core.interface import Algorithm
@@ -29,7 +28,6 @@ class Config:
     data_options: Mapping[str, Any]
     algorithm_options: Mapping[str, Any]
     notice: str = ""  # shown with the result
-    overridden: tuple[str, ...] = ()  # the dotted names that flags have set
 
     def data(self) -> Data:
         from dgjax.data import load_data
@@ -39,69 +37,54 @@ class Config:
 
     def algorithm(self) -> Algorithm:
         algorithm = build(self.algorithm_options)
-        _check_without_data(algorithm, any(name.endswith(".warmup_steps") for name in self.overridden))
+        _check_without_data(algorithm)
         return algorithm
 
 
-def _check_without_data(algorithm: Algorithm, warm_up_given: bool) -> None:
-    """A config's own warm-up may outlast a run that a flag has shortened. Training warns of that."""
+def _check_without_data(algorithm: Algorithm) -> None:
     from dgjax.algorithms import DISPEL, Probe, Supervised
-    from dgjax.algorithms.core.gradient import Gradient
     from dgjax.algorithms.core.interface import nested
+    from dgjax.algorithms.core.milestones import Scheduled
     from dgjax.nets.backbones import get_backbone
 
     for each in nested(algorithm):
         if isinstance(each, Supervised | Probe | DISPEL):
             get_backbone(each.generator if isinstance(each, DISPEL) else each.backbone)
-        if warm_up_given and isinstance(each, Gradient) and each.steps:
-            each.check_warm_up(each.steps)
+        if isinstance(each, Scheduled) and each.known_length:
+            each.check_milestones(each.known_length)
 
 
 def load_config(choice: str, overrides: Mapping[str, Any] | None = None) -> Config:
     """`choice` is `FILE.py[:TEXT]`. `overrides` maps dotted names, such as `data.root`, to values."""
-    fields: dict[str, Any] = {"seed": 0, "notice": "", "data": {}} | _read(choice)
-    if (fitting := _fitting(choice, fields, overrides or ())) != choice:
-        return load_config(fitting, overrides)
-    fields.pop("fallback", None)
-    for name, value in (overrides or {}).items():
-        _assign(fields, name, value)
+    overrides = overrides or {}
+    preset: dict[str, Any] = {"seed": 0, "notice": "", "data": {}} | _read(choice)
+    flags: dict[str, Any] = {"data": {}, "algorithm": {}}
+    for name, value in overrides.items():
+        _assign(flags, name, value)
+    fields = preset | flags
     known = [f"--config.{name}" for name in ("seed", "data", "algorithm", "notice")]
     refuse_unknown("option", (f"--config.{name}" for name in fields), known)
     for name in ("data", "algorithm"):
-        if not isinstance(fields.get(name), dict):
+        if not (isinstance(preset.get(name), dict) and isinstance(flags[name], dict)):
             raise ConfigError(f"config.{name} must be a group of settings, as in configs/demo.py.")
     seed = typed("--config.seed", fields["seed"], settings.Seed)
-    data = _data_options(fields["data"] | _input_of(fields["algorithm"].get("base"), overrides or {}))
-    return Config(seed, data, fields["algorithm"], str(fields["notice"]), tuple(overrides or ()))
+    algorithm = resolve(preset["algorithm"], flags["algorithm"])
+    data = _data_options(preset["data"] | _input_of(algorithm.get("base")) | flags["data"])
+    return Config(seed, data, algorithm, str(fields["notice"]))
 
 
-def choice_for(choice: str, flags: Iterable[str]) -> str:
-    """`choice`, plus its config's `fallback` after the colon if only that has a setting that a flag names."""
-    return _fitting(choice, _read(choice), flags)
+def choice_for(choice: str, flags: object) -> str:
+    return choice  # goes with its call in experiments/candidates.py
 
 
-def _fitting(choice: str, fields: Mapping[str, Any], flags: Iterable[str]) -> str:
-    if "fallback" not in fields:
-        return choice
-    own = chain_of(fields["algorithm"])
-    names = (flag.removeprefix("algorithm.") for flag in flags if flag.startswith("algorithm."))
-    if not (lacking := [name for name in names if not place(own, name)]):
-        return choice
-    other = f"{choice}{',' if '.py:' in choice else ':'}{fields['fallback']}"
-    if not any(place(chain_of(_read(other)["algorithm"]), name) for name in lacking):
-        return choice
-    log.warning("%s has no %s, so this runs %s, which has.", own[0], lacking[0], fields["fallback"])
-    return other
-
-
-def _input_of(base: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
+def _input_of(base: Any) -> dict[str, Any]:
     """A saved model that serves as the base says how images are prepared, where no flag does."""
     if not isinstance(base, str):
         return {}
     from dgjax.model.saving import load
 
-    spec, names = load(base).spec, ("image_size", "resize", "pixel_range")
-    return {name: getattr(spec, name) for name in names if f"data.{name}" not in overrides}
+    spec = load(base).spec
+    return {name: getattr(spec, name) for name in ("image_size", "resize", "pixel_range")}
 
 
 def _read(choice: str) -> dict[str, Any]:
@@ -144,7 +127,8 @@ def run_file(path: pathlib.Path) -> dict[str, Any]:
 @contextlib.contextmanager
 def _inside(path: pathlib.Path) -> Iterator[None]:
     """While a user's file runs, it can import the modules beside it."""
-    sys.path.insert(0, folder := str(path.absolute().parent))
+    folder = str(path.absolute().parent)
+    sys.path.insert(0, folder)
     try:
         yield
     except DgjaxError:

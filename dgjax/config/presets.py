@@ -28,6 +28,11 @@ class Choice:
     frozen: bool = False  # nothing is fine-tuned
     short: bool = False
 
+    @property
+    def trained(self) -> str:
+        """The method that trains the backbone."""
+        return self.base if takes_base(self.algorithm) else self.algorithm
+
 
 def choose(
     text: str,
@@ -47,8 +52,10 @@ def choose(
             choices = [*presets, "algorithm=NAME", "base=NAME", "backbone=NAME"]
             raise ConfigError(unknown("choice after the config's colon", word, choices))
         given[name] = value
-    cpu, short = "cpu" in given, "short" in given
-    algorithm, base = given.get("algorithm", algorithm), given.get("base", "erm")
+    cpu = "cpu" in given
+    short = "short" in given
+    algorithm = given.get("algorithm", algorithm)
+    base = given.get("base", "erm")
     if cpu and short:
         raise ConfigError("cpu and short are two presets. Give one of them.")
     frozen = not all(algorithms.get(name).fine_tunes for name in (algorithm, base))
@@ -100,20 +107,22 @@ def _brief(choice: Choice, steps: int = 300) -> tuple[Settings, dict[str, Settin
     shared: Settings = dict(weights=cpu_weights(choice.backbone), steps=steps, eval_every=steps // 3)
     shared |= dict(batch_size=16, augmentation="domainbed", batch_norm="train")
     shared |= dict(optimizer="adam", lr=3e-4, head_rate=10.0, weight_decay=0.0)
-    shared |= dict(schedule="cosine", warmup_steps=20)
-    specific = shared | AS_ERM | dict(steps=steps // 2, eval_every=steps // 2, warmup_steps=5, lr=1e-4)
+    shared |= dict(schedule="cosine", warmup_steps=min(20 / steps, 0.5))
+    specific = shared | AS_ERM | dict(steps=steps // 2, eval_every=steps // 2, lr=1e-4)
+    specific |= dict(warmup_steps=min(5 / (steps // 2), 0.5))
     specific |= dict(weights="default", batch_norm="frozen")  # "default" takes those of stage 2
     mapper = dict(width=8, depth=2, identity_steps=100, mapper_rate=10.0)
     methods = short_run(steps)
     for name in ("dann", "cdann"):  # the sides take turns, so this gives the encoder ERM's updates
         methods[name] |= dict(steps=2 * steps, eval_every=2 * shared["eval_every"])
+        methods[name] |= dict(warmup_steps=shared["warmup_steps"] / 2)
     # Under a falling rate the last weights are the best, and there is nothing to average.
     methods["erm_plus_plus"] |= dict(schedule="constant")
     for name in ("swad", "sma", "eoa"):
         methods[name] |= dict(base=dict(schedule="constant"))
     return shared, methods | {
         "dispel": dict(freeze_generator=True) | cached_dispel(1000),
-        "lrdg": AS_ERM | mapper | dict(specific=specific),
+        "lrdg": methods["lrdg"] | AS_ERM | mapper | dict(specific=specific),
         "da_erm": dict(embedder=dict(steps=40, prototype_steps=20, batch_size=8, lr=1e-5)),
         **earlier_stages(shared),
     }
@@ -139,26 +148,30 @@ def cached_dispel(steps: int) -> Settings:
 
 
 def short_run(steps: int) -> dict[str, Settings]:
-    """Moves the milestones that methods count in steps to their place in a run of this length."""
-    return {
-        "irm": dict(anneal_steps=steps // 3, penalty_weight=1.0),
-        "vrex": dict(anneal_steps=steps // 10, penalty_weight=1.0),
-        "fishr": dict(anneal_steps=steps // 3, penalty_weight=1.0),
+    """What each method needs in a run of a few hundred steps. Milestones are shares of the run."""
+    methods: dict[str, Settings] = {
+        "irm": dict(anneal_steps=1 / 3, penalty_weight=1.0),
+        "vrex": dict(anneal_steps=1 / 10, penalty_weight=1.0),
+        "fishr": dict(anneal_steps=1 / 3, penalty_weight=1.0),
         "group_dro": dict(eta=50 / steps),  # its weights then move as far as in DomainBed's 5,000 steps
         "dann": dict(discriminator_lr=3e-4),
         "cdann": dict(discriminator_lr=3e-4),
-        "swad": dict(segment_steps=steps // 10, refresh_steps=steps // 6),
-        "sma": dict(start=steps // 3),
-        "eoa": dict(start=steps // 3, members=3),
-        "erm_plus_plus": dict(head_steps=steps // 10, head_lr=1e-3, average_from=steps // 3),
-        "epi_fcr": dict(episodes_from=steps // 6),
+        "swad": dict(segment_steps=1 / 10, refresh_steps=steps // 6),
+        "sma": dict(start=1 / 3),
+        "eoa": dict(start=1 / 3, members=3),
+        "erm_plus_plus": dict(head_steps=1 / 10, head_lr=1e-3, average_from=1 / 3),
+        "epi_fcr": dict(episodes_from=1 / 6),
+        "masf": dict(meta_rate=0.1),  # at 1, its second Adam moves as far as the first, and it underfits
         # What starts from nothing needs a higher rate to act in time.
         "par": dict(adversary_rate=10.0),
         "dmg": dict(mask_rate=100.0),
-        "entropy_reg": dict(classifier_rate=1.0, warmup_steps=steps // 15),
+        "entropy_reg": dict(classifier_rate=1.0, warmup_steps=1 / 15),
         "dson": dict(share_rate=30.0, batch_share=0.9),
         "d_sam": dict(chain_dropout=0.1),
     }
+    for name in ("coral", "mmd", "group_dro", "mixup", "mldg", "epi_fcr", "lrdg"):
+        methods[name] = methods.get(name, {}) | dict(domain_statistics=False)  # normalised as ERM is
+    return methods
 
 
 def earlier_stages(shared: Settings) -> dict[str, Settings]:
@@ -201,7 +214,7 @@ LIKE_LRDG: Settings = dict(
     head_bias=False,
 )
 # These keep their own optimiser, length and batch norm, which are part of the method or of its figures.
-OWN_RECIPE = (
+KEEP_THEIR_DEFAULTS = (
     *("miro", "da_erm", "lrdg", "epi_fcr", "masf", "par", "dmg", "entropy_reg", "stable_net", "match_dg"),
     *("mdsdi", "d_sam", "meta_reg", "dson", "meta_vib", "stylized", "ciddg"),
 )
@@ -222,15 +235,13 @@ BY_DATA_SET: dict[str, dict[str, Settings]] = {
 }
 
 
-def _baselines(dataset: str, shared: Settings) -> dict[str, Settings]:
-    """Keeps a paper's shared SGD from breaking the methods that need something else."""
+def _full_size(choice: Choice, data: Settings, shared: Settings, own: dict[str, Settings]) -> ConfigDict:
+    """A paper's shared SGD, for all but the methods that it would break. `own` is for the paper's method."""
     # The sides take turns, so twice the length gives the encoder ERM's updates. `beta1` is SGD's momentum.
     doubled = {name: 2 * shared[name] for name in ("steps", "epochs") if name in shared}
     dann = doubled | dict(beta1=0.9, discriminator_lr=shared["lr"])
-    methods = {"dann": dann, "cdann": dann}
-    for name in OWN_RECIPE:
-        methods[name] = {setting: getattr(algorithms.get(name), setting) for setting in shared}
-    return methods | {name: methods.get(name, {}) | own for name, own in BY_DATA_SET.get(dataset, {}).items()}
+    methods = {"dann": dann, "cdann": dann, **BY_DATA_SET.get(data["name"], {}), **own}
+    return assemble(choice, data, {} if choice.trained in KEEP_THEIR_DEFAULTS else shared, methods)
 
 
 def dispel_paper(
@@ -249,7 +260,7 @@ def dispel_paper(
         nearest = rates.get(("erm", choice.backbone), rates["erm", "resnet50"])
         lr = rates.get((choice.base, choice.backbone), nearest)
         dispel = dict(lr=lr, batch_size=128 if choice.backbone == "resnet18" else 64)
-        return assemble(choice, data, DEEPDG, _baselines(dataset, DEEPDG) | {"dispel": dispel})
+        return _full_size(choice, data, DEEPDG, {"dispel": dispel})
 
     return get_config
 
@@ -264,8 +275,6 @@ def lrdg_paper(dataset: str, target: str, backbone: str, protocol: str) -> Calla
         data = {"name": dataset, "target": target, "protocol": protocol, "image_size": 224, "resize": "crop"}
         if choice.short:
             return _short(choice, data)
-        methods = _baselines(dataset, LIKE_LRDG)
-        methods["lrdg"] |= dict(specific={"backbone": choice.backbone})
-        return assemble(choice, data, LIKE_LRDG, methods)
+        return _full_size(choice, data, LIKE_LRDG, {"lrdg": dict(specific={"backbone": choice.backbone})})
 
     return get_config

@@ -1,4 +1,4 @@
-"""Where each setting belongs, and an algorithm from nested settings.
+"""The one resolver: an algorithm's defaults, then a config's settings, then flags.
 
 A method is a chain of names, outermost first: DISPEL on CORAL is `("dispel", "coral")`. A setting goes to the
 outermost link that has it, and `base.` before its name skips a link.
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from dgjax.algorithms.core.interface import Algorithm
 
 Chain = tuple[str, ...]
+LENGTHS = ("steps", "epochs")
 
 
 class Text(str):
@@ -52,9 +53,32 @@ def place(chain: Chain, name: str) -> str | None:
     return inner and f"base.{inner}"
 
 
-def merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
-    groups = (name for name in above if isinstance(above[name], dict) and isinstance(below.get(name), dict))
-    return {**below, **above, **{name: merged(below[name], above[name]) for name in groups}}
+def resolve(preset: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The nested settings to `build` from. What neither names keeps its class's default."""
+    chain = chain_of(_merged(preset, flags))
+    return _merged(_placed(preset, chain), _placed(flags, chain))
+
+
+def _placed(options: Mapping[str, Any], chain: Chain) -> dict[str, Any]:
+    """Moves each setting that only a base has into that base's group."""
+    base = options.get("base") or {}
+    if len(chain) == 1 or not isinstance(base, dict):
+        return dict(options)
+    inner = {name: value for name, value in options.items() if place(chain, name) not in (name, None)}
+    own = {name: value for name, value in options.items() if name not in inner}
+    if not base and not inner:
+        return own
+    return own | {"base": _placed(_merged(base, inner), chain[1:])}
+
+
+def _merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    """A length in steps replaces one in epochs, and the other way round."""
+    replaced = LENGTHS if any(name in above for name in LENGTHS) else ()
+    merged = {name: value for name, value in below.items() if name not in replaced}
+    for name, value in above.items():
+        both_groups = isinstance(value, dict) and isinstance(below.get(name), dict)
+        merged[name] = _merged(below[name], value) if both_groups else value
+    return merged
 
 
 def build(
@@ -65,13 +89,20 @@ def build(
     chain = () if cls else chain_of(options)
     cls = cls or algorithms.get(str(options.get("name")))
     kinds = setting_types(cls)
-    own = {name: value for name, value in options.items() if name in kinds}
-    for name in (name for name in options if name not in (*kinds, "name")):
-        if not place(chain, name):
-            known = dict.fromkeys([*kinds, *(each for link in chain for each in names_of(link))])
-            raise ConfigError(unknown(f"{cls.name} setting", name, known))
-        own["base"] = merged(own.get("base") or {}, {name: options[name]})
-    return cls(**{name: _setting(f"{flag}.{name}", value, kinds[name]) for name, value in own.items()})
+    given = {name: value for name, value in options.items() if name != "name"}
+    for name in given:
+        if name not in kinds:
+            raise ConfigError(_unknown_setting(cls, chain, name))
+    return cls(**{name: _setting(f"{flag}.{name}", value, kinds[name]) for name, value in given.items()})
+
+
+def _unknown_setting(cls: type[Algorithm], chain: Chain, name: str) -> str:
+    known = [setting.name for setting in dataclasses.fields(cls)]
+    known += [each for link in chain[1:] for each in names_of(link) if each not in known]
+    message = unknown(f"{cls.name} setting", name, known)
+    if chain and not cls.fine_tunes and name in names_of("probe"):
+        message += " For a head that trains by steps, add algorithm=probe after the config's colon."
+    return message
 
 
 def _setting(flag: str, value: Any, kind: Any) -> Any:

@@ -4,7 +4,9 @@ The first release hashed every setting into a stage's key. A setting of any othe
 its default, so changing that default needs a new `revision`. A user's own defaults are hashed with the code.
 """
 
+from dgjax.algorithms.core.gradient import Gradient
 from dgjax.algorithms.core.interface import Algorithm
+from dgjax.algorithms.core.milestones import in_steps
 
 _FIRST = """
     adversary_weight alpha anneal_steps augmentation average_from backbone balance base batch_drop batch_norm
@@ -19,5 +21,7 @@ _FIRST = """
 
 
 def is_later_default(algorithm: Algorithm, name: str) -> bool:
-    defaults = type(algorithm)
-    return name not in _FIRST.split() and getattr(algorithm, name) == getattr(defaults, name, None)
+    default = getattr(type(algorithm), name, None)
+    if isinstance(algorithm, Gradient) and name in algorithm.milestones and type(algorithm).steps:
+        default = in_steps(getattr(type(algorithm), name), type(algorithm).steps)
+    return name not in _FIRST.split() and getattr(algorithm, name) == default

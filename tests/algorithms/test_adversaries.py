@@ -137,7 +137,7 @@ def test_mdsdis_second_update_holds_each_source_out_and_spares_the_invariant_enc
         return params | {part: moved[part] for part in (SPECIFIC, "head")}
 
     def expected():
-        params, grads = mdsdi.descend(TASK, state, PIXELS, ctx, 0.2, player="all")[0].params, []
+        params, grads = mdsdi.descend(TASK, state, PIXELS, ctx, 0.2, optimizer="all")[0].params, []
         for held in range(3):
             first = slope(params, held != DOMAINS)
             grads += [first, jax.tree.map(lambda g: 0.5 * g, slope(step(params, first), held == DOMAINS))]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import dgjax
-from dgjax.algorithms import DISPEL, ERM, SMA, GlobalMask
+from dgjax.algorithms import DISPEL, ERM, SMA, SWAD, GlobalMask
 from dgjax.algorithms.core.interface import Batch, Task
 from dgjax.errors import ConfigError
 from dgjax.inference import passes
@@ -64,21 +64,58 @@ def test_sampled_masks_average_to_the_keep_probability_and_ignore_the_batch():
 
 
 @pytest.mark.parametrize(
-    ("target", "drop", "expected"),
-    [("soft", -99, 0.562335), ("hard", -99, -math.log(0.75)), ("soft", 99, math.log(2))],
+    ("settings", "drop", "expected"),
+    [
+        (dict(target="soft"), -99, 0.562335),
+        (dict(target="hard"), -99, -math.log(0.75)),
+        (dict(target="hard", temperature=0.5), -99, -math.log(0.9)),
+        (dict(target="soft"), 99, math.log(2)),
+    ],
 )
-def test_equation_3(target, drop, expected):
+def test_equation_3(settings, drop, expected):
     """The base predicts (0.75, 0.25). Keeping every feature costs its entropy; dropping all, log 2."""
     task = Task(("x", "y"), ("a",), (1,), 12)
     head = {"kernel": jnp.zeros((8, 2)).at[0, 0].set(math.log(3))}
     parents = {"base": Model(MASK.base.spec(task), {"encoder": {}, "head": head}, {})}
-    learner = dataclasses.replace(MASK, target=target, freeze_generator=True).learner(task)
+    learner = dataclasses.replace(MASK, **settings, centre=False, freeze_generator=True).learner(task)
     state = learner.init(KEY, parents)
     state.params["mask0"] = {"kernel": jnp.zeros((8, 8)), "bias": jnp.full(8, float(drop))}
     batch = Batch(
         {"encoder@1": jnp.ones((1, 1, 8)), "generator0@1": jnp.ones((1, 1, 8))}, jnp.ones((1, 1), int)
     )
     assert learner.step(KEY, state, parents, batch)[1]["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def trained_on_features(centre, steps):
+    """A frozen generator whose features are all positive, as a ResNet's are. Returns the saved layer."""
+    rng = np.random.default_rng(0)
+    task = Task(("x", "y"), ("a",), (64,), 12)
+    head = {"kernel": rng.normal(size=(8, 2)).astype("f")}
+    parents = {"base": Model(MASK.base.spec(task), {"encoder": {}, "head": head}, {})}
+    z, g = rng.random((2, 64, 1, 8), "f") + np.float32(2)
+    batch = Batch({"encoder@1": z - 2.5, "generator0@1": g}, np.zeros((64, 1), int))
+    settings = dict(optimizer="adam", lr=0.05, weight_decay=0.0, schedule="constant", target="hard")
+    learner = dataclasses.replace(MASK, centre=centre, freeze_generator=True, **settings).learner(task)
+    state, step = learner.init(KEY, parents), jax.jit(learner.step)
+    for key in jax.random.split(KEY, steps):
+        state, _ = step(key, state, parents, batch)
+    return g[:, 0], state, learner.readout(state, parents)
+
+
+def test_centring_is_folded_into_a_plain_layer():
+    g, state, model = trained_on_features(centre=True, steps=3)
+    standardised = (g - g.mean(0)) / np.sqrt(g.var(0).mean())
+    expected = jax.nn.sigmoid(-standardised @ state.params["centred_layer"]["kernel"])
+    np.testing.assert_allclose(model.mask({"generator0@1": g}), expected, atol=1e-5)
+    assert set(model.params) == {"encoder", "head", "generator0", "mask0"}
+    assert set(model.params["mask0"]) == {"kernel", "bias"} and "centred_layer" not in model.stats
+
+
+@pytest.mark.parametrize("centre", [False, True])
+def test_only_a_plain_layer_can_keep_a_feature_for_every_image(centre):
+    g, _, model = trained_on_features(centre, steps=100)
+    always_kept = (model.mask({"generator0@1": g}) > 0.5).all(0)
+    assert always_kept.any() != centre
 
 
 @pytest.mark.parametrize("freeze", [False, True])
@@ -122,8 +159,9 @@ def test_masks_follow_any_finished_model(data, workdir, base):
         assert (masked.mask <= plain.mask).all() and len(model.spec.masks) == 1 + (base == "global_mask")
 
 
-def test_averaging_wraps_dispel_without_touching_its_base(data, workdir):
-    model = dgjax.fit(SMA(base=MASK, start=2), data, workdir)
+@pytest.mark.parametrize("average", [SMA(base=MASK, start=2), SWAD(base=MASK, refresh_steps=2)])
+def test_averaging_wraps_dispel_without_touching_its_base(average, data, workdir):
+    model = dgjax.fit(average, data, workdir)
     assert_identical(model.params["encoder"], dgjax.fit(MASK.base, data, workdir).params["encoder"])
     assert differ(model.params["mask0"], dgjax.fit(MASK, data, workdir).params["mask0"])
 

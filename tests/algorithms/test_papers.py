@@ -16,7 +16,7 @@ from tests.algorithms.recorded import inputs
 KEY = jax.random.key(0)
 TASK = Task(tuple("xyz"), inputs.SOURCES, (50, 50), inputs.SIZE)
 SGD = dict(lr=inputs.LR, schedule="constant")
-MASK = dict(base=ERM(backbone="small"), generator="small", tau=inputs.TAU, **SGD)
+MASK = dict(base=ERM(backbone="small"), generator="small", tau=inputs.TAU, centre=False, **SGD)
 CASES = {
     "soft": DISPEL(**MASK),
     "hard": DISPEL(**MASK, target="hard"),

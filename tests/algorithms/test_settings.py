@@ -1,8 +1,6 @@
 """Settings that cannot work are refused before anything trains."""
 
 import dataclasses
-import re
-from unittest import mock
 
 import pytest
 
@@ -23,7 +21,6 @@ from dgjax.algorithms import (
     MixStyle,
 )
 from dgjax.errors import ConfigError
-from dgjax.main import main
 from tests.experiments.records import command
 from tests.support import QUICK
 
@@ -97,25 +94,6 @@ def test_refused_on_construction(settings, message):
 def test_print_config_refuses_what_training_would(flag, message, capsys):
     flags = "--config=configs/demo.py", "--print-config", f"--config.algorithm.{flag}"
     assert message in command(capsys, *flags, status=2)
-
-
-@pytest.mark.parametrize(
-    ("name", "steps", "unreached"),
-    [
-        ("erm", 20, []),
-        ("erm", 19, ["warmup_steps"]),
-        ("irm", 99, ["anneal_steps"]),
-        ("sma", 5, ["warmup_steps"]),
-    ],
-)
-def test_a_shortened_preset_runs_and_names_what_it_never_reaches(
-    name, steps, unreached, folder, tmp_path, capsys
-):
-    flags = [f"--config=configs/folder.py:cpu,algorithm={name},backbone=small", f"--workdir={tmp_path}"]
-    flags += [f"--config.data.root={folder}", f"--config.algorithm.steps={steps}"]
-    with mock.patch("dgjax.training.stages._train", side_effect=KeyboardInterrupt):
-        assert main(flags) == 130
-    assert re.findall(r"'s (\w+) of \d+ is past its last step", capsys.readouterr().err) == unreached
 
 
 def test_the_card_does_not_claim_a_precision_that_nothing_ran_in(data, tmp_path, capsys):

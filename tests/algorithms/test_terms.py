@@ -17,7 +17,7 @@ from dgjax.algorithms.eoa import ensemble
 from dgjax.algorithms.fishr import gradient_variances
 from dgjax.algorithms.jigen import permutations, shuffle_tiles
 from dgjax.algorithms.mixstyle import mix_styles
-from dgjax.algorithms.mixup import mixed_loss
+from dgjax.algorithms.mixup import Mixup
 from dgjax.algorithms.sagnet import mix_style, swap_content
 from dgjax.algorithms.sma import averaged
 from dgjax.nets.backbones import get_backbone
@@ -178,7 +178,8 @@ def test_mixup_weighs_both_labels():
     model, (a, b) = model_of(KEY), (BATCH.domains(jnp.array([i])) for i in (0, 1))
     log_p = jax.nn.log_softmax(model({"image": 0.25 * a.images[:, 0] + 0.75 * b.images[:, 0]}).logits)
     expected = -np.mean([0.25 * log_p[i, a.labels[i, 0]] + 0.75 * log_p[i, b.labels[i, 0]] for i in range(4)])
-    assert mixed_loss(Network(model, KEY), a, b, jnp.array([0.25])).value == pytest.approx(expected, rel=1e-5)
+    loss = Mixup().mixed_loss(Network(model, KEY), a, b, jnp.array([0.25]))
+    assert loss.value == pytest.approx(expected, rel=1e-5)
 
 
 def test_fishr_variances_are_those_of_per_example_gradients():

@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from dgjax import algorithms
+from dgjax import algorithms, presets
 from dgjax.algorithms import CORAL, DAERM, DISPEL, ERM, LRDG, MIRO, SMA, SWAD, DomainSpecific
 from dgjax.algorithms.core.interface import Task, setting_types
 from dgjax.config import Text, load_config
@@ -25,19 +25,11 @@ def test_every_config_takes_every_algorithm(config, preset):
         assert load_config(f"configs/{config}:{preset}algorithm={name}").algorithm().name == name
 
 
-@pytest.mark.parametrize(
-    ("choice", "lr", "batch_size"),
-    [
-        ("dispel_pacs.py", 5e-5, 64),
-        ("dispel_pacs.py:backbone=resnet18", 1e-3, 128),
-        ("dispel_pacs.py:base=dann", 5e-3, 64),
-        ("dispel_vlcs.py:backbone=resnet18", 3e-4, 128),
-        ("dispel_terra_incognita.py", 2e-4, 64),
-    ],
-)
-def test_dispels_published_settings(choice, lr, batch_size):
-    dispel = load_config(f"configs/{choice}").algorithm()
-    assert (dispel.lr, dispel.batch_size, dispel.tau, dispel.generator) == (lr, batch_size, 0.1, "resnet50")
+def test_dispel_takes_the_rate_of_its_base_and_backbone_or_else_of_the_nearest_erm():
+    rates = {("erm", "resnet50"): 1.0, ("erm", "resnet18"): 2.0, ("dann", "resnet50"): 3.0}
+    get_config = presets.dispel_paper("pacs", "sketch", rates)
+    texts = ["", "backbone=resnet18", "base=dann", "base=dann,backbone=resnet18", "backbone=alexnet"]
+    assert [get_config(text).algorithm.lr for text in texts] == [1, 2, 3, 2, 1]
 
 
 def test_lrdgs_config_is_its_defaults():
@@ -93,27 +85,41 @@ def test_the_full_size_control_makes_lrdgs_updates():
 
 
 @pytest.mark.parametrize("config", ["dispel_pacs.py", "lrdg_pacs.py"])
-def test_baselines_keep_the_recipes_that_they_need(config):
+def test_baselines_keep_the_settings_that_they_need(config):
     erm, dann = (built(f"{config}:algorithm={name},backbone=resnet50") for name in ("erm", "cdann"))
     assert (dann.beta1, dann.discriminator_lr, dann.length(TASK)) == (0.9, erm.lr, 2 * erm.length(TASK))
-    assert built(f"{config}:algorithm=miro,backbone=resnet50") == MIRO(penalty_weight=0.01)
-    da_erm = built(f"{config}:algorithm=da_erm,backbone=resnet50")
-    assert dataclasses.replace(da_erm, embedder=None) == DAERM() and da_erm.embedder.steps == 1000
+    miro = built(f"{config}:algorithm=dispel,base=miro,backbone=resnet50").base
+    assert miro == MIRO(penalty_weight=miro.penalty_weight) != MIRO()
 
 
-def test_settings_that_depend_on_the_data_set():
-    swad, miro = (built(f"dispel_vlcs.py:algorithm={name}") for name in ("swad", "miro"))
-    assert (swad.tolerance, swad.segment_steps, miro.lr, miro.dropout) == (0.2, 50, 1e-5, 0.5)
-    assert built("dispel_domainnet.py:algorithm=swad").segment_steps == 500
-
-
-def test_short_keeps_the_papers_networks_and_images():
-    dispel = built("dispel_pacs.py:short")
-    assert (dispel.base.backbone, dispel.generator) == ("resnet50", "resnet50")
-    assert not dispel.freeze_generator and not built("lrdg_pacs.py:short").residual
-    assert load_config("configs/lrdg_pacs.py:short").data_options["image_size"] == 224
+def test_two_presets_are_refused():
     with pytest.raises(ConfigError, match="two presets"):
         load_config("configs/lrdg_pacs.py:short,cpu")
+
+
+@pytest.mark.parametrize("preset", ["dispel_pacs.py:cpu", "lrdg_pacs.py:short", "demo.py:"])
+def test_a_preset_normalises_every_method_as_it_does_erm(preset):
+    erm = built(f"{preset},algorithm=erm")
+    for name in algorithms.CLASSES:
+        method = built(f"{preset},algorithm={name}")
+        if isinstance(method, algorithms.Supervised):
+            assert method.batch_norm == erm.batch_norm, name
+            assert not getattr(method, "domain_statistics", False), name
+
+
+@pytest.mark.parametrize("config", ["dispel_pacs.py:cpu", "dispel_pacs.py:", "lrdg_pacs.py:", "folder.py:"])
+@pytest.mark.parametrize(("length", "steps"), [("steps", 3), ("epochs", 3 * (1499 // 100))])
+def test_any_method_takes_a_length_in_steps_or_epochs(config, length, steps):
+    for name in algorithms.CLASSES:
+        if algorithms.get(name).fine_tunes and name not in ("dispel", "global_mask", "refit"):
+            method = built(f"{config},algorithm={name},backbone=resnet18", batch_size="100", **{length: "3"})
+            method.check(TASK)
+            assert getattr(method, "base", method).plan(TASK).steps == steps, name
+
+
+def test_a_flag_does_not_swap_the_algorithm():
+    with pytest.raises(ConfigError, match=r"recipe setting 'lr'.*algorithm=probe"):
+        built("folder.py", lr="0.1")
 
 
 def test_a_registered_wrapper_takes_a_base(monkeypatch):

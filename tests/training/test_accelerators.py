@@ -107,7 +107,12 @@ def test_statistics_by_domain_need_no_loop_and_no_more_convolutions(data):
 def test_a_pass_for_each_domain_gives_the_same_features_and_statistics(model):
     images = np.random.default_rng(0).random((4, 3, 12, 12, 3), "f")
     net, batch = Network(model, KEY, train_bn=True), Batch({"image": images}, np.zeros((4, 3), int))
-    (z, once), (expected, in_turn) = net.embed_each(batch), net.each_domain(Network.embed, batch)
+    z, once = net.embed_each(batch)
+    in_turn, columns = net, []
+    for domain in range(3):
+        column, in_turn = in_turn.embed(batch.domains(np.array([domain])))
+        columns.append(column)
+    expected = np.concatenate(columns, 1)
     assert once.train_bn is True
     jax.tree.map(
         lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), (z, once.model), (expected, in_turn.model)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,6 @@ from jax import Array
 
 from dgjax.algorithms.core import optimizers
 from dgjax.algorithms.core.interface import (
-    Algorithm,
     Batch,
     Learner,
     Metrics,
@@ -23,10 +22,11 @@ from dgjax.algorithms.core.interface import (
     Weights,
     mean_accuracy,
 )
+from dgjax.algorithms.core.milestones import Milestone, Scheduled
 from dgjax.algorithms.core.network import Network
 from dgjax.model import Model, Tree
 from dgjax.nets.backbones import get_backbone
-from dgjax.runtime.settings import Count, NonNegative, Positive, Replica, Whole
+from dgjax.runtime.settings import Count, NonNegative, Positive, Replica
 
 Augmentation = Literal["domainbed", "lrdg", "crop", "none"]
 
@@ -40,9 +40,6 @@ class StepContext(NamedTuple):
     parents: Parents
 
 
-Moment = StepContext  # its first released name
-
-
 class Loss(NamedTuple):
     value: Array
     net: Network  # as it is after the forward passes
@@ -53,11 +50,12 @@ class Loss(NamedTuple):
 Objective = Callable[[Network, Batch, StepContext], Loss]
 
 
-class Gradient(Algorithm):
+class Gradient(Scheduled):
     """A method gives `spec`, `initial` and `loss`. One with several updates a step replaces `update`."""
 
     averages: ClassVar[bool] = False  # whether its read-out is already an average of weights
     passes: ClassVar[float] = 1.0  # see `Plan`
+    milestones: ClassVar[Mapping[str, int]] = {"warmup_steps": 0}
 
     steps: Count = 5001
     batch_size: Count = 32
@@ -65,7 +63,7 @@ class Gradient(Algorithm):
     lr: Positive = 5e-5
     weight_decay: NonNegative = 0.0
     schedule: optimizers.Schedule = "constant"
-    warmup_steps: Whole = 0
+    warmup_steps: Milestone = 0
     augmentation: Augmentation = "domainbed"
     replacement: bool = True  # False shuffles each epoch instead
     eval_every: Count = 300
@@ -101,6 +99,18 @@ class Gradient(Algorithm):
     def length(self, task: Task) -> int:
         return self.steps
 
+    @property
+    def known_length(self) -> int:
+        return self.steps
+
+    def counted(self, task: Task) -> Self:
+        """The same run, with its length and milestones in steps."""
+        return self
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        self.check_milestones(self.length(task))
+
     def constant_blocks(self, task: Task) -> Mapping[str, int]:
         """For each tower, the leading blocks that never change. Without augmentation they are cached."""
         return {}
@@ -122,18 +132,21 @@ class Gradient(Algorithm):
         )
 
     def learner(self, task: Task) -> Learner:
+        method = self.counted(task)
+
         def init(key: Array, parents: Parents) -> State:
-            start = self.initial(key, task, parents)
-            optimizer, memory = self.initial_optimizer(start.params), self.initial_memory(task, start)
+            start = method.initial(key, task, parents)
+            optimizer = method.initial_optimizer(start.params)
+            memory = method.initial_memory(task, start)
             return State(jnp.zeros((), jnp.int32), start.params, start.stats, optimizer, memory)
 
         def step(key: Array, state: State, parents: Parents, batch: Batch) -> tuple[State, Metrics]:
             ctx = StepContext(key, state.step, state.memory, parents)
-            lr = self.lr * optimizers.factor(self.schedule, state.step, self.length(task), self.warmup_steps)
-            state, metrics = self.update(task, state, batch, ctx, lr)
+            share = optimizers.factor(method.schedule, state.step, method.length(task), method.warmup_steps)
+            state, metrics = method.update(task, state, batch, ctx, method.lr * share)
             return state._replace(step=ctx.step + 1), metrics
 
-        return Learner(init, step, functools.partial(self.read_out, task))
+        return Learner(init, step, functools.partial(method.read_out, task))
 
     def read_out(self, task: Task, state: State, parents: Parents) -> Model:
         """The model to validate and keep, without the parts that only serve training."""
@@ -155,21 +168,21 @@ class Gradient(Algorithm):
         ctx: StepContext,
         lr: Array | float,
         objective: Objective | None = None,
-        player: str | None = None,
+        optimizer: str | None = None,
     ) -> tuple[State, Metrics]:
-        """One step down `objective`, by default `loss`, with the optimiser of one of the `players` if any."""
+        """One step down `objective`, by default `loss`, with one of the `optimizers` if it is named."""
         grads, loss = self.gradient(objective or self.loss, task, state, batch, ctx)
-        state = self.apply(state._replace(stats=self.stats_after(loss, state)), grads, lr, player)
+        state = self.apply(state._replace(stats=self.stats_after(loss, state)), grads, lr, optimizer)
         return state._replace(memory=loss.memory), {"loss": loss.value, **(loss.metrics or {})}
 
-    def apply(self, state: State, grads: Tree, lr: Array | float, player: str | None = None) -> State:
+    def apply(self, state: State, grads: Tree, lr: Array | float, optimizer: str | None = None) -> State:
         """The weights and the optimiser after one update."""
-        if player is None:
+        if optimizer is None:
             params, moved = optimizers.descend(self.direction(), state.optimizer, state.params, grads, lr)
             return state._replace(params=params, optimizer=moved)
-        direction = self.players()[player]
-        params, moved = optimizers.descend(direction, state.optimizer[player], state.params, grads, lr)
-        return state._replace(params=params, optimizer=state.optimizer | {player: moved})
+        direction = self.optimizers()[optimizer]
+        params, moved = optimizers.descend(direction, state.optimizer[optimizer], state.params, grads, lr)
+        return state._replace(params=params, optimizer=state.optimizer | {optimizer: moved})
 
     def gradient(
         self, objective: Objective, task: Task, state: State, batch: Batch, ctx: StepContext
@@ -188,13 +201,13 @@ class Gradient(Algorithm):
         plain = optimizers.direction(self.optimizer, self.weight_decay)
         return optimizers.scale_each(optimizers.freeze(plain, self.frozen), self.rate)
 
-    def players(self) -> Mapping[str, optax.GradientTransformation]:
+    def optimizers(self) -> Mapping[str, optax.GradientTransformation]:
         """The optimisers by name, for a method in which several take turns."""
         return {}
 
     def initial_optimizer(self, params: Tree) -> optax.OptState:
-        players = {name: direction.init(params) for name, direction in self.players().items()}
-        return players or self.direction().init(params)
+        named = {name: direction.init(params) for name, direction in self.optimizers().items()}
+        return named or self.direction().init(params)
 
     def model(self, task: Task, params: Tree, stats: Tree, parents: Parents) -> Model:
         return Model(self.spec(task), params, stats)
@@ -205,13 +218,6 @@ class Gradient(Algorithm):
     @staticmethod
     def stats_after(loss: Loss, state: State) -> Tree:
         return {part: loss.net.model.stats[part] for part in state.stats}
-
-    def check_warm_up(self, steps: int) -> None:
-        self.require(
-            self.warmup_steps <= steps,
-            f"would never reach its lr: its warmup_steps of {self.warmup_steps} is above its {steps} steps. "
-            "Lower warmup_steps, or raise steps",
-        )
 
 
 def pretrained(role: str, backbone: str, weights: str) -> dict[str, Pretrained]:

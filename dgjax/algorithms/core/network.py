@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from dgjax.algorithms.core.interface import Batch
@@ -73,11 +72,13 @@ class Network:
         output, net = forward(dataclasses.replace(self, train_bn=domains), batch)
         return output, dataclasses.replace(net, train_bn=self.train_bn)
 
-    def map(self, x: Array) -> tuple[Array, Network]:
-        """The mapper's output for normalised images. Its batch norm trains, on each domain apart."""
-        unet, weights = self.model.spec.mapper, (self.params["mapper"], self.model.stats["mapper"])
+    def map(self, x: Array, domain_statistics: bool = True) -> tuple[Array, Network]:
+        """The mapper's output for normalised images. Its batch norm always trains."""
+        unet = self.model.spec.mapper
         assert unet is not None
-        mapped, stats = unet.apply(*weights, merge(x), train_bn=x.shape[1], remat=self.remat)
+        weights = self.params["mapper"], self.model.stats["mapper"]
+        groups = x.shape[1] if domain_statistics else 1
+        mapped, stats = unet.apply(*weights, merge(x), train_bn=groups, remat=self.remat)
         return mapped.reshape(x.shape), self.with_stats("mapper", stats)
 
     def classify(self, z: Array) -> Array:
@@ -86,15 +87,6 @@ class Network:
     def logits(self, batch: Batch) -> tuple[Array, Network]:
         z, net = self.embed(batch)
         return net.classify(z), net
-
-    def each_domain(self, forward: Forward, batch: Batch) -> tuple[Array, Network]:
-        """Runs `forward` on one domain after another, and joins its outputs along the domain axis."""
-        # Unrolled: a loop keeps more for its backward pass, and slows convolutions' gradients on a CPU.
-        net, outputs = self, []
-        for domain in range(batch.labels.shape[1]):
-            output, net = forward(net, batch.domains(jnp.array([domain])))
-            outputs.append(output)
-        return jnp.concatenate(outputs, 1), net
 
     def blocks(
         self, x: Array, start: int = 0, stop: int | None = None, part: str = "encoder"

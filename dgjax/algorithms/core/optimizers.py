@@ -38,7 +38,7 @@ def descend(
     return optax.apply_updates(params, optax.tree.scale(-lr, updates)), state
 
 
-def factor(schedule: Schedule, step: Array, steps: int, warmup: int = 0) -> Array:
+def factor(schedule: Schedule, step: Array, steps: int, warmup: float = 0) -> Array:
     """The share of the full learning rate to use after `step` updates of `steps`."""
     match schedule:
         case "constant":

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import Array
 
 from dgjax.algorithms.core.gradient import Gradient, StepContext, initial_backbone, pretrained
 from dgjax.algorithms.core.interface import Batch, Metrics, Parents, State, Task, Weights
+from dgjax.algorithms.core.milestones import Milestone
 from dgjax.algorithms.core.network import Network, copy_name, is_encoder
 from dgjax.algorithms.core.search import LogUniform, OneOf
 from dgjax.algorithms.probe import Probe
@@ -30,8 +31,8 @@ class Supervised(Gradient):
         "dropout": OneOf((0.0, 0.1, 0.5)),
     }
 
-    steps: Whole = 5001  # 0 trains for `epochs` instead
-    epochs: Count | None = None  # each ends with the smallest source
+    steps: Whole = 5001
+    epochs: Count | None = None  # in place of `steps`, which is then 0; each ends with the smallest source
     backbone: str = "resnet50"
     weights: WeightsSource = "default"  # or a hub id, a file, or "none" to start at random
     frozen_blocks: Whole = 0  # leading blocks of the backbone that keep their weights and statistics
@@ -39,6 +40,12 @@ class Supervised(Gradient):
     head_bias: bool = True
     head: Probe | None = None  # trained first, on this backbone and its weights, as the head to start from
     head_rate: Positive = 1.0  # the head starts at random, so a short run gains from a multiple of lr
+
+    def __post_init__(self) -> None:
+        defaults = type(self)
+        if self.epochs not in (None, defaults.epochs) and self.steps == defaults.steps:
+            object.__setattr__(self, "steps", 0)
+        super().__post_init__()
 
     def extra_params(self, key: Array, task: Task) -> Tree:
         """Weights that train beside the encoder and the head."""
@@ -49,9 +56,13 @@ class Supervised(Gradient):
         return 0
 
     def check(self, task: Task) -> None:
+        self.require(self.length(task) > 0, "needs steps of at least 1, or else epochs")
+        self.require(
+            not self.steps or self.epochs in (None, type(self).epochs),
+            f"was given both {self.steps} steps and {self.epochs} epochs. Give one of them",
+        )
         super().check(task)
         self.check_backbone(task, self.backbone)
-        self.require(self.length(task) > 0, "needs steps of at least 1, or else epochs")
         self.require(self.head is None or self.head_bias, "needs head_bias=true to start from a probe's head")
         self.require(
             not (self.head and self.head.reads_text), "cannot start from a head with anchor or blend"
@@ -80,8 +91,16 @@ class Supervised(Gradient):
         return inherited if same_network else dataclasses.replace(inherited, weights=stage.weights)
 
     def length(self, task: Task) -> int:
+        return self.steps or self._steps_in_epochs(task)
+
+    def _steps_in_epochs(self, task: Task) -> int:
         shortest = min(sum(task.sizes[source] for source in group) for group in self.groups(task))
-        return self.steps or (self.epochs or 0) * max(shortest // self.batch_size, 1)
+        return (self.epochs or 0) * max(shortest // self.batch_size, 1)
+
+    def counted(self, task: Task) -> Self:
+        if self.steps:
+            return self
+        return dataclasses.replace(self, steps=self._steps_in_epochs(task), epochs=type(self).epochs)
 
     def spec(self, task: Task) -> Spec:
         return task.spec(self.backbone)
@@ -124,6 +143,21 @@ class Supervised(Gradient):
         self.require(self.batch_size >= 2, f"needs a batch_size of at least 2, for {purpose}")
 
 
+class DomainPasses(Supervised):
+    """A method whose reference code runs the network on one source at a time.
+
+    Where batch norm trains, that normalises each source by its own statistics, while predictions use one set
+    for all. A short run loses much by it, so the presets pool the statistics, as ERM does.
+    """
+
+    needs_domains = True
+
+    domain_statistics: bool = True
+
+    def embed(self, net: Network, batch: Batch) -> tuple[Array, Network]:
+        return net.embed_each(batch) if self.domain_statistics else net.embed(batch)
+
+
 class Annealed(Supervised):
     """A penalty that takes its full weight at `anneal_steps`, where the optimiser starts afresh.
 
@@ -132,9 +166,10 @@ class Annealed(Supervised):
 
     needs_domains = True
     early_weight: ClassVar[float] = 1.0
+    milestones: ClassVar[Mapping[str, int]] = {**Supervised.milestones, "anneal_steps": 1}
 
     penalty_weight: NonNegative
-    anneal_steps: Whole = 500
+    anneal_steps: Milestone = 0.1
 
     def weight(self, ctx: StepContext) -> Array:
         return jnp.where(ctx.step < self.anneal_steps, self.early_weight, self.penalty_weight)

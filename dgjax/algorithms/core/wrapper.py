@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from dgjax.algorithms.core.gradient import Gradient
-from dgjax.algorithms.core.interface import Algorithm, Plan, State, Task
+from dgjax.algorithms.core.interface import Plan, State, Task
+from dgjax.algorithms.core.milestones import Scheduled
 from dgjax.algorithms.erm import ERM
 from dgjax.model import Spec
 
 
-class Wrapper(Algorithm):
+class Wrapper(Scheduled):
     """It shares its base's parents, batches and randomness, so the live weights are the base's own."""
 
     base: Gradient = ERM()
@@ -23,6 +24,11 @@ class Wrapper(Algorithm):
             not self.base.averages, f"cannot wrap {self.base.name}, which averages its weights already"
         )
         self.base.check(task)
+        self.check_milestones(self.base.length(task))
+
+    @property
+    def known_length(self) -> int:
+        return self.base.known_length
 
     def parents(self, task: Task) -> Mapping[str, Any]:
         return self.base.parents(task)
