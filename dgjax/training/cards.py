@@ -18,7 +18,9 @@ from dgjax.training.steps import compute_dtype
 def precision_of(algorithm: Algorithm, task: Task) -> str:
     """What its steps ran in. Features that are cached whole meet only heads, which are float32."""
     plan = algorithm.plan(task)
-    return "float32" if plan.cached == algorithm.spec(task).depths or not plan.steps else compute_dtype(plan)
+    if plan is None or not plan.steps or plan.cached == algorithm.spec(task).depths:
+        return "float32"
+    return compute_dtype(plan)
 
 
 def card_of(stage: Stage, data: Data, progress: Progress, parents: dict[str, Any]) -> dict[str, Any]:
