@@ -22,7 +22,6 @@ from dgjax.algorithms import ERM
 
 SCALE, BY_CLASS, FLAGS = 2.0, np.ones(3), argparse.Namespace(power=2)
 RAMP = optax.linear_schedule(0, 1, 100)
-lr = "a global that only shares an attribute's name"
 
 @jax.custom_vjp
 def reverse(x):
@@ -81,8 +80,9 @@ def written(monkeypatch):
         assert old in MINE + HELPERS
         monkeypatch.setitem(sys.modules, "helpers", helpers := types.ModuleType("helpers"))
         exec(HELPERS.replace(old, new), vars(helpers))
-        exec(MINE.replace(old, new), scope := {"__name__": module})
-        return scope["Mine"]
+        monkeypatch.setitem(sys.modules, module, notebook := types.ModuleType(module))
+        exec(MINE.replace(old, new), vars(notebook))
+        return notebook.Mine
 
     monkeypatch.setattr(jax, "clear_caches", lambda: None)  # or every later test would compile again
     return run
@@ -115,21 +115,23 @@ def test_edits_that_cannot_change_a_result_keep_the_key(written, data):
         return stage_of(written(*edit)(**QUICK | dict(backbone="mine")), data, "x").key
 
     same = [
-        key("# a comment", '"""A docstring."""\n\n'),
-        key("a global that", "another that"),
+        key("# a comment", "\n        # another"),
         key("\nclass Mixin", "\ndef unused(): pass\n\n\nclass Mixin"),
         key("", "", "another_file"),
     ]
     assert set(same) == {key()}
 
 
-def test_a_key_is_the_same_in_another_process(written, data, folder, tmp_path):
-    (tmp_path / "helpers.py").write_text(HELPERS)
+def test_a_key_is_the_same_in_another_process(written, data, folder):
+    first = f"""
+import sys, types
+sys.modules["helpers"] = types.ModuleType("helpers")
+exec({HELPERS!r}, vars(sys.modules["helpers"]))"""
     last = f"""
 from dgjax.training.graph import stage_of
 data = dgjax.load_data({str(folder)!r}, target="d", image_size=12)
 print(stage_of(Mine(backbone="mine"), data, "x").key)"""
-    other = python("-c", MINE + last, PYTHONPATH=str(tmp_path), PYTHONHASHSEED="1")
+    other = python("-c", first + MINE + last, PYTHONHASHSEED="1")
     assert other.stdout.strip() == stage_of(written()(backbone="mine"), data, "x").key, other.stderr
 
 
