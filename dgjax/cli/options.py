@@ -104,7 +104,7 @@ _TABLE_OPTIONS = {
     "split_column": ("NAME", "the column of the data's own split, or none"),
     "group_column": ("NAME", "the column of patients or objects, which no split divides, or none"),
     "split_names": ("VALUE=PART,…", "what the split's values mean, such as 0=train,1=val,2=test,3=skip"),
-    "encoding": ("NAME", "the encoding of the text, such as cp932 (default: inferred)"),
+    "encoding": ("NAME", "the encoding of the text, such as cp932 (default: UTF-8, or UTF-16 with its mark)"),
 }
 
 

@@ -23,7 +23,14 @@ _USUAL = {
 }
 _GROUPS = ("patient", "subject", "case", "lesion", "slide")  # each may hold several of those after it
 _GROUP_FORMS = "{}id id{} {}ids {}uid {}no {}nr {}num {}number {}code {}name {} {}s"
-_USUAL["group"] = " ".join(_GROUP_FORMS.replace("{}", noun) for noun in _GROUPS)
+_USUAL["group"] = " ".join(_GROUP_FORMS.replace("{}", noun) for noun in _GROUPS) + " seqid"
+# What else tables commonly say of images.
+NOT_A_LABEL = re.compile(
+    r"unnamed|index|width|height|size|bytes|date|time|\bage\b|sex|gender|author|photographer|licen[cs]e|url"
+    r"|hash|checksum|md5|sha\d|note|comment|caption|^(file|path|image)s?$|^[0-9a-f]{32,}$",
+    re.IGNORECASE,
+)
+_ON = re.compile(r"1([.,]0+)?|true", re.IGNORECASE)
 _WILDS_PARTS = {"idval": "validation", "oodval": "validation", "idtest": "test", "oodtest": "test"}
 
 
@@ -72,6 +79,11 @@ class TableOptions:
         return [name for name, value in vars(self).items() if value not in ("", NONE)]
 
     @property
+    def choose_rows(self) -> bool:
+        """Whether they ask for a table's own rows, and not just for its groups."""
+        return bool(self.named.keys() - {"group"} or self.split_names)
+
+    @property
     def fields(self) -> list[str]:
         """The columns that paths are built from, if `path_column` is a pattern."""
         return FIELD.findall(self.path_column)
@@ -103,6 +115,27 @@ def roles_of(header: Sequence[str], options: TableOptions) -> dict[str, int]:
     }
     found = usual | named
     return {role: at for role in ROLES if (at := found.get(role)) is not None}
+
+
+def one_hot(header: Sequence[str], rows: Sequence[Sequence[str]], options: TableOptions) -> list[int]:
+    """Where the classes are, if the columns with no role hold 0 and 1, and most rows have a single 1."""
+    roles = roles_of(header, options)
+    if "path" not in roles or "label" in roles or options.label_column:
+        return []
+    whole = [row for row in rows if len(row) == len(header) and row != header]
+    free = [at for at, name in enumerate(header) if name and at not in roles.values()]
+    binary = [
+        at for at in range(len(header)) if all(is_off(row[at]) or _ON.fullmatch(row[at]) for row in whole)
+    ]
+    group = None if options.group_column else roles.get("group")  # a class may be called `lesion`
+    classes = [at for at in binary if at in free or at == group]
+    single = sum(sum(not is_off(row[at]) for at in classes) == 1 for row in whole)
+    explained = all(at in classes or NOT_A_LABEL.search(header[at]) for at in free)
+    return classes if len(classes) > 1 and explained and 2 * single > len(whole) else []
+
+
+def is_off(cell: str) -> bool:
+    return bool(re.fullmatch(r"(0([.,]0+)?|false)?", cell, re.IGNORECASE))
 
 
 def finer_groups(header: Sequence[str], roles: Mapping[str, int], options: TableOptions) -> list[int]:

@@ -1,47 +1,91 @@
 """Decides between the labels that folders give and those in the tables that lie among them."""
 
+import collections
 import os
 from collections.abc import Iterable
 
-from dgjax.data.listing import Listing, Problem, Row
+from dgjax.data import benchmarks
+from dgjax.data.listing import Listing, Notes, Problem, Row
 from dgjax.data.names import class_key, clean, is_filler, part_of
 from dgjax.data.readers.columns import NONE, TableOptions, option
 from dgjax.data.readers.lists import read_lists
+from dgjax.data.readers.mentions import Mentions, normal
 from dgjax.data.readers.survey import Survey
+from dgjax.data.readers.tables import read_entries
 from dgjax.data.readers.walk import Tree
 from dgjax.errors import DataError
 from dgjax.runtime.words import count, listed
-
-_FOLDERS_WIN = "the folders give the labels. Give its path to use it"
 
 
 def has_domains(listing: Listing | None) -> bool:
     return listing is not None and bool(listing.rows[0].domain)
 
 
-def folders_and_tables(folders: Listing, tables: Survey, tree: Tree, options: TableOptions) -> Listing:
-    """Folders win, unless a table knows more or its columns were named. It may also add images."""
-    if tables.lists and (options.label_column != NONE or options.named):
-        if chosen := _with_tables(folders, tables, tree, options):
-            return chosen.noting(problems=tables.unused)
-    elif options.given and not tables.lists:
+def folders_and_tables(folders: Listing, tables: Survey, images: Mentions, options: TableOptions) -> Listing:
+    """A table that knows more, or whose columns were named, gives the labels. It may also add images.
+
+    The folders give them only if no file says otherwise.
+    """
+    tree = images.tree
+    # A table that gives no rows here can still use the options that say how to read its groups.
+    served = {"path_column", "group_column", "encoding"} if tables.grouping or tables.beside else set()
+    if not tables.lists and not served.issuperset(options.given):
         raise no_table(tree, tables, options)
-    if tables.unclear and not has_domains(folders) and options.label_column != NONE:
-        raise DataError(
-            f"{tables.unclear[0].path}: {tables.unclear[0].reason} If the classes are the folders "
-            f"({listed(_classes(folders))}), give {NONE} as the label column."
-        )
-    texts = [os.path.basename(file) for file in tables.lists if file.lower().endswith(".txt")]
-    unused = [
-        Problem(f, f"not used, since {_FOLDERS_WIN}") for f in tables.lists if not f.lower().endswith(".txt")
-    ]
-    lines = [f"Lists not used, since the folders give the labels: {listed(texts)}"] if texts else []
-    return folders.noting(*lines, problems=unused + tables.unused)
+    chosen = None
+    if tables.lists and (options.label_column != NONE or options.choose_rows):
+        chosen = _with_tables(folders, tables, tree, options)
+    if chosen and chosen.store is not folders.store:
+        return chosen.noting(problems=tables.unused)
+    files = [*tables.lists, *tables.beside]
+    if options.label_column != NONE and not benchmarks.recognise({row.domain for row in folders.rows}):
+        doubts = [*tables.unclear, *tables.unread]
+        doubts += [
+            Problem(f, reason) for f in files if (reason := _disagreement(f, folders, images, options))
+        ]
+        if doubts:
+            raise DataError(
+                f"{doubts[0].path}: {doubts[0].reason} If the classes are the folders "
+                f"({listed(_classes(folders))}), set {option('label_column', NONE)}."
+            )
+    lines = (
+        [f"The labels come from the folders, not from {listed(map(os.path.basename, files))}"]
+        if files
+        else []
+    )
+    return (chosen or folders.noting(*lines)).noting(problems=tables.unused)
+
+
+def _disagreement(file: str, folders: Listing, images: Mentions, options: TableOptions) -> str:
+    """How a table's labels differ from the folders'. Other names for the same classes do not."""
+    folder_of = {row.name: class_key(row.label) for row in folders.rows}
+    pairs = collections.defaultdict(list)
+    for entry in read_entries(file, options, Notes()):
+        found = images.find(normal(entry.path), file, [entry.domain or "", entry.split, entry.label])
+        meant = {folder_of.get(name) for name in found}
+        label = entry.label or entry.fault
+        if label and len(meant) == 1 and None not in meant:
+            pairs[class_key(label), folder_of[found[0]]].append(f"{found[0]} is {label!r}")
+    classes = set(folder_of.values())
+    class_of = {label: label for label, _ in pairs if label in classes and not label.isdecimal()}
+    differing = []
+    for (label, folder), examples in sorted(pairs.items(), key=lambda pair: -len(pair[1])):
+        if folder not in class_of.values():
+            class_of.setdefault(label, folder)
+        if class_of.get(label) != folder:
+            differing += examples
+    if not differing:
+        return ""
+    return (
+        f"it labels {count(len(differing), 'image')} otherwise than the folders do ({listed(differing, 2)}). "
+        "To use it, give its path."
+    )
 
 
 def no_table(tree: Tree, tables: Survey, options: TableOptions) -> DataError:
     """The error for a folder in which a table is needed, and none can be read."""
-    if reasons := [f"{path}: {reason}" for path, reason, *_ in (*tables.unclear, *tables.others)]:
+    if reasons := [
+        f"{path}: {reason}" for path, reason, *_ in (*tables.unclear, *tables.unread, *tables.others)
+    ]:
         return DataError(listed(reasons, 3, "\n"))
     return DataError(f"{tree.root} holds no table of images, so {listed(options.given)} would do nothing.")
 
@@ -60,15 +104,15 @@ def with_unlisted(tabled: Listing, tree: Tree) -> Listing:
 
 def _with_tables(folders: Listing, tables: Survey, tree: Tree, options: TableOptions) -> Listing | None:
     """Beside folders of domains and classes, tables matter only to images outside them."""
-    optional = has_domains(folders) and not options.given
+    optional = has_domains(folders) and not options.choose_rows
     if optional and len(folders.rows) == sum(map(len, tree.images.values())):
         return None
     try:
         tabled = read_lists(tables.lists, [tree.root], options)
-    except DataError as error:
+    except DataError:
         if not optional:
             raise
-        return folders.noting(problems=[Problem(tree.root, f"its tables are not used: {error}")])
+        return None
     return _choose(folders, tabled, tree, options)
 
 
@@ -86,12 +130,9 @@ def _choose(folders: Listing, tabled: Listing, tree: Tree, options: TableOptions
             f"the other images has {listed(_classes(tabled))}. Write the same names in both, or give the "
             "table's own path."
         )
-    # A table that only repeats the folders' classes may be a file of predictions.
     knows_more = not has_domains(folders) and (has_domains(tabled) or not labels <= classes)
     only_adds = apart and classes & labels and has_domains(folders) >= has_domains(tabled)
-    if (knows_more or options.named or options.split_names) and not (
-        only_adds and "group" not in options.named
-    ):
+    if (knows_more or options.choose_rows) and not only_adds:
         return _overruling(folders, with_unlisted(tabled, tree), tree, options)
     return _joined(folders, tabled, extra, tree) if extra and classes & labels else None
 

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 
 from dgjax.data.benchmarks import BENCHMARKS, Benchmark
 from dgjax.data.listing import Files, LayoutError, Listing, Problem, bullets
-from dgjax.data.readers import terra, tfds
+from dgjax.data.readers import coco, tfds
 from dgjax.data.readers.columns import TableOptions
 from dgjax.data.readers.combine import folders_and_tables, has_domains, no_table, with_unlisted
-from dgjax.data.readers.folders import read_folders
+from dgjax.data.readers.folders import read_folders, unread_pictures
 from dgjax.data.readers.groups import with_groups, with_tidy_groups
 from dgjax.data.readers.lists import read_lists
 from dgjax.data.readers.mentions import Mentions
 from dgjax.data.readers.parquet import read_parquet
-from dgjax.data.readers.survey import WORKBOOK_SUFFIXES, Survey, survey
+from dgjax.data.readers.survey import Survey, neighbours, survey
 from dgjax.data.readers.unpack import is_archive, mirror, unpack_archives
 from dgjax.data.readers.walk import IMAGE_SUFFIXES, Tree, scan
 from dgjax.errors import DataError, unknown
@@ -23,6 +23,19 @@ from dgjax.runtime import storage
 from dgjax.runtime.words import listed
 
 _LIST_FOLDERS = ("splits", "lists", "image_list", "txt")
+_NOT_TABLES = (
+    *IMAGE_SUFFIXES,
+    ".rar",
+    ".7z",
+    ".gz",
+    ".xml",
+    ".numbers",
+    ".npz",
+    ".h5",
+    ".hdf5",
+    ".pt",
+    ".pkl",
+)
 _PREVIEWS = 10  # pictures for a README, which do not make a folder of archives a folder of images
 
 
@@ -50,11 +63,9 @@ def _find(path: str, request: Request) -> Listing:
     if request.root and not request.lists:
         return _read_given(path, [_local(request.root)], request)
     if os.path.isdir(path) and not request.root:
-        if request.lists and not _holds_packed(path):  # no need to list every image first
-            return _read_given(_local(request.lists), [path], request)
-        return _read_folder(scan(path), request)
+        return _read_folder(Mentions(scan(path)), request, near=neighbours(path))
     if (is_archive(path) or _is_parquet(path)) and not request.root:
-        return _read_packed([path], Survey(), request)
+        return _read_packed([path], [], neighbours(path), request)
     if request.lists:
         raise DataError(f"With data.lists, give one path for the images, and nothing else. {path} is extra.")
     return _read_given(path, _around(os.path.dirname(path)), request)
@@ -131,47 +142,53 @@ def _narrow(path: str, benchmark: Benchmark | None) -> str:
     return unpacked[0].path if unpacked and not has_lists else path
 
 
-def _read_folder(tree: Tree, request: Request, outside: Survey | None = None) -> Listing:
-    """Folders of domains and classes outrank the other files there, unless lists are asked for.
-
-    For an unpacked archive, `outside` has the tables beside it.
-    """
-    folders, options = _try_folders(tree), request.table
-    tables = (outside or Survey()) + survey(tree, options)
-    others = [os.path.join(tree.root, path) for path in tree.others]
-    packed = [*filter(_is_parquet, others)] or ([] if outside else [*filter(is_archive, others)])
-    if packed and not has_domains(folders) and sum(map(len, tree.images.values())) < _PREVIEWS:
-        return _read_packed(packed, tables, request)
+def _read_folder(
+    images: Mentions, request: Request, given: Sequence[str] | None = None, near: Sequence[str] = ()
+) -> Listing:
+    """For an unpacked archive, `given` has the other files of its folder. Those `near` lie outside that."""
+    tree = images.tree
+    folders = _try_folders(tree)
+    archives = [*filter(is_archive, tree.other_files)] if given is None else []
+    packed = [*filter(_is_parquet, tree.other_files)] or archives
+    if packed and not has_domains(folders) and images.count < _PREVIEWS:
+        rest = [file for file in (*(given or ()), *tree.other_files) if file not in packed]
+        return _read_packed(packed, rest, near, request)
+    tables = survey(images, request.table, given or (), () if request.benchmark else near)
     if request.lists:
-        return _read_given(_local(request.lists), [tree.root], request)
-    if terra.has_annotations(tree) and not has_domains(folders) and not options.given:
-        return terra.read_terra(tree)
-    if folders:
-        return _folders_or_lists(folders, tables, tree, request)
+        listing = _read_given(_local(request.lists), [tree.root], request)
+    elif coco.is_terra(tree) and not has_domains(folders) and not request.table.given:
+        return coco.read_terra(tree)
+    elif folders:
+        listing = _folders_or_lists(folders, tables, images, request)
+    else:
+        listing = _without_folders(tables, tree, request)
+    return with_groups(listing, tables.grouping, images, request.table)
+
+
+def _folders_or_lists(folders: Listing, tables: Survey, images: Mentions, request: Request) -> Listing:
+    root = images.tree.root
+    if request.official and not any(row.part for row in folders.rows):
+        own = tables if tables.lists else _lists_beside(root, request) + tables
+        if own.lists:
+            return _read_surveyed(own, [root], request)
+    if tables.lists and request.benchmark and request.benchmark.defined_by_lists:
+        return _read_surveyed(tables, [root], request)
+    return folders_and_tables(folders, tables, images, request.table)
+
+
+def _without_folders(tables: Survey, tree: Tree, request: Request) -> Listing:
     if tables.lists:
-        return with_unlisted(
-            _read_surveyed(tables, [tree.root] if tree.images else _around(tree.root), request), tree
-        )
-    if tables.unclear or (options.given and tree.images):
-        raise no_table(tree, tables, options)
-    if not tree.images:
+        starts = [tree.root] if tree.images else _around(tree.root)
+        return with_unlisted(_read_surveyed(tables, starts, request), tree)
+    if not tree.images and (unread_pictures(tree) or not tables.unclear):
         raise DataError(_nothing_in(tree))
+    if tables.unclear or request.table.given:
+        raise no_table(tree, tables, request.table)
     try:
         return read_folders(tree)  # which says what is wrong with them
     except LayoutError as error:
-        raise LayoutError(f"{error}{bullets(tables.unused) if tables.unused else ''}") from error
-
-
-def _folders_or_lists(folders: Listing, tables: Survey, tree: Tree, request: Request) -> Listing:
-    if request.official and not any(row.part for row in folders.rows):
-        own = tables if tables.lists else _lists_beside(tree.root, request) + tables
-        if own.lists:
-            return _read_surveyed(own, [tree.root], request)
-    if tables.lists and request.benchmark and request.benchmark.defined_by_lists:
-        return _read_surveyed(tables, [tree.root], request)
-    return with_groups(
-        folders_and_tables(folders, tables, tree, request.table), tables.lists, Mentions(tree), request.table
-    )
+        unused = [Problem(file, "to use this table, give its path") for file in tables.beside] + tables.unused
+        raise LayoutError(f"{error}{bullets(unused) if unused else ''}") from error
 
 
 def _try_folders(tree: Tree) -> Listing | None:
@@ -182,6 +199,12 @@ def _try_folders(tree: Tree) -> Listing | None:
 
 
 def _nothing_in(tree: Tree) -> str:
+    if pictures := unread_pictures(tree):
+        first = next(iter(pictures))
+        return (
+            f"{tree.root} holds {pictures[first]} files, such as {first}, which dgjax does not read. Convert "
+            "them to PNG or JPEG, in the same folders."
+        )
     holds = f"It holds {listed(tree.others, 3)}." if tree.others else "It has no files."
     return (
         f"Found no images in {tree.root}. {holds} Expected <domain>/<class>/<image>, an archive, "
@@ -189,9 +212,12 @@ def _nothing_in(tree: Tree) -> str:
     )
 
 
-def _read_packed(files: Sequence[str], tables: Survey, request: Request) -> Listing:
+def _read_packed(
+    files: Sequence[str], given: Sequence[str], near: Sequence[str], request: Request
+) -> Listing:
     if not _is_parquet(files[0]):
-        return _read_archives(files, tables, request)
+        return _read_archives(files, given, near, request)
+    tables = survey(Mentions(Tree(os.path.commonpath(files), {}, [], [])), request.table, given)
     if request.lists:
         return _read_given(_local(request.lists), [read_parquet(files, TableOptions()).store.root], request)
     if request.official and tables.lists:
@@ -200,14 +226,17 @@ def _read_packed(files: Sequence[str], tables: Survey, request: Request) -> List
     return read_parquet(files, request.table).noting(problems=unused + tables.unused)
 
 
-def _read_archives(files: Sequence[str], tables: Survey, request: Request) -> Listing:
+def _read_archives(
+    files: Sequence[str], given: Sequence[str], near: Sequence[str], request: Request
+) -> Listing:
     folder, left_out = unpack_archives(files)
 
     def shown(text: str) -> str:  # people know the archive, not the cache
         return text.replace(folder, os.path.commonpath(files))
 
+    name = "" if given else os.path.basename(os.path.commonpath(files)).split(".")[0]
     try:
-        listing = _read_folder(scan(folder), request, tables)
+        listing = _read_folder(Mentions(scan(folder), name), request, given, near)
     except DataError as error:
         raise DataError(shown(str(error))) from error
     store = listing.store
@@ -218,11 +247,6 @@ def _read_archives(files: Sequence[str], tables: Survey, request: Request) -> Li
     return Listing(layout, store, listing.rows, left_out + problems, listing.holder)
 
 
-def _holds_packed(folder: str) -> bool:
-    paths = (path for pattern in ("*", "data/*") for path in glob.iglob(pattern, root_dir=folder))
-    return any(is_archive(path) or _is_parquet(path) for path in paths)
-
-
 def _is_parquet(path: str) -> bool:
     return path.lower().endswith(".parquet")
 
@@ -231,7 +255,9 @@ def _lists_beside(folder: str, request: Request) -> Survey:
     """Lists next to the folder of images: `splits/` beside `images/`, or `PACS_lists/` beside `PACS/`."""
     parent, name = os.path.split(folder)
     places = [os.path.join(parent, other) for other in (f"{name}_lists", f"{name}_splits", *_LIST_FOLDERS)]
-    return next((survey(scan(place), request.table) for place in places if os.path.isdir(place)), Survey())
+    return next(
+        (survey(Mentions(scan(place)), request.table) for place in places if os.path.isdir(place)), Survey()
+    )
 
 
 def _read_surveyed(tables: Survey, starts: Sequence[str], request: Request) -> Listing:
@@ -244,19 +270,15 @@ def _read_given(path: str, starts: Sequence[str], request: Request) -> Listing:
 
 def _lists_at(path: str, request: Request) -> Survey:
     if os.path.isdir(path):
-        if (tables := survey(scan(path), request.table)).lists:
+        if (tables := survey(Mentions(scan(path)), request.table)).lists:
             return tables
         raise DataError(
             f"{path} holds no list or table of labelled images. To read images there, give no other root."
             + (bullets(tables.unused) if tables.unused else "")
         )
-    if path.lower().endswith(WORKBOOK_SUFFIXES):
-        raise DataError(f"{path} is a workbook. Save the sheet as CSV, and give that file.")
-    if path.lower().endswith(
-        (*IMAGE_SUFFIXES, ".rar", ".7z", ".gz", ".json", ".npz", ".h5", ".hdf5", ".pt", ".pkl")
-    ):
+    if path.lower().endswith(_NOT_TABLES):
         raise DataError(
-            f"{path} is not a data set that dgjax reads. Give a folder, zip, tar, parquet, CSV or list."
+            f"{path} is not a data set that dgjax reads. Give a folder, zip, tar, parquet, table or list."
         )
     return Survey([path])
 

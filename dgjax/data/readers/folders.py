@@ -16,7 +16,11 @@ from dgjax.data.readers.walk import Tree
 from dgjax.runtime.words import count, listed
 
 _EXPECTED = "Arrange the images as <domain>/<class>/<image>, or list them in a CSV of path, label and domain."
-_PICTURES_UNREAD = (".dcm", ".svg", ".pdf", ".eps", ".psd", ".cr2", ".nef", ".arw", ".dng", ".exr", ".jxl")
+_DICOM = (".dcm", ".dicom", ".ima")
+_PICTURES_UNREAD = (
+    *(".nii", ".nii.gz", ".svs", ".ndpi", ".svg", ".pdf", ".eps", ".psd"),
+    *(".cr2", ".nef", ".arw", ".dng", ".exr", ".jxl"),
+)
 
 
 class Place(NamedTuple):
@@ -228,12 +232,30 @@ def _stray(tree: Tree, folder: str) -> Problem:
 
 
 def _other_pictures(tree: Tree, class_folders: set[str]) -> list[Problem]:
-    """Files that a person may have meant as examples, unlike the notes and annotations beside images."""
     return [
-        Problem(os.path.join(tree.root, path), "left out: convert this format to PNG or JPEG to use it")
-        for path in tree.others
-        if path.lower().endswith(_PICTURES_UNREAD) and os.path.dirname(path) in class_folders
+        Problem(os.path.join(tree.root, path), f"left out: convert this {kind} file to PNG or JPEG to use it")
+        for path, kind in unread_pictures(tree).items()
+        if os.path.dirname(path) in class_folders
     ]
+
+
+def unread_pictures(tree: Tree) -> dict[str, str]:
+    """The format of each file that a person may have meant as an example, unlike a note or an annotation."""
+    kinds = {}
+    for path in tree.others:
+        if path.lower().endswith(_PICTURES_UNREAD):
+            kinds[path] = os.path.splitext(path.removesuffix(".gz"))[1][1:].upper()
+        elif path.lower().endswith(_DICOM) or _starts_as_dicom(os.path.join(tree.root, path)):
+            kinds[path] = "DICOM"
+    return kinds
+
+
+def _starts_as_dicom(file: str) -> bool:
+    """Scanners name these with no extension, or with numbers alone."""
+    if os.path.splitext(file)[1][1:2].isalpha() or not os.access(file, os.R_OK):
+        return False
+    with open(file, "rb") as opened:
+        return opened.read(132)[128:] == b"DICM"
 
 
 def _pattern(row: Row) -> str:

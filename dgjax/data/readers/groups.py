@@ -7,15 +7,14 @@ from collections.abc import Sequence
 from dgjax.data.listing import Listing, Notes, Problem
 from dgjax.data.names import class_key
 from dgjax.data.readers.columns import NONE, TableOptions, option
-from dgjax.data.readers.locate import normal
-from dgjax.data.readers.mentions import Mentions
+from dgjax.data.readers.mentions import Mentions, normal
 from dgjax.data.readers.tables import read_entries
 from dgjax.errors import DataError
 from dgjax.runtime.words import count, listed
 
 
 def with_groups(listing: Listing, files: Sequence[str], images: Mentions, options: TableOptions) -> Listing:
-    if all(row.group for row in listing.rows):
+    if not files or all(row.group for row in listing.rows):
         return listing
     group_of: dict[str, str] = {}
     for file in files:
@@ -25,10 +24,14 @@ def with_groups(listing: Listing, files: Sequence[str], images: Mentions, option
             listing = listing.noting(f"Groups are taken from {notes.columns['group']!r} in {file}")
         group_of = own | group_of
     rows = [
-        row._replace(group=row.group or group_of.get(os.path.join(listing.store.root, row.name), ""))
+        row._replace(group=row.group or group_of.get(_file(listing.store.root, row.name), ""))
         for row in listing.rows
     ]
     return dataclasses.replace(listing, rows=rows)
+
+
+def _file(root: str, name: str) -> str:
+    return os.path.normpath(os.path.join(root, name))
 
 
 def _groups_in(file: str, images: Mentions, options: TableOptions, notes: Notes) -> dict[str, str]:
@@ -43,7 +46,7 @@ def _groups_in(file: str, images: Mentions, options: TableOptions, notes: Notes)
                 f"unknown. Write whole paths, or set {option('group_column', NONE)}."
             )
         if found:
-            group_of[os.path.join(images.tree.root, found[0])] = entry.group
+            group_of[_file(images.tree.root, found[0])] = entry.group
     return group_of
 
 

@@ -43,7 +43,7 @@ def classes_by_folder(
     domains = any(domain for domain, _, _ in place.values())
     for one, own, match in zip(lists, votes, matches, strict=True):
         folders = {folder for _, folder in own}
-        numbered = all(label.isdecimal() for label, _ in own) and len(folders) == len({n for n, _ in own})
+        numbered = all(_is_number(label) for label, _ in own) and len(folders) == len({n for n, _ in own})
         if match is None and numbered and len(folders) > 1 and folders <= known:
             raise DataError(
                 f"The labels in {one.file} do not follow the class folders, as those of the other lists do. "
@@ -66,6 +66,10 @@ def classes_by_folder(
     return []
 
 
+def _is_number(label: str) -> bool:
+    return label.removeprefix("-").isdecimal()
+
+
 def _clash(lists: list[Located], matches: Sequence[Mapping[str, str] | None]) -> str:
     """Words for the first number that two lists use for different class folders."""
     first: dict[str, tuple[str, str]] = {}
@@ -79,7 +83,7 @@ def _clash(lists: list[Located], matches: Sequence[Mapping[str, str] | None]) ->
 
 def _note_numbers(class_of: Mapping[str, str], source: str, notes: Notes) -> None:
     named = sorted(
-        (int(label), name) for label, name in class_of.items() if label.isdecimal() and label != name
+        (int(label), name) for label, name in class_of.items() if _is_number(label) and label != name
     )
     if named:
         notes.say(f"Numbered labels are named by {source}: {listed(f'{n} is {name}' for n, name in named)}")
@@ -101,7 +105,7 @@ def _match_folders(votes: collections.Counter[tuple[str, str]]) -> dict[str, str
     labelled = [(label, folder, times) for (label, folder), times in votes.most_common() if label]
     class_of: dict[str, str] = {}
     for label, folder, _ in labelled:
-        if not label.isdecimal():
+        if not _is_number(label):
             class_of[label] = clean(label)
         elif label not in class_of and folder and folder not in class_of.values():
             class_of[label] = folder
@@ -114,14 +118,15 @@ def _match_folders(votes: collections.Counter[tuple[str, str]]) -> dict[str, str
 def classes_by_number(lists: list[Located], options: TableOptions, notes: Notes) -> list[dict[str, str]]:
     """Labels stand for themselves, unless they are numbers and a `classes.txt` beside the list names them."""
     labels = [{entry.label for entry in one.entries} for one in lists]
-    numbers = [{int(label) for label in own if label.isdecimal()} for own in labels]
+    numbers = [{int(label) for label in own if _is_number(label)} for own in labels]
     files = [os.path.join(os.path.dirname(one.file), "classes.txt") for one in lists]
     present = list(filter(os.path.isfile, dict.fromkeys(files)))
-    numbered = any(numbers) and all(label.isdecimal() for label in set().union(*labels) - {""})
+    numbered = any(numbers) and all(_is_number(label) for label in set().union(*labels) - {""})
+    _require_one_sign(lists)
     if not (numbered and present):
         _require_one_base(lists, numbers)
         return [{label: clean(label) for label in own} for own in labels]
-    lines = {file: _class_names(file, options, notes) for file in present}
+    lines = {file: _class_names(file, options) for file in present}
     if len(set(lines.values())) == 1:
         files = [present[0]] * len(lists)
     names = {}
@@ -143,15 +148,33 @@ def _require_one_base(lists: list[Located], numbers: list[set[int]]) -> None:
     from_zero = {max(own): one for one, own in zip(lists, numbers, strict=True) if 0 in own and len(own) > 1}
     for other, theirs in zip(lists, numbers, strict=True):
         if from_zero and len(theirs) > 1 and 0 not in theirs and max(theirs) == max(from_zero) + 1:
-            raise DataError(
-                f"{from_zero[max(from_zero)].file} counts labels from 0 and {other.file} from 1, it "
-                "seems, and no class folders show whether they mean the same classes. Number them alike, "
-                "write class names, or name every number in a classes.txt."
-            )
+            raise _two_bases(from_zero[max(from_zero)].file, 0, other.file, 1)
 
 
-def _class_names(file: str, options: TableOptions, notes: Notes) -> tuple[str, ...]:
-    lines = read_text(file, options.encoding, notes).removeprefix("\ufeff").splitlines()
+def _require_one_sign(lists: list[Located]) -> None:
+    """Refuses -1, 0, 1 beside 0, 1, 2, and -1, 1 beside 0, 1, in two lists or in two domains of one."""
+    numbers = collections.defaultdict(set)
+    for one in lists:
+        for domain, label in {(entry.domain, entry.label) for entry in one.entries}:
+            if _is_number(label):
+                numbers[f"{one.file} for {domain}" if domain else one.file].add(int(label))
+    negative = {where: own for where, own in numbers.items() if min(own) < 0}
+    known = set().union(*negative.values())
+    for where, own in numbers.items():
+        if negative and where not in negative and not own <= known:
+            raise _two_bases(next(iter(negative)), min(known), where, min(own))
+
+
+def _two_bases(first: str, low: int, other: str, start: int) -> DataError:
+    return DataError(
+        f"{first} counts labels from {low} and {other} from {start}, it seems, and no class folders show "
+        "whether they mean the same classes. Number them alike, write class names, or name every number in "
+        "a classes.txt."
+    )
+
+
+def _class_names(file: str, options: TableOptions) -> tuple[str, ...]:
+    lines = read_text(file, options.encoding).removeprefix("\ufeff").splitlines()
     return tuple(clean(line) for line in lines if line.strip())
 
 

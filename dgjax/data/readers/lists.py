@@ -17,7 +17,7 @@ from dgjax.runtime.words import count, listed
 
 _RANK = {"train": 0, "full": 0, "validation": 1, "test": 2, "": 3}
 _GAPS = ("no label", "no domain", "no group")
-_IDLE_WORDS = "kfold list lists split labels label metadata annotations images all"
+_IDLE_WORDS = "kfold list lists split labels label metadata annotations classes images all"
 
 _Rows = dict[tuple[str, str, str], Row]  # by domain, label and name
 
@@ -38,7 +38,8 @@ def read_lists(files: Sequence[str], starts: Sequence[str], options: TableOption
         for entry, row, fault in _rows(one, class_of, domain, place, bool(folder_classes)):
             if entry.group == "" and options.group_column and fault not in _GAPS:
                 fault = "no group"
-            usable = fault not in _GAPS
+            fault = entry.fault or fault
+            usable = fault not in _GAPS and not entry.fault
             if reason := (_add(rows, row) if usable else "") or fault:
                 reason, kind = f"{reason} ({one.file}, line {entry.line})", "note" if usable else "unusable"
                 notes.problems.append(Problem(os.path.join(root, row.name), reason, kind, row.domain))
@@ -86,7 +87,12 @@ def _read(files: Sequence[str], options: TableOptions, notes: Notes) -> dict[str
     tables = {file: read_entries(file, options, notes) for file in files}
     values = collections.Counter(entry.split for entries in tables.values() for entry in entries)
     parts = parts_of(values, options, os.path.commonpath(files), notes)
+    several = _joined_labels({entry.label for entries in tables.values() for entry in entries})
     for file, entries in tables.items():
+        entries = [
+            e._replace(label="", fault=f"several labels: {e.label}") if e.label in several else e
+            for e in entries
+        ]
         notes.problems += [
             Problem(file, f"left out: line {e.line} has no path") for e in entries if not e.path
         ]
@@ -97,6 +103,12 @@ def _read(files: Sequence[str], options: TableOptions, notes: Notes) -> dict[str
     if not any(tables.values()):
         raise DataError(f"The column of paths in {listed(files)} is empty, or every row is skipped.")
     return {file: entries for file, entries in tables.items() if entries}
+
+
+def _joined_labels(labels: set[str]) -> set[str]:
+    """Those such as `cat|dog`, where `cat` and `dog` are labels too."""
+    pieces = {label: re.split(r"\s*[,;|]\s*", label) for label in labels}
+    return {label for label, own in pieces.items() if len(own) > 1 and labels.issuperset(own)}
 
 
 def _locate(

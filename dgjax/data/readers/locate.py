@@ -2,18 +2,20 @@
 
 import functools
 import os
-import posixpath
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from dgjax.data.listing import Notes
 from dgjax.data.names import class_key, is_filler, part_of
-from dgjax.data.readers.walk import IMAGE_SUFFIXES, is_junk
+from dgjax.data.readers.mentions import UPLOAD_HASH, Mentions, normal
+from dgjax.data.readers.walk import is_image, is_junk, scan
 from dgjax.errors import DataError
 from dgjax.runtime.words import listed
 
 _SAMPLE = 25
 _SUBFOLDERS = 64  # more than these are classes or cases, not places to look in
+_UPLOADS = re.compile(r"^/data/upload/(\d+/)?")  # Label Studio's own folder
 _SAY_WHERE = "Set data.root to the folder of images, and data.lists to the list (or give --lists)."
 
 
@@ -56,6 +58,8 @@ class Locator:
         for start, depth in zip(starts, (3, 1), strict=False):
             for cut in _cuts(paths):
                 fit = max(self._fits([path[cut:] for path in sample], start, depth, clues))
+                if 0 < fit.hits < len(sample) and (found := _anywhere(paths, start, clues.file)):
+                    return start, found
                 if fit.hits:
                     base = _only(fit.bases, clues.file, paths[0])
                     _check_move(paths[0], cut, start, base, clues, notes)
@@ -95,7 +99,7 @@ class Locator:
             yield level, False
 
     def _subfolders(self, folder: str) -> list[str]:
-        names = (name for name in self._names(folder) if not name.lower().endswith(IMAGE_SUFFIXES))
+        names = (name for name in self._names(folder) if not is_image(name))
         return sorted(
             filter(os.path.isdir, (os.path.join(folder, name) for name in names if not is_junk(name)))
         )
@@ -113,7 +117,19 @@ class Locator:
         return self._locate(base, folder.removesuffix("/"))[0] + "/"
 
     def _match(self, folder: str, name: str) -> str | None:
-        return name if name in self._names(folder) else self._forgiving(folder).get(class_key(name))
+        if name in self._names(folder):
+            return name
+        loose = self._forgiving(folder)
+        return loose.get(class_key(name)) or loose.get(class_key(UPLOAD_HASH.sub("", name)))
+
+
+def _anywhere(paths: list[str], start: str, file: str) -> list[str]:
+    """Where images that are given by name alone lie, if each name is that of just one image below `start`."""
+    if any("/" in _UPLOADS.sub("", path) for path in paths):
+        return []
+    images = Mentions(scan(start), "")
+    found = [images.find(os.path.basename(path), file) for path in paths]
+    return [own[0] for own in found] if all(len(own) == 1 for own in found) else []
 
 
 def _cuts(paths: list[str]) -> list[int]:
@@ -129,7 +145,11 @@ def _check_move(path: str, cut: int, start: str, base: str, clues: Clues, notes:
     """Domains often number their files alike, so finding `cat/0.jpg` in some folder proves little."""
     if os.path.isabs(path[cut:]):
         return
-    dropped, kept, descended = _levels(path[:cut]), _levels(path[cut:])[:-1], _levels(base[len(start) :])
+    dropped, kept, descended = (
+        _levels(_UPLOADS.sub("", path[:cut])),
+        _levels(path[cut:])[:-1],
+        _levels(base[len(start) :]),
+    )
     domains = set(map(class_key, clues.domains))
     lost = set(dropped) - set(_levels(base))
     unnamed = [level for level in descended if level not in dropped and not clues.names(level)]
@@ -158,11 +178,6 @@ def _levels(path: str) -> list[str]:
     return [class_key(name) for name in names if name.strip(".") and not is_filler(name)]
 
 
-def normal(path: str) -> str:
-    path = path.replace("\\", "/")
-    return posixpath.normpath(path) if "./" in path or "//" in path else path
-
-
 def _listed(folder: str) -> frozenset[str]:
     try:
         return frozenset(os.listdir(folder))
@@ -174,7 +189,7 @@ def _by_loose_name(names: frozenset[str]) -> dict[str, str | None]:
     """Names in any case, and images without their extension. None where two would match."""
     matches: dict[str, str | None] = {}
     for name in names:
-        stem = [os.path.splitext(name)[0]] if name.lower().endswith(IMAGE_SUFFIXES) else []
+        stem = [os.path.splitext(name)[0]] if is_image(name) else []
         for key in map(class_key, [name, *stem]):
             matches[key] = None if key in matches else name
     return matches

@@ -2,16 +2,33 @@
 
 import functools
 import os
+import posixpath
+import re
+import urllib.parse
 from collections.abc import Sequence
 
 from dgjax.data.readers.walk import Tree, is_image
+
+UPLOAD_HASH = re.compile(r"^[0-9a-f]{8}-")  # what Label Studio puts before the name of an uploaded file
+
+
+def normal(path: str) -> str:
+    """A path with forward slashes. Of a web address or a labelling tool's link, the file that it serves."""
+    path = path.replace("\\", "/")
+    if "?d=" in path:
+        path = urllib.parse.unquote(path.partition("?d=")[2])
+    elif "://" in path:
+        path = urllib.parse.unquote(re.sub(r"^.*?://[^/]*|\?.*", "", path))
+    return posixpath.normpath(path) if "./" in path or "//" in path else path
 
 
 class Mentions:
     """Knows an image by the end of its path, in any case and with or without its extension."""
 
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: Tree, name: str | None = None) -> None:
         self.tree = tree
+        self.name = os.path.basename(tree.root) if name is None else name  # as files outside it call the tree
+        self.count = sum(map(len, tree.images.values()))
         self._fitting = functools.cache(self._find_folders)
 
     @functools.cached_property
@@ -27,19 +44,30 @@ class Mentions:
                 home[stem] = None if stem in home else folder
         return home
 
+    def _key(self, path: str) -> str:
+        stem = _stem(path.rpartition("/")[2])
+        return stem if stem in self._home else UPLOAD_HASH.sub("", stem)
+
+    def _is_inside(self, file: str) -> bool:
+        return not self.name or file.startswith(os.path.join(self.tree.root, ""))
+
     def knows(self, path: str) -> bool:
         """Whether any image has this file name."""
-        return _stem(path.rpartition("/")[2]) in self._home
+        return self._key(path) in self._home
+
+    def are_meant(self, path: str, file: str) -> bool:
+        """A file outside the tree may be about other images, so there the name is not enough."""
+        return self.knows(path) and (self._is_inside(file) or len(self.find(path, file)) == 1)
 
     def find(self, path: str, file: str, hints: Sequence[str] = ()) -> list[str]:
         """The images that `path`, written in `file`, may be. `hints` name folders that decide a tie."""
         folder, _, name = path.rpartition("/")
-        stem = _stem(name)
+        stem = self._key(name)
         if stem not in self._home:
             return []
-        inside = file.startswith(os.path.join(self.tree.root, ""))
+        inside = self._is_inside(file)
         folders = [self._home[stem]]
-        if folders == [None] or (folder and not inside):
+        if folders == [None] or (folder and not inside and not UPLOAD_HASH.match(name)):
             fitting = self._fitting(folder, os.path.dirname(file), inside)
             folders = [each for each in fitting if stem in self._names[each]]
         found = [f"{each}/{self._names[each][stem]}".lstrip("/") for each in folders if each is not None]
@@ -53,7 +81,7 @@ class Mentions:
         if exact.removesuffix(".") in self.tree.images:
             return [exact.removesuffix(".")]
         written = _ending(folder.lstrip("./"))
-        top = "" if inside else os.path.basename(self.tree.root)
+        top = "" if inside else self.name
         return [
             each
             for each in self.tree.images

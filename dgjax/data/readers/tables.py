@@ -1,5 +1,6 @@
 """Parses split lists and CSV, TSV or JSON Lines tables, as editors, Windows and spreadsheets save them."""
 
+import ast
 import csv
 import dataclasses
 import functools
@@ -13,18 +14,19 @@ from typing import NamedTuple
 
 from dgjax.data.listing import Notes
 from dgjax.data.names import loose_key
-from dgjax.data.readers import columns
+from dgjax.data.readers import coco, columns
 from dgjax.data.readers.columns import ColumnsError, TableOptions, option, require_roles, roles_of
-from dgjax.data.readers.text import read_text
+from dgjax.data.readers.text import WORKBOOK_SUFFIXES, read_text
 from dgjax.data.readers.walk import IMAGE_SUFFIXES, is_image
 from dgjax.errors import DataError
 from dgjax.runtime.words import count, listed
 
-TABLE_SUFFIXES = (".txt", ".csv", ".tsv", ".tab", ".lst", ".list", ".jsonl")
+TABLE_SUFFIXES = (".txt", ".csv", ".tsv", ".tab", ".lst", ".list", ".jsonl", *WORKBOOK_SUFFIXES)
+IMAGE_ENDING = re.compile(rf"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})\b", re.IGNORECASE)
 _SEPARATORS = ",;\t|"
 _GAPS = ("n/a", "nan", "#n/a", "#ref!", "#value!", "#name?", "#div/0!", "#num!")
 _TITLE_ROWS = 50
-_LIST_LINE = re.compile(rf"(.*(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))\"?(?:\s+(.+))?", re.IGNORECASE)
+_LIST_LINE = re.compile(rf'(.*{IMAGE_ENDING.pattern})"?(?:\s+(.+))?', re.IGNORECASE)
 _HEADER = "Start the file with a header row such as `path,label,domain`."
 
 
@@ -35,6 +37,7 @@ class Entry(NamedTuple):
     domain: str | None = None  # None if there is no such column
     split: str = ""  # as the table writes it
     group: str | None = None
+    fault: str = ""  # why its cell gives no label, if that is not empty
 
 
 class _Row(NamedTuple):
@@ -45,7 +48,7 @@ class _Row(NamedTuple):
 
 def read_entries(file: str, options: TableOptions, notes: Notes, labelled: bool = True) -> list[Entry]:
     """Unless it has to be `labelled`, a table may lack a column of labels."""
-    text = read_text(file, options.encoding, notes)
+    text = read_text(file, options.encoding)
     try:
         entries = list(parse(text, file, options, notes))
     except ColumnsError:
@@ -63,32 +66,34 @@ def parse(text: str, file: str, options: TableOptions, notes: Notes) -> Iterator
     """The entries of a table with a header, of a table without one, or of a list, whichever `text` is."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     text = re.sub("[\0\x1a\u200b\ufeff]", "", text)  # padding, and marks that no editor shows
-    if file.lower().endswith(".jsonl"):
+    if file.lower().endswith((".jsonl", ".json")):
         records = _json_rows(text, file)
         return _with_header(next(records), records, file, options, notes)
     start = "\n".join(text.split("\n", _TITLE_ROWS)[:_TITLE_ROWS])
     samples = {separator: list(_rows(start, separator, file)) for separator in _SEPARATORS}
     for separator, rows in samples.items():
         for i, row in enumerate(rows):
-            if set(_needed(options)) <= roles_of(row.cells, options).keys():
+            classes = columns.one_hot(row.cells, [below.cells for below in rows[i + 1 :]], options)
+            if classes or set(_needed(options)) <= roles_of(row.cells, options).keys():
                 _note_title([title.line for title in rows[:i]], file, notes)
-                body = itertools.islice(_rows(text, separator, file), i + 1, None)
+                body: Iterator[_Row] = itertools.islice(_rows(text, separator, file), i + 1, None)
+                if classes:
+                    notes.say(f"One column for each class: {listed((row.cells[at] for at in classes), 10)}")
+                    body = _from_one_hot(row, body, classes)
+                    row = next(body)
                 return _with_header(row, body, file, options, notes)
     header = max(map(_unknown_header, samples.values()), key=len)
     for separator, rows in samples.items():
         if any(len(cells) > 1 and cells[1] and is_image(cells[0]) for _, cells, _ in rows):
             has_roles = roles_of(header, options).keys() & {"domain", "split", "group"}
-            if not (options.named or options.split_names or has_roles):  # `path,domain` has no label
+            no_label = has_roles or any(map(columns.NOT_A_LABEL.search, header[1:2]))  # as in `path,domain`
+            if not (options.named or options.split_names or no_label):
                 return _without_header(text, separator, header, file, notes)
     if header:
         require_roles(file, header, options, _needed(options))
     if options.named or options.split_names:
         raise ColumnsError(file, f"it has no header, so its columns have no names. {_HEADER}")
     return _list(text, file, notes)
-
-
-def mentions_image(text: str) -> bool:
-    return any(suffix in text.lower() for suffix in IMAGE_SUFFIXES)
 
 
 def _needed(options: TableOptions) -> list[str]:
@@ -99,23 +104,40 @@ def _rows(text: str, separator: str, file: str) -> Iterator[_Row]:
     """The rows that hold anything."""
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     try:
+        line = 1
         for row in reader:
             cells = [cell.strip() for cell in row]
             if any(cells) and not _is_comment(cells[0]):
-                yield _Row(reader.line_num, cells, row)
+                yield _Row(line, cells, row)
+            line = reader.line_num + 1
     except csv.Error as error:
         raise DataError(f"{file}, line {reader.line_num}: {error}. Is a quotation mark left open?") from error
 
 
-def _json_rows(text: str, file: str) -> Iterator[_Row]:
-    """A header of every key, and then the rows."""
-    records = {}
+def _from_one_hot(top: _Row, rows: Iterator[_Row], classes: list[int]) -> Iterator[_Row]:
+    """The header and the rows, with one column of labels in place of those of the `classes`."""
+    for row in itertools.chain([top], rows):
+        marked = [
+            top.cells[at] for at in classes if at < len(row.cells) and not columns.is_off(row.cells[at])
+        ]
+        label = "label" if row.cells == top.cells else json.dumps(marked, ensure_ascii=False)
+        cells = [label, *(cell for at, cell in enumerate(row.cells) if at not in classes)]
+        yield _Row(row.line, cells, cells)
+
+
+def _json_lines(text: str, file: str) -> Iterator[tuple[int, dict[str, object]]]:
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
             try:
-                records[number] = {**json.loads(line)}
+                yield number, {**json.loads(line)}
             except (ValueError, TypeError, RecursionError) as error:
                 raise DataError(f"{file}, line {number}: {line[:80]!r} is not one JSON object.") from error
+
+
+def _json_rows(text: str, file: str) -> Iterator[_Row]:
+    """A header of every key, and then the rows."""
+    is_coco = file.lower().endswith(".json")
+    records = dict(enumerate(coco.records(text, file), 1) if is_coco else _json_lines(text, file))
     if not any(records.values()):
         raise DataError(f"{file} is empty. Expected a JSON object with a path and a label on each line.")
     header = list(dict.fromkeys(key for record in records.values() for key in record))
@@ -127,7 +149,7 @@ def _json_rows(text: str, file: str) -> Iterator[_Row]:
 
 def _json_cell(value: object) -> str:
     if isinstance(value, list | dict):
-        return json.dumps(value or [None], indent=0)  # on several lines, which no cell in use may be
+        return json.dumps(value, ensure_ascii=False)
     return "" if value is None else str(value)
 
 
@@ -143,7 +165,7 @@ def _note_title(lines: list[int], file: str, notes: Notes) -> None:
 
 def _unknown_header(rows: list[_Row]) -> list[str]:
     """The row that looks like a header: the one above the first image, or else the first of the widest."""
-    first = next((i for i, row in enumerate(rows) if mentions_image(" ".join(row.cells))), None)
+    first = next((i for i, row in enumerate(rows) if IMAGE_ENDING.search(" ".join(row.cells))), None)
     if first is None:
         widest = max(rows, key=_width, default=None)
         return widest.cells if widest and len(widest.cells) > 1 else []
@@ -173,32 +195,51 @@ def _with_header(
             continue
         cells += [""] * (len(header) - len(cells))
         cell = {role: cells[position] for role, position in at.items()}
-        if any(cells[len(header) :]) or "\n" in "".join(cell.values()):
-            raise _mismatch(file, line, header)
+        _require_whole_cells(cell, cells, header, f"{file}, line {line}")
         value = {role: _value(text) for role, text in cell.items() if role != "path"}
+        value["label"], fault = _one_label(value.get("label", ""))
         for role in ("label", "domain"):
-            if value.get(role):
+            if value.get(role) and not cell[role].startswith(("[", "{")):
                 notes.typed[role][typed[at[role]]] = value[role]
         if value.get("group") == "":
             value["group"] = next((f"{header[i]} {_value(cells[i])}" for i in finer if _value(cells[i])), "")
         path = _fill(options.path_column, fields, cells) if fields else cell["path"]
         yield Entry(
-            line,
-            path,
-            value.get("label", ""),
-            value.get("domain"),
-            value.get("split", ""),
-            value.get("group"),
+            line, path, value["label"], value.get("domain"), value.get("split", ""), value.get("group"), fault
         )
 
 
-def _mismatch(file: str, line: int, header: list[str]) -> DataError:
-    if file.lower().endswith(".jsonl"):
-        return DataError(f"{file}, line {line}: a path, label, domain, split or group is not a single value.")
-    return DataError(
-        f"{file}, line {line}: the cells do not match the header ({listed(header, 8)}). Put quotation "
-        "marks around each cell that holds the separator, and close every one."
-    )
+def _require_whole_cells(used: dict[str, str], cells: list[str], header: list[str], where: str) -> None:
+    for role, text in used.items():
+        if "\n" in text:
+            raise DataError(
+                f"{where}: the {role} holds a line break ({text[:60]!r}). Remove it, or close the quotation "
+                "mark if one is left open."
+            )
+    if any(cells[len(header) :]):
+        raise DataError(
+            f"{where}: the cells do not match the header ({listed(header, 8)}). Put quotation marks around "
+            "each cell that holds the separator."
+        )
+
+
+@functools.lru_cache(maxsize=4096)
+def _one_label(cell: str) -> tuple[str, str]:
+    """The label in a cell, or else the fault. Tools write a list, as `["cat"]` or `{"choices": ["cat"]}`."""
+    if not cell.startswith(("[", "{")):
+        return cell, ""
+    try:
+        labels = ast.literal_eval(re.sub(r"\b(true|false|null)\b", "None", cell))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return cell, ""
+    if isinstance(labels, dict) and len(labels) == 1:
+        (labels,) = labels.values()
+    if not isinstance(labels, list | set) or not all(
+        isinstance(label, str | int | float) for label in labels
+    ):
+        return "", f"its label is not a class name: {cell[:60]}"
+    names = sorted({_value(str(label)) for label in labels})
+    return ("", f"several labels: {listed(names)}") if len(names) > 1 else ("".join(names), "")
 
 
 def _fill(pattern: str, fields: dict[str, int], cells: list[str]) -> str:
@@ -228,7 +269,8 @@ def _without_header(text: str, separator: str, header: list[str], file: str, not
             )
         if separator == "\t" and not header:  # which makes it a list
             _require_one_label(label, path, f"{file}, line {line}")
-        yield Entry(line, path, _value(label), domain or None)
+        label, fault = _one_label(_value(label))
+        yield Entry(line, path, label, domain or None, fault=fault)
 
 
 def _list(text: str, file: str, notes: Notes) -> Iterator[Entry]:
@@ -245,7 +287,7 @@ def _list(text: str, file: str, notes: Notes) -> Iterator[Entry]:
             if not re.fullmatch(r'"[^"]*"', label):
                 _require_one_label(label, path, f"{file}, line {number}")
             yield Entry(number, path, _value(label.strip('"')))
-        elif started or mentions_image(line):
+        elif started or IMAGE_ENDING.search(line):
             raise DataError(
                 f"{file}, line {number}: {line[:80]!r} is not an image's path and its label. {_HEADER}"
             )
@@ -258,7 +300,7 @@ def _list(text: str, file: str, notes: Notes) -> Iterator[Entry]:
 
 def _require_one_label(label: str, path: str, where: str) -> None:
     """A label with a separator in it may be two columns, unless the image's folder has the same name."""
-    if re.search(r"[,;|\t]|^\d+\s", _value(label)) and label not in re.split(r"[/\\]", path):
+    if re.search(r"[,;|\t]|^-?\d+\s", _value(label)) and label not in re.split(r"[/\\]", path):
         raise DataError(
             f"{where}: cannot tell which of {label!r} is the label. {_HEADER} Use one separator throughout."
         )
@@ -269,7 +311,7 @@ def _value(cell: str) -> str:
     """A cell without what spreadsheets, pandas and NumPy do to whole numbers and to gaps."""
     if cell.lower() in _GAPS:
         return ""
-    if re.fullmatch(r"\d\.?\d*[eE]\+0\d", cell) and float(cell).is_integer():
+    if re.fullmatch(r"-?\d\.?\d*[eE]\+0\d", cell) and float(cell).is_integer():
         return str(int(float(cell)))
-    whole = re.fullmatch(r"(\d{1,15})([.,]0{1,2})?", cell)
+    whole = re.fullmatch(r"([-+]?\d{1,15})([.,]0{1,2})?", cell.replace("\u2212", "-"))
     return str(int(whole[1])) if whole else cell

@@ -1,38 +1,53 @@
-"""Turns the bytes of a table or list into text."""
+"""Turns a table, list or workbook into text."""
 
-import re
+import codecs
+import csv
+import io
 
-import chardet
-
-from dgjax.data.listing import Notes
 from dgjax.data.readers.columns import option
 from dgjax.errors import DataError
 
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-# With every code page to choose from, a few accents in a file of paths are often read in the wrong one.
-_LIKELY = (*_UNICODE, "cp1252", "cp932")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_TO_TRY = (
+    "cp1252 (Western European), cp932 (Japanese Shift-JIS), gbk (Chinese), cp949 (Korean), cp1251 (Cyrillic) "
+    "or utf-16-le"
+)
 
 
-def read_text(file: str, encoding: str, notes: Notes, limit: int = -1) -> str:
-    """With a `limit`, only the lines that start within so many bytes."""
+def read_text(file: str, encoding: str, limit: int = -1) -> str:
+    """With a `limit`, a glance: the lines that start within so many bytes, whatever their encoding."""
+    if file.lower().endswith(WORKBOOK_SUFFIXES):
+        return _first_sheet(file)
     try:
         with open(file, "rb") as opened:
             content = opened.read(limit) + opened.readline(limit)
-        ended = content + b"\n" * 4  # or chardet takes a last `é` for the start of a longer letter
-        guess = chardet.detect(ended, max_bytes=len(ended), include_encodings=_LIKELY)["encoding"]
-        used = encoding or guess or "utf-8"
-        text = content.decode(used, "strict" if limit < 0 else "replace")
     except OSError as error:
         raise DataError(f"Cannot read {file}: {error.strerror}.") from error
+    marked = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = encoding or ("utf-16" if marked else "utf-8")
+    try:
+        text = content.decode(encoding, "strict" if limit < 0 else "replace")
+        if limit < 0 and text.strip("\0").count("\0") > len(text) / 10:  # as UTF-16 without its mark gives
+            raise UnicodeError("it is full of zero bytes")
     except UnicodeError as error:
         raise DataError(
-            f"{file} is not {used} text ({error}). Save it as UTF-8, or set {option('encoding')}."
+            f"{file} is not {encoding} text ({error}). Save it as UTF-8, or name its encoding with "
+            f"{option('encoding')}. Try {_TO_TRY}."
         ) from error
-    if not encoding and not used.lower().startswith("utf") and not text.isascii():
-        word = re.findall(r"\w{0,20}[^\0-\x7f][^\s,;|]{0,20}", text)[0]
-        notes.warn(
-            file,
-            f"read as {used}, which gives {word!r}. If that is wrong, save the file as UTF-8, or set "
-            f"{option('encoding')} to one such as cp932 or cp1251",
-        )
-    return text
+    return text.replace("\0", "")
+
+
+def _first_sheet(file: str) -> str:
+    """As CSV, with a line for each row."""
+    import python_calamine as calamine
+
+    try:
+        with calamine.CalamineWorkbook.from_path(file) as workbook:
+            shown = [s for s in workbook.sheets_metadata if s.visible == calamine.SheetVisibleEnum.Visible]
+            rows = workbook.get_sheet_by_name(shown[0].name).to_python(skip_empty_area=False)
+    except (calamine.CalamineError, OSError, IndexError) as error:
+        raise DataError(f"Cannot read {file} as a workbook: {error}. Save its sheet as CSV.") from error
+    text = io.StringIO()
+    for row in rows:
+        csv.writer(text).writerow(int(c) if isinstance(c, float) and c.is_integer() else c for c in row)
+    return text.getvalue()

@@ -14,7 +14,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import IO, Any, NamedTuple
+from typing import Any
 
 from etils import epath
 
@@ -144,42 +144,61 @@ def unpack_archives(archives: Sequence[str]) -> tuple[str, list[Problem]]:
     return folder, [Problem(path, "left out: a link to no file in the archive") for path in left_out]
 
 
-class _Member(NamedTuple):
-    name: str
-    content: IO[bytes] | None  # None for a link
-    link: str = ""  # the member that a link stands for
-
-
 def _extract(archive: str, folder: pathlib.Path) -> list[str]:
-    """Writes plain files only. No symbolic link is ever made, so no later member can be led outside."""
+    """No symbolic link is ever made: before Python 3.11.13, a chain of them gets past tarfile's filter."""
     folder.mkdir(parents=True, exist_ok=True)
-    members = (_zip_members if archive.lower().endswith(".zip") else _tar_members)(
-        archive, Budget(archive, folder)
-    )
-    links = []
+    extract = _extract_zip if archive.lower().endswith(".zip") else _extract_tar
     try:
-        for name, content, link in progress(
-            members, desc=f"Unpacking {os.path.basename(archive)}", unit=" files"
-        ):
-            levels = _levels(name)
-            if levels is None:
-                raise DataError(f"{archive} holds {name!r}, which points outside its folder. Pack it again.")
-            if not levels or any(map(is_junk, levels)):
-                continue
-            target = folder.joinpath(*levels)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            if content is None:
-                links.append((name, target, _levels(link)))
-            else:
-                with content, target.open("wb") as file:
-                    shutil.copyfileobj(content, file)
+        links = extract(archive, folder, Budget(archive, folder))
     except _DAMAGE as error:
         reason = str(error).partition("\n")[0].rstrip(":")
         raise DataError(
             f"Cannot unpack {archive}: {reason}. If it was downloaded, it may "
             "be incomplete or an error page: fetch it again."
         ) from error
-    return [f"{archive}/{name}" for name, target, levels in links if not _link(folder, levels, target)]
+    return [f"{archive}/{name}" for name, target in links.items() if not _link(folder, name, target)]
+
+
+def _extract_zip(archive: str, folder: pathlib.Path, budget: Budget) -> dict[str, str]:
+    """Writes the plain files, and returns the member that each link stands for."""
+    links = {}
+    with zipfile.ZipFile(archive) as opened:
+        files = [info for info in opened.infolist() if not info.filename.endswith(("/", "\\"))]
+        for info in files:
+            budget.spend(info.file_size)  # zipfile reads no further than the stated size
+        for info in progress(files, desc=f"Unpacking {os.path.basename(archive)}", unit=" files"):
+            info.filename = _wanted(_zip_name(info), archive)
+            if info.filename and stat.S_ISLNK(info.external_attr >> 16):
+                links[info.filename] = _beside(info.filename, os.fsdecode(opened.open(info).read(4096)))
+            elif info.filename:
+                opened.extract(info, folder)
+    return links
+
+
+def _extract_tar(archive: str, folder: pathlib.Path, budget: Budget) -> dict[str, str]:
+    links = {}
+    with tarfile.open(archive) as opened:
+        for info in progress(opened, desc=f"Unpacking {os.path.basename(archive)}", unit=" files"):
+            budget.spend(info.size)
+            info.name = _wanted(info.name, archive)
+            if info.name and info.isfile():
+                opened.extract(info, folder, set_attrs=False, filter="data")
+            elif info.name and (info.issym() or info.islnk()):
+                links[info.name] = _beside(info.name, info.linkname) if info.issym() else info.linkname
+        # tarfile takes a file that was cut off between two members for a whole one.
+        assert opened.fileobj is not None
+        opened.fileobj.seek(opened.offset)
+        if opened.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise EOFError("it ends too early")
+    return links
+
+
+def _wanted(name: str, archive: str) -> str:
+    """A member's name with forward slashes, or "" for what a file browser left there."""
+    levels = _levels(name)
+    if levels is None:
+        raise DataError(f"{archive} holds {name!r}, which points outside its folder. Pack it again.")
+    return "" if any(map(is_junk, levels)) else "/".join(levels)
 
 
 def _levels(name: str) -> list[str] | None:
@@ -189,10 +208,12 @@ def _levels(name: str) -> list[str] | None:
     return None if name.startswith(("/", "\\")) or drive or ".." in levels else levels
 
 
-def _link(folder: pathlib.Path, levels: list[str] | None, target: pathlib.Path) -> bool:
+def _link(folder: pathlib.Path, name: str, target: str) -> bool:
+    levels = _levels(target)
     with contextlib.suppress(OSError):
         if levels and folder.joinpath(*levels).is_file():
-            os.link(folder.joinpath(*levels), target)
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            os.link(folder.joinpath(*levels), folder / name)
             return True
     return False
 
@@ -201,43 +222,12 @@ def _beside(name: str, link: str) -> str:
     return posixpath.normpath(posixpath.join(posixpath.dirname(name), link))
 
 
-def _zip_members(archive: str, budget: Budget) -> Iterator[_Member]:
-    with zipfile.ZipFile(archive) as opened:
-        files = [
-            (_zip_name(info), info) for info in opened.infolist() if not info.filename.endswith(("/", "\\"))
-        ]
-        for _, info in files:
-            budget.spend(info.file_size)  # zipfile reads no further than the stated size
-        for name, info in files:
-            if stat.S_ISLNK(info.external_attr >> 16):
-                yield _Member(name, None, _beside(name, os.fsdecode(opened.open(info).read(4096))))
-            else:
-                yield _Member(name, opened.open(info))
-
-
 def _zip_name(info: zipfile.ZipInfo) -> str:
     """macOS writes UTF-8 names without the flag that says so."""
     try:
         return info.filename if info.flag_bits & 0x800 else info.filename.encode("cp437").decode()
     except UnicodeError:
         return info.filename
-
-
-def _tar_members(archive: str, budget: Budget) -> Iterator[_Member]:
-    with tarfile.open(archive) as opened:
-        for info in opened:
-            budget.spend(info.size)
-            if info.isfile():
-                yield _Member(info.name, opened.extractfile(info))
-            elif info.issym() or info.islnk():
-                yield _Member(
-                    info.name, None, _beside(info.name, info.linkname) if info.issym() else info.linkname
-                )
-        # tarfile takes a file that was cut off between two members for a whole one.
-        assert opened.fileobj is not None
-        opened.fileobj.seek(opened.offset)
-        if opened.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-            raise EOFError("it ends too early")
 
 
 def mirror(url: str) -> str:

@@ -35,6 +35,10 @@ class Tree:
     others: list[str]
     problems: list[Problem]
 
+    @property
+    def other_files(self) -> list[str]:
+        return [os.path.join(self.root, path) for path in self.others]
+
 
 def is_image(path: str) -> bool:
     return path.lower().endswith(IMAGE_SUFFIXES)

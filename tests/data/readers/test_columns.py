@@ -132,20 +132,22 @@ def test_a_label_with_a_comma(disk):
 
 
 @pytest.mark.parametrize(
-    ("labels", "encoding", "given"),
+    ("labels", "encoding"),
     [
-        (("bar", "café"), "cp1252", ""),
-        (("thé", "élané"), "cp1252", ""),
-        (("ネコ", "東京病院"), "cp932", ""),
-        (("犬", "猫"), "cp932", "shift_jis"),
-        (("кошка", "собака"), "cp1251", "cp1251"),
+        (("bar", "café"), "cp1252"),
+        (("不良品", "良品"), "cp932"),
+        (("狗", "猫"), "gbk"),
+        (("кошка", "собака"), "cp1251"),
+        (("кошка", "собака"), "utf-16-le"),  # which is valid UTF-8
     ],
 )
-def test_code_pages(disk, warned, labels, encoding, given):
+def test_an_encoding_is_never_guessed(disk, labels, encoding):
     disk.write("x.png"), disk.write("y.png")
     file = disk.write("t.csv", "path,label\nx.png,{}\ny.png,{}".format(*labels).encode(encoding))
-    assert load_images(file, encoding=given)[0].classes == labels
-    assert ["--encoding" in message for message in warned] == ([] if given else [True])
+    for path in (file, disk.root):
+        with pytest.raises(DataError, match=f"t.csv is not utf-8 text.*--encoding.*{encoding}"):
+            load_images(path)
+        assert load_images(path, encoding=encoding)[0].classes == labels
 
 
 @pytest.mark.parametrize("line", ['{"file_name": "x.png", "label": [1, 2]}', '{"file_name": "x.png"', "[1]"])

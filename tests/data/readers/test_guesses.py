@@ -123,3 +123,17 @@ def test_lists_that_number_their_folders_differently(disk, warned):
     write_lists(disk, disk.fill(FLAT, domains="c"), dict(c=dict(cat=0, dog=1)), "lists/{d}.txt")
     with pytest.raises(DataError, match=r"Label 0 is 'cat' in .*not every list has class folders"):
         load_images(disk.root / "lists")
+
+
+@pytest.mark.parametrize("negative", [dict(x=-1, y=0), dict(x=-1, y=1), dict(x="-2.0", y="\u22121")])
+def test_negative_labels_do_not_shift_a_domain(disk, negative):
+    numbers = dict(a=dict(x=0, y=1), b=negative)
+    files = disk.fill(domains="ab", classes="xy", each=1)
+    write_lists(disk, files, numbers, "lists/{d}.txt")
+    assert disk.labelled(load_images(disk.root / "lists")) == disk.expected(files)
+    flat = disk.fill(FLAT, domains="ab", classes="xy", each=1)
+    write_lists(disk, flat, numbers, "lists/{d}.txt")
+    rows = [(name, numbers[d][c], d) for (d, c, _), name in flat.items()]
+    for path in (disk.root / "lists", write_table(disk, "t.csv", "path,label,domain", rows)):
+        with pytest.raises(DataError, match=r"counts labels from -\d and .* from 0"):
+            load_images(path)

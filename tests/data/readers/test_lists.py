@@ -13,7 +13,7 @@ from dgjax.data.readers.tables import parse, read_entries
 from dgjax.errors import DataError
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
-ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16"])
 LINE_ENDS = st.sampled_from(["\n", "\r\n", "\r"])
 WORDS = st.from_regex(r"[x-zé]([x-zé ,;|\"'#]{0,6}[x-z])?", fullmatch=True)
 FLAT = "images/{d}_{c}_{i}.png"

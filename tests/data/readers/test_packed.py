@@ -101,6 +101,15 @@ def test_links_reach_only_files_in_the_archive(disk, warned):
     assert "cat/private.png: left out" in warned[0]
 
 
+def test_an_archive_packed_on_windows(disk):
+    members = [("cat\\0.png", disk.picture(0)), ("dog\\0.png", disk.picture(1))]
+    with zipfile.ZipFile(disk.root / "made.zip", "w") as archive:
+        for name, content in members:
+            archive.writestr(name, content)
+    for file in (disk.root / "made.zip", tar_of(disk, *members)):
+        assert load_images(file)[0].classes == ("cat", "dog")
+
+
 def test_a_huge_member_is_refused_before_it_is_written(disk):
     info = tarfile.TarInfo("cat/huge.png")
     info.size = 2**31
