@@ -44,7 +44,8 @@ def _first_sheet(file: str) -> str:
     try:
         with calamine.CalamineWorkbook.from_path(file) as workbook:
             shown = [s for s in workbook.sheets_metadata if s.visible == calamine.SheetVisibleEnum.Visible]
-            rows = workbook.get_sheet_by_name(shown[0].name).to_python(skip_empty_area=False)
+            sheet = workbook.get_sheet_by_name(shown[0].name, load_merged_cells=False)
+            rows = sheet.to_python(skip_empty_area=False)
     except (calamine.CalamineError, OSError, IndexError) as error:
         raise DataError(f"Cannot read {file} as a workbook: {error}. Save its sheet as CSV.") from error
     text = io.StringIO()
