@@ -12,7 +12,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from dgjax.algorithms.core.interface import Combination, Parents, Task
+from dgjax.algorithms.core.interface import Parents, Task
+from dgjax.algorithms.core.solver import Combination
 from dgjax.algorithms.sma import SMA
 from dgjax.model import Model, Spec
 from dgjax.model.heads import LinearHead

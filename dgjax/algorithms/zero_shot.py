@@ -7,18 +7,22 @@ The scale is the model's own, and SigLIP's bias is the same for all classes, so 
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from dgjax.algorithms.core.gradient import pretrained
 from dgjax.algorithms.core.interface import Algorithm, Captions, Parents, Task
-from dgjax.algorithms.core.solver import Embed, Solution, Solver
+from dgjax.algorithms.core.solver import Embed, FrozenEncoder, Solution
 from dgjax.errors import refuse_unknown
 from dgjax.model import Model, Spec
 from dgjax.nets.backbones import get_backbone
 from dgjax.runtime.settings import Descriptions, WeightsSource
+from dgjax.runtime.words import listed
+
+NUMBER = r"[\W\d]+"
+NUMBERED = r"(class|label|category|cls|type|group|grade|id|c|n)\W*\d+"
 
 
 class Prompted(Algorithm):
@@ -33,6 +37,16 @@ class Prompted(Algorithm):
         self.require("{}" in self.prompt, "needs {} in its prompt, where each class's name goes")
         return tuple(given.get(name) or (self.prompt.replace("{}", words(name)),) for name in task.classes)
 
+    def nameless(self, task: Task) -> list[str]:
+        """The classes that tell a text model nothing: numbers, such as 0 or class_1, with no description.
+
+        A prompt such as "the digit {}" says that the images show the numbers.
+        """
+        described = {name for name, *_ in self.descriptions}
+        shows_numbers = re.search("digit|number|numeral", self.prompt, re.IGNORECASE)
+        pattern = NUMBERED if shows_numbers else f"{NUMBERED}|{NUMBER}"
+        return [name for name in task.classes if name not in described and re.fullmatch(pattern, words(name))]
+
     def captions(self, task: Task, backbone: str, weights: str) -> Captions:
         """The parent whose `params` are the zero-shot head."""
         source = pretrained("text", backbone, weights).get("text")
@@ -40,12 +54,19 @@ class Prompted(Algorithm):
             get_backbone(backbone).reads_text and source is not None,
             f"reads text only with a pretrained SigLIP or CLIP, such as siglip_b16, and has {backbone}",
         )
+        self.require(
+            not self.nameless(task),
+            f"reads the names of the classes, and {listed(self.nameless(task))} tell a text model nothing. "
+            'Give descriptions, as in --config.algorithm.descriptions.CLASS="a photo of a dog". If the '
+            'numbers are what the images show, give a prompt such as "the digit {}"',
+        )
         assert source is not None
         return Captions(backbone, source.source, self.texts(task))
 
 
-class ZeroShot(Prompted, Solver):
+class ZeroShot(Prompted, FrozenEncoder):
     name = "zero_shot"
+    revision = 2
     default_backbone = "siglip_b16"
 
     backbone: str = "siglip_b16"
@@ -60,8 +81,8 @@ class ZeroShot(Prompted, Solver):
         text = self.captions(task, self.backbone, self.weights)
         return {**pretrained("weights", self.backbone, self.weights), "text": text}
 
-    def views(self, task: Task) -> Sequence[Spec]:
-        return [self.view(task, self.backbone)]
+    def views(self, task: Task) -> Mapping[Spec, int]:
+        return {self.view(task, self.backbone): 0}
 
 
 def words(name: str) -> str:

@@ -13,7 +13,6 @@ from dgjax.errors import ConfigError
 from dgjax.runtime.console import print_csv, printable, table
 
 COLUMNS = {
-    "accuracy": "accuracy",
     "balanced_accuracy": "balanced",
     "guessing_accuracy": "always guessing",
     "unfamiliar": "unfamiliar",
@@ -73,11 +72,12 @@ def _paragraphs(scores: dict[str, Any]) -> Iterator[str]:
     )
     yield table([["recall", *(name for name, _ in parts)], *recall])
     columns = {key: title for key, title in COLUMNS.items() if key in scores}
-    rows = [["", "images", *columns.values()]]
+    rows = [["", "images", "accuracy (95% interval)", *columns.values()]]
     for name, each in parts:
         shares = (each[key] for key in columns)
         shown = f"{name} (a source)" if name in scores["sources"] else name
-        rows.append([shown, f"{each['images']:,}", *map(_percent, shares)])
+        accuracy = f"{_percent(each['accuracy'])} ({100 * each['low']:.0f} to {100 * each['high']:.0f})"
+        rows.append([shown, f"{each['images']:,}", accuracy, *map(_percent, shares)])
     yield table(rows)
     if len(scores["recall"]) > 1 and scores["accuracy"] <= scores["guessing_accuracy"]:
         yield "The model does no better here than always guessing the commonest class."

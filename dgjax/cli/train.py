@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
 
     from dgjax.algorithms.core.interface import setting_types
     from dgjax.experiments import run as experiment
-    from dgjax.experiments.results import class_scores
+    from dgjax.experiments.records import PER_IMAGE
     from dgjax.training.graph import describe
 
     if args.print_config:
@@ -31,10 +31,9 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
         resolved = {"seed": config.seed, "data": config.data_options, "algorithm": every}
         return resolved, json.dumps(resolved, indent=2)
     result = experiment.run(algorithm, config.data(), args.workdir, running)
-    per_image = ("labels", "predictions")  # these stay in the result's file
     targets = {
-        name: {k: v for k, v in each.items() if k not in per_image} | class_scores(each)
-        for name, each in result["targets"].items()
+        name: {key: value for key, value in scores.items() if key not in PER_IMAGE}
+        for name, scores in result["targets"].items()
     }
     notice = {"notice": config.notice} if config.notice else {}
     result |= {"targets": targets}
@@ -78,10 +77,18 @@ def _remarks(result: dict[str, Any]) -> list[str]:
     remarks = []
     for name, each in result["targets"].items():
         balanced, guessing = _percent(each["balanced_accuracy"]), _percent(each["guessing_accuracy"])
-        remarks.append(
+        remark = (
             f"On {name}, balanced accuracy is {balanced}, and always guessing the commonest class scores "
-            f"{guessing}.{' The model does no better.' * (each['accuracy'] <= each['guessing_accuracy'] < 1)}"
         )
+        remark += f"{guessing}."
+        if each["accuracy"] <= each["guessing_accuracy"] < 1:
+            remark += " The model does no better."
+        if each.get("kept_out"):
+            remark += (
+                f" {each['kept_out']:,} of its images share a patient or a picture with the sources, and "
+            )
+            remark += "were not scored."
+        remarks.append(remark)
     if result.get("unknown_sources"):
         remarks.append("The base's sources are unknown, so it may have seen the target.")
     if result.get("mean_mask") is not None and result.get("predictions_changed") is not None:

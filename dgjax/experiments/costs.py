@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dgjax.algorithms.core.interface import Pretrained, Task
-from dgjax.algorithms.core.solver import Solver
 from dgjax.data import Data
 from dgjax.experiments import results
 from dgjax.experiments.run import bases
@@ -25,12 +24,12 @@ def costs_of(jobs: Sequence[Job]) -> dict[str, Counter[str]]:
     solved: set[Any] = set()
     for stage, task, finished in stages:
         algorithm, passes = stage.algorithm, cached[stage.key]
-        uncached = dict.fromkeys(algorithm.plan(task).cached, 0)
+        uncached = dict.fromkeys(forecast.constant_blocks(algorithm, task), 0)
         for part, images in (passes[key] for key in passes.keys() - met):
             uncached[part] += images
         met |= passes.keys()
-        if isinstance(algorithm, Solver):
-            own = forecast.solver_passes(algorithm, task, targets.get(stage.key, {}))
+        if algorithm.views(task):
+            own = forecast.view_passes(algorithm, task, targets.get(stage.key, {}))
             seconds = 0 if finished else sum(own[key] for key in own.keys() - solved)
             solved |= own.keys()
         else:
@@ -56,14 +55,14 @@ def _cached_passes(
     domains = forecast.whole_sources(task) | dict(targets)
     return {
         (_origin(stage, part, task), blocks, task.image_size, task.resize, domain): (part, images)
-        for part, blocks in stage.algorithm.plan(task).cached.items()
+        for part, blocks in forecast.constant_blocks(stage.algorithm, task).items()
         for domain, images in domains.items()
     }
 
 
 def _origin(stage: Stage, part: str, task: Task) -> Pretrained | tuple[str, str]:
     """The pretrained weights that a stage's `part` has, or else the stage that last changed them."""
-    if part in stage.algorithm.plan(task).cached:
+    if part in forecast.constant_blocks(stage.algorithm, task):
         base, backbone = stage.parents.get("base"), stage.algorithm.spec(task).towers[part]
         if isinstance(base, Stage) and part in base.algorithm.spec(task).towers:
             return _origin(base, part, task)

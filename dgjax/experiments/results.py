@@ -13,21 +13,19 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import numpy as np
 from etils import epath
 
 from dgjax.data import benchmarks
-from dgjax.data.splits import PROTOCOLS
+from dgjax.experiments import records
+from dgjax.experiments.records import RESULT_VERSION, Result, scored_places  # noqa: F401
 from dgjax.runtime import storage
 from dgjax.runtime.console import log
 from dgjax.runtime.settings import flat
 
-RESULT_VERSION = 1
 SWEEP_VERSION = 1
 FAILURE_VERSION = 1
 RESULTS, FOLDS, SWEEPS, FAILURES = "results", "folds", "sweeps", "failures"
 UNKNOWN_SOURCES = "rests on a model whose sources are unknown, which may have seen the target"
-Result = dict[str, Any]
 
 
 @dataclass(frozen=True, order=True)
@@ -64,7 +62,7 @@ class Run:
     status: Literal["finished", "missing", "failed"] = "finished"
     accuracy: float | None = None
     scores: Mapping[str, float | None] = field(default_factory=dict)  # what each selection rule maximises
-    recipe: str = ""  # equal for runs that repeat each other on other seeds
+    replicate: str = ""  # equal for runs that repeat each other on other seeds
     settings: Mapping[str, Any] = field(default_factory=dict)  # by dotted name
     code: str = ""  # a hash of the user's own algorithms in it
     stage: str | None = None
@@ -78,6 +76,7 @@ class Run:
     path: epath.Path | None = None  # of its result
     balanced_accuracy: float | None = None
     guessing_accuracy: float | None = None
+    effective_images: float | None = None  # of the target, with each group counted once
     point: str = ""  # equal for the settings that a random search starts from, and for its draws
     drawn: bool = False
     variant: tuple[str, ...] = ()  # in an ablation, the settings that name its row
@@ -193,7 +192,7 @@ def _innermost(settings: Result) -> Result:
 
 
 def _finished(path: epath.Path, entry: Result, folds: Mapping[Any, float]) -> Iterator[Run]:
-    result = storage.read_record(path, "result", RESULT_VERSION)
+    result = records.read_result(path)
     candidate, sources = _candidate(result), frozenset(result["sources"])
     held_out = [folds[key] for name in sources if (key := (candidate, sources - {name}, name)) in folds]
     scores = {
@@ -213,18 +212,14 @@ def _finished(path: epath.Path, entry: Result, folds: Mapping[Any, float]) -> It
             seconds=sum(result["stage_seconds"].values()),
             caveat=" and ".join(caveats) or None,
             path=path,
-            **class_scores(scored),
+            balanced_accuracy=scored["balanced_accuracy"],
+            guessing_accuracy=scored["guessing_accuracy"],
+            effective_images=scored.get("effective_images"),
         )
 
 
 def class_scores(scored: Result) -> Result:
-    """The mean recall over a target's classes, and the accuracy of always guessing its commonest."""
-    labels, predictions = (np.array(scored[name].split()) for name in ("labels", "predictions"))
-    _, which, counts = np.unique(labels, return_inverse=True, return_counts=True)
-    return {
-        "balanced_accuracy": float(np.mean(np.bincount(which, labels == predictions) / counts)),
-        "guessing_accuracy": float(counts.max() / len(labels)),
-    }
+    return {name: scored[name] for name in ("balanced_accuracy", "guessing_accuracy")}
 
 
 def _absent(workdir: epath.Path, entry: Result) -> Iterator[Run]:
@@ -242,7 +237,7 @@ def _run(record: Result, entry: Result, target: str) -> Run:
         method_name(record["settings"]),
         target,
         int(record["seed"]),
-        recipe=entry.get("search") or storage.digest(_settings(record)),
+        replicate=entry.get("search") or storage.digest(_settings(record)),
         settings=flat(_settings(record)),
         point=entry.get("search") or search_name(_settings(record)),
         drawn=bool(entry.get("search")),
@@ -284,25 +279,10 @@ def _is_partial_benchmark(data: Result) -> bool:
     return bool(benchmarks.differences(benchmark, counts, data.get("classes", benchmark.class_count)))
 
 
-def outcomes(run: Run) -> tuple[np.ndarray, np.ndarray] | None:
-    """Each scored image's place in its domain, and whether the run got it right.
-
-    They are read again when needed, since a large sweep's would not fit in memory together.
-    """
+def outcomes(run: Run) -> records.Outcomes | None:
+    """They are read again when needed, since a large sweep's would not fit in memory together."""
     if run.path is None:
         return None
     with _unless_damaged(run.path):
-        result = storage.read_record(run.path, "result", RESULT_VERSION)
-        scored = result["targets"][run.target]
-        labels, predictions = (np.array(scored[name].split()) for name in ("labels", "predictions"))
-        return scored_places(result, run.target, len(labels)), labels == predictions
+        return records.outcomes(storage.read_record(run.path, "result", RESULT_VERSION), run.target)
     return None
-
-
-def scored_places(result: Result, target: str, images: int) -> np.ndarray:
-    """DomainBed's protocol scores another part of the target, in another order, for each seed."""
-    protocol, counts = PROTOCOLS[result["protocol"]], result["data"]["counts"]
-    if not protocol.splits_target or counts.get(target, images) == images:
-        return np.arange(images)
-    blank = np.zeros(counts[target])
-    return protocol.split(blank, blank, result["seed"], list(counts).index(target))[0]

@@ -90,16 +90,16 @@ def _pools(runs: Sequence[Run]) -> dict[str, list[Run]]:
 
     So settings that were tried on other seeds than the rest get a row of their own, named by how they differ.
     """
-    recipes = group(runs, lambda run: run.recipe)
-    seeds = {recipe: tuple(sorted({run.seed for run in each})) for recipe, each in recipes.items()}
-    by_seeds = group(runs, lambda run: seeds[run.recipe])
+    replicates = group(runs, lambda run: run.replicate)
+    seeds = {name: tuple(sorted({run.seed for run in each})) for name, each in replicates.items()}
+    by_seeds = group(runs, lambda run: seeds[run.replicate])
     main, *others = sorted(
-        by_seeds.values(), key=lambda pool: (-_finished_seeds(pool), seeds[pool[0].recipe])
+        by_seeds.values(), key=lambda pool: (-_finished_seeds(pool), seeds[pool[0].replicate])
     )
     pools = {"": main}
     for pool in others:
         name = _changes(pool, main[0])
-        tried_on = f"seeds {', '.join(map(str, seeds[pool[0].recipe]))}"
+        tried_on = f"seeds {', '.join(map(str, seeds[pool[0].replicate]))}"
         pools[f" [{name}; {tried_on}]" if f" [{name}]" in pools else f" [{name or tried_on}]"] = pool
     return pools
 

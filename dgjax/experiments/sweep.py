@@ -16,7 +16,7 @@ from dgjax.errors import ConfigError, DgjaxError, TrainingError
 from dgjax.experiments import adapted, results
 from dgjax.experiments.candidates import Candidate, Chain, Space
 from dgjax.experiments.results import FOLDS, RESULTS
-from dgjax.experiments.run import bases, is_scored, result_name, score_stage, update_card
+from dgjax.experiments.run import bases, is_scored, result_name, score_stage
 from dgjax.runtime import devices, storage
 from dgjax.runtime.console import log
 from dgjax.training import forecast
@@ -240,7 +240,6 @@ def execute(jobs: Sequence[Job], workdir: epath.Path, options: Options) -> dict[
     diverged: dict[str, str] = {}
     for number, job in enumerate(jobs, 1):
         if devices.on_any_host(job.finished(workdir)):
-            update_card(job.stage, job.data, workdir / job.kind)
             continue
         log.info("Run %d of %d: %s", number, len(jobs), job)
         try:

@@ -1,7 +1,6 @@
 """When not to trust a prediction: the image is unfamiliar, the model is unsure, or the set has shifted."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -10,8 +9,7 @@ from dgjax.model import Model
 from dgjax.model.reference import MAX_ERROR
 from dgjax.runtime import settings
 from dgjax.runtime.console import log
-
-MARKS = ("unfamiliar", "abstain")
+from dgjax.scoring.predictions import Predictions
 
 
 def least_confidence(model: Model, max_error: float | None) -> float | None:
@@ -28,20 +26,25 @@ def least_confidence(model: Model, max_error: float | None) -> float | None:
     return trial.least_confidence(max_error)
 
 
-def marks(model: Model, confidence: Any, distance: Any, least: float | None) -> dict[str, Any]:
-    """`unfamiliar` and `abstain`, where the model can judge them, for one image or for an array of them."""
-    found = {"unfamiliar": model.reference.unfamiliar(distance)} if model.reference else {}
-    return found | ({} if least is None else {"abstain": confidence < least})
+def marks(model: Model, predictions: Predictions, least: float | None) -> dict[str, np.ndarray]:
+    """Whether each image is `unfamiliar`, and whether to `abstain` on it, where the model can tell."""
+    found = {}
+    if model.reference:
+        found["unfamiliar"] = model.reference.unfamiliar(predictions.distances)
+    if least is not None:
+        found["abstain"] = predictions.confidence < least
+    return found
 
 
-def summary(marked: dict[str, np.ndarray], right: np.ndarray) -> dict[str, float | None]:
+def summary(model: Model, predictions: Predictions, least: float | None) -> dict[str, float | None]:
     """The share of images that are `unfamiliar`, the share answered, and the error among those."""
+    marked = marks(model, predictions, least)
     found: dict[str, float | None] = {}
     if "unfamiliar" in marked:
         found["unfamiliar"] = float(marked["unfamiliar"].mean())
     if "abstain" in marked:
-        answered = right[~marked["abstain"]]
-        found["coverage"] = len(answered) / len(right)
+        answered = predictions.correct[~marked["abstain"]]
+        found["coverage"] = len(answered) / len(predictions)
         found["answered_error"] = float(1 - answered.mean()) if len(answered) else None
     return found
 

@@ -9,12 +9,13 @@ import numpy as np
 from dgjax.data import Images, arrays, load_images
 from dgjax.data.images import with_range
 from dgjax.errors import DataError
-from dgjax.inference import doubt
-from dgjax.inference.passes import Judged, conditioning, judge, labels_for, log_softmax, score
+from dgjax.inference import doubt, passes
 from dgjax.inference.prediction import read_context
 from dgjax.model import Model
 from dgjax.runtime import storage
 from dgjax.runtime.console import log
+from dgjax.scoring import metrics
+from dgjax.scoring.predictions import Predictions, concatenate
 
 Labelled = Images | Sequence[Images] | storage.PathLike
 Row = dict[str, Any]
@@ -22,7 +23,7 @@ Row = dict[str, Any]
 
 def check_classes(model: Model, images: Images, *, strict: bool = True) -> None:
     """Images of a class that the model never saw count as wrong. With no others, `strict` refuses them."""
-    unknown = labels_for(model, images) < 0
+    unknown = passes.labels_for(model, images) < 0
     strangers = ", ".join(sorted(images.classes[label] for label in np.unique(images.labels[unknown])))
     if strict and unknown.all():
         raise DataError(
@@ -62,9 +63,10 @@ def evaluate(
 ) -> dict[str, Any]:
     """Scores a model on labelled images, matching classes by name.
 
-    Returns `images`, `accuracy`, `balanced_accuracy`, `recall` by class, `loss`, `entropy` and
-    `calibration_error`, the same for each of the `domains`, and the `mistakes`. Where the model can judge
-    them, it adds the shares `unfamiliar` and `coverage`, which it does not abstain on, and `answered_error`.
+    Returns `images`, `accuracy` with its 95% interval from `low` to `high`, `balanced_accuracy`, `recall` by
+    class, `loss`, `entropy` and `calibration_error`, the same for each of the `domains`, and the `mistakes`.
+    Where the model can tell, it adds the share of images that are `unfamiliar`, the share that it answers as
+    `coverage`, and the error among those as `answered_error`.
 
     Args:
         model: The model to score.
@@ -81,26 +83,26 @@ def scores_and_rows(
     model: Model, images: Any, labels: Any, context: Any, max_error: float | None = None
 ) -> tuple[dict[str, Any], list[Row]]:
     """What `evaluate` returns, and a row for every image."""
-    spec, context = model.spec, read_context(model, context)
+    context = read_context(model, context)
     least = doubt.least_confidence(model, max_error)
     if labels is not None:
         images = with_labels(model, images, labels)
-    domains = as_domains(images, spec.pixel_range)
-    names = [domain.name for domain in domains]
-    if not domains or not all(map(len, domains)) or len(set(names)) < len(names):
+    domains = as_domains(images, model.spec.pixel_range)
+    if not domains or not all(map(len, domains)) or len({each.name for each in domains}) < len(domains):
         raise DataError("Give sets of images that have different names, and of which none is empty.")
     for domain in domains:
         check_classes(model, domain)
-    judged = [judge(model, domain, **conditioning(model, domain.name, context)) for domain in domains]
-    for name, each in zip(names, judged, strict=True):
-        doubt.warn_of_shift(model, f"The images of {name}", each.distances)
-    logits, numbers = [each.logits for each in judged], [labels_for(model, domain) for domain in domains]
-    rows = [_rows(model, *each, least) for each in zip(domains, judged, numbers, strict=True)]
-    by_domain = dict(zip(names, map(_scores, logits, numbers, rows), strict=True))
-    every = [row for own in rows for row in own]
-    overall = _scores(np.concatenate(logits), np.concatenate(numbers), every)
-    mistakes = [row for row in every if row["label"] != row["predicted"]]
-    return overall | {"domains": by_domain, "mistakes": mistakes} | _adaptation(model, domains), every
+    tables = {}
+    for domain in domains:
+        tables[domain.name] = passes.predict(
+            model, domain, **passes.conditioning(model, domain.name, context)
+        )
+        doubt.warn_of_shift(model, f"The images of {domain.name}", tables[domain.name].distances)
+    rows = [row for domain in domains for row in _rows(model, domain, tables[domain.name], least)]
+    scores = _scores(model, concatenate([*tables.values()]), least)
+    scores["domains"] = {name: _scores(model, table, least) for name, table in tables.items()}
+    scores["mistakes"] = [row for row in rows if row["label"] != row["predicted"]]
+    return scores | _adaptation(model, domains), rows
 
 
 def _adaptation(model: Model, domains: Sequence[Images]) -> dict[str, Any]:
@@ -114,30 +116,21 @@ def _adaptation(model: Model, domains: Sequence[Images]) -> dict[str, Any]:
     return {"uses_target": model.card["uses_target"], "labels_seen": seen}
 
 
-def _rows(model: Model, images: Images, judged: Judged, labels: np.ndarray, least: float | None) -> list[Row]:
-    classes, logits = model.spec.classes, judged.logits
-    confidence = np.exp(log_softmax(logits).max(-1))
-    marks = doubt.marks(model, confidence, judged.distances, least)
+def _rows(model: Model, images: Images, table: Predictions, least: float | None) -> list[Row]:
+    marks = doubt.marks(model, table, least)
     return [
         {
             "path": images.path(i),
             "domain": images.name,
-            "label": classes[label] if label >= 0 else images.classes[images.labels[i]],
-            "predicted": classes[logits[i].argmax()],
-            "probability": float(confidence[i]),
+            "label": str(table.labels[i]),
+            "predicted": str(table.predicted[i]),
+            "probability": float(table.confidence[i]),
             **{name: bool(marked[i]) for name, marked in marks.items()},
         }
-        for i, label in enumerate(labels)
+        for i in range(len(table))
     ]
 
 
-def _scores(logits: np.ndarray, labels: np.ndarray, rows: Sequence[Row]) -> dict[str, Any]:
-    names, which, counts = np.unique([row["label"] for row in rows], return_inverse=True, return_counts=True)
-    recall = np.bincount(which, logits.argmax(-1) == labels) / counts
-    marks = {name: np.array([row[name] for row in rows]) for name in rows[0].keys() & doubt.MARKS}
-    return score(logits, labels)._asdict() | {
-        **doubt.summary(marks, logits.argmax(-1) == labels),
-        "balanced_accuracy": float(recall.mean()),
-        "guessing_accuracy": float(counts.max() / len(rows)),
-        "recall": dict(zip(names.tolist(), recall.tolist(), strict=True)),
-    }
+def _scores(model: Model, table: Predictions, least: float | None) -> dict[str, Any]:
+    recall = metrics.recall(table.labels, table.predicted)
+    return metrics.scores(table) | doubt.summary(model, table, least) | {"recall": recall}

@@ -1,35 +1,38 @@
-"""Batched inference over a set of images, and the scores of its outputs. Always in float32."""
+"""The one batched pass of a model over images, and the table of predictions that it makes. In float32."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import grain
 import jax
 import numpy as np
 from jax import Array
 
 from dgjax.data import Images
-from dgjax.data.batches import Reader, evaluation_batches, prefetch
+from dgjax.data.batches import Example, Reader, prefetch
 from dgjax.data.images import with_range
 from dgjax.data.names import spellings
-from dgjax.errors import ConfigError
+from dgjax.errors import ConfigError, DataError
 from dgjax.model import Inputs, Model, Outputs
 from dgjax.nets.backbones import get_backbone
 from dgjax.runtime import devices
 from dgjax.runtime.console import progress
+from dgjax.scoring.predictions import Predictions, concatenate
 
 Forward = Callable[[Model, Inputs], Any]
-CALIBRATION_BINS = 15
 
 
-class Score(NamedTuple):
-    """How a model does on one set of images."""
+class NotFinite(DataError):
+    """A model's output for an image is NaN or infinite, so it has no prediction."""
 
-    images: int
-    accuracy: float
-    loss: float  # cross-entropy, over the images of classes that the model knows
-    entropy: float  # of the predictions, in nats
-    calibration_error: float  # expected gap between confidence and accuracy
+    def __init__(self, path: str) -> None:
+        super().__init__(
+            f"The model's output for {path} is not a finite number, so it has no prediction. If that is so "
+            "for every image, its weights are damaged. Otherwise remove the image, or check the backbone."
+        )
 
 
 def batch_size(model: Model) -> int:
@@ -59,57 +62,94 @@ def compiled(forward: Forward) -> Callable[..., Any]:
     return jax.jit(run, out_shardings=devices.replicated())
 
 
+def batched(
+    forward: Forward,
+    model: Model,
+    example: Callable[[int], Example],
+    count: int,
+    size: int,
+    constants: Mapping[str, Any],
+) -> Iterator[Any]:
+    """`forward`'s outputs for examples 0 to `count` − 1, `size` at a time, each in exactly one row."""
+
+    def batch(start: int) -> dict[str, Array]:
+        indices = np.minimum(np.arange(start, start + size), count - 1)  # the last batch is padded
+        examples = map(example, indices[devices.own_rows(size)].tolist())
+        return devices.assemble(jax.tree.map(lambda *rows: np.stack(rows), *examples))
+
+    model = devices.replicate(model)
+    batches = prefetch(grain.MapDataset.range(0, count, size).map(batch))
+    for start, rows in zip(range(0, count, size), batches, strict=True):
+        found = jax.device_get(compiled(forward)(model, rows, constants))
+        yield jax.tree.map(operator.itemgetter(slice(count - start)), found)
+
+
 def stream(
     forward: Forward, model: Model, images: Images, read: Reader | None = None, **constants: Any
 ) -> Iterator[Any]:
-    """`forward`'s outputs, a batch at a time, with every image in exactly one row."""
+    """`forward`'s outputs for a set of images, a batch at a time."""
     read = read or Reader(model.spec.image_size, model.spec.resize)
-    images = with_range(images, model.spec.pixel_range)
-    model, size = devices.replicate(model), batch_size(model)
-    batches = evaluation_batches(images, read, size, devices.own_rows(size)).map(devices.assemble)
+    example = functools.partial(read, with_range(images, model.spec.pixel_range))
+    size = batch_size(model)
     with progress(desc=images.name, total=len(images), unit="image") as bar:
-        for start, batch in zip(range(0, len(images), size), prefetch(batches), strict=True):
-            count = min(size, len(images) - start)
-            outputs = jax.device_get(compiled(forward)(model, batch, constants))
-            yield jax.tree.map(lambda rows, count=count: rows[:count], outputs)
-            bar.update(count)
+        for found in batched(forward, model, example, len(images), size, constants):
+            yield found
+            bar.update(len(jax.tree.leaves(found)[0]))
 
 
 def gather(
     forward: Forward, model: Model, images: Images, read: Reader | None = None, **constants: Any
 ) -> Any:
     """`stream`, joined into one row per image."""
-    return jax.tree.map(
-        lambda *rows: np.concatenate(rows), *stream(forward, model, images, read, **constants)
+    batches = stream(forward, model, images, read, **constants)
+    return jax.tree.map(lambda *rows: np.concatenate(rows), *batches)
+
+
+def outputs(model: Model, inputs: Inputs) -> dict[str, Array]:
+    """What a prediction is made from. The features are masked, and as the head reads them."""
+    logits, unmasked, mask = model(inputs)
+    return {"logits": logits, "mean_masks": mask.mean(-1), "features": model.spec.head.reads(unmasked * mask)}
+
+
+def tabulate(model: Model, batch: Mapping[str, np.ndarray]) -> Predictions:
+    """One batch of `outputs` as unlabelled rows. Its features are dropped, once their distances are known."""
+    columns = {"mean_masks": batch["mean_masks"]}
+    if model.reference:
+        columns["distances"] = model.reference.distances(np.nan_to_num(batch["features"]))
+    return Predictions.of(model.spec.classes, batch["logits"], **columns)
+
+
+def predict(model: Model, images: Images, read: Reader | None = None, **constants: Any) -> Predictions:
+    """The table of a model's predictions on labelled images."""
+    table = concatenate(
+        [tabulate(model, batch) for batch in stream(outputs, model, images, read, **constants)]
+    )
+    require_finite(table.logits, images)
+    return dataclasses.replace(
+        table,
+        ids=with_range(images, None).digests,
+        domains=np.full(len(images), images.name),
+        groups=images.groups,
+        labels=np.array(_spelled_as_in(model, images))[images.labels],
     )
 
 
-class Verdict(NamedTuple):
-    logits: Any
-    mean_mask: Any
-    features: Any  # as the head reads them
+def features(model: Model, images: Images, read: Reader | None = None, **constants: Any) -> np.ndarray:
+    """What the model's head reads of each image."""
+    rows = gather(outputs, model, images, read, **constants)["features"]
+    require_finite(rows, images)
+    return rows
 
 
-def verdict(model: Model, inputs: Inputs) -> Verdict:
-    logits, features, mask = model(inputs)
-    return Verdict(logits, mask.mean(-1), model.spec.head.reads(features * mask))
+def require_finite(rows: np.ndarray, images: Images) -> None:
+    finite = np.isfinite(rows).all(1)
+    if not finite.all():
+        raise NotFinite(images.path(int(finite.argmin())))
 
 
-class Judged(NamedTuple):
-    logits: np.ndarray
-    mean_mask: np.ndarray
-    distances: np.ndarray  # from the model's reference, or zeros if it has none
-
-
-def judged(model: Model, batch: Verdict) -> Judged:
-    distances = model.reference.distances(batch.features) if model.reference else 0 * batch.mean_mask
-    return Judged(batch.logits, batch.mean_mask, distances)
-
-
-def judge(model: Model, images: Images, read: Reader | None = None, **constants: Any) -> Judged:
-    """One row per image. Features do not outlive their batch."""
-    batches = (judged(model, batch) for batch in stream(verdict, model, images, read, **constants))
-    return Judged(*map(np.concatenate, zip(*batches, strict=True)))
+def embed(model: Model, images: Images, context: np.ndarray | None = None) -> Outputs:
+    """Logits, unmasked features and masks, one row per image."""
+    return gather(Model.__call__, model, images, **conditioning(model, images.name, context))
 
 
 def context_of(model: Model, images: Images) -> np.ndarray | None:
@@ -133,32 +173,26 @@ def conditioning(model: Model, domain: str | None, context: np.ndarray | None) -
     )
 
 
-def embed(model: Model, images: Images, context: np.ndarray | None = None) -> Outputs:
-    """Logits, unmasked features and masks, one row per image."""
-    return gather(Model.__call__, model, images, **conditioning(model, images.name, context))
-
-
 def labels_for(model: Model, images: Images) -> np.ndarray:
     """The images' labels in the model's numbering, matched by name. An unknown class is -1."""
     numbers = {name: number for number, name in enumerate(model.spec.classes)}
+    return np.array([numbers.get(name, -1) for name in _spelled_as_in(model, images)])[images.labels]
+
+
+def _spelled_as_in(model: Model, images: Images) -> list[str]:
+    """The names of the images' classes, as the model spells those that it has."""
     spelled = spellings([model.spec.classes], [images.classes])
-    found = [numbers.get(name, numbers.get(spelled[name], -1)) for name in images.classes]
-    return np.array(found)[images.labels]
+    return [name if name in model.spec.classes else spelled[name] for name in images.classes]
 
 
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+class Verdict(NamedTuple):
+    logits: Any
+    mean_mask: Any
+    features: Any
 
 
-def score(logits: np.ndarray, labels: np.ndarray) -> Score:
-    log_p, known = log_softmax(logits), labels >= 0
-    correct, confidence = log_p.argmax(-1) == labels, np.exp(log_p.max(-1))
-    bins = np.digitize(confidence, np.linspace(0, 1, CALIBRATION_BINS + 1)[1:-1])
-    return Score(
-        images=len(labels),
-        accuracy=float(correct.mean()),
-        loss=float(-log_p[known, labels[known]].sum() / max(known.sum(), 1)),
-        entropy=float(-(np.exp(log_p) * log_p).sum(-1).mean()),
-        calibration_error=float(np.abs(np.bincount(bins, confidence - correct)).sum() / len(labels)),
-    )
+def verdict(model: Model, inputs: Inputs) -> Verdict:
+    return Verdict(*outputs(model, inputs).values())
+
+
+judge = predict

@@ -3,7 +3,6 @@
 import collections
 import functools
 import itertools
-import operator
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,12 +12,14 @@ import jax
 import numpy as np
 
 from dgjax.data import Images, arrays, blanks, find_images
+from dgjax.data.batches import Example
 from dgjax.data.pixels import cache
 from dgjax.errors import ConfigError, DataError
 from dgjax.inference import doubt, passes
 from dgjax.model import Inputs, Model
 from dgjax.runtime import devices
 from dgjax.runtime.console import log, progress
+from dgjax.scoring.predictions import Predictions
 
 Paths = Any  # files, folders, PIL images, arrays or `Images`
 Item = tuple[str, Callable[[], bytes]]  # an image's name, and how to read its file
@@ -64,18 +65,30 @@ def predictions(
     """`predict` as a stream, which holds one batch in memory."""
     if top_k < 1:
         raise ConfigError(f"top_k must be at least 1, not {top_k}.")
-    constants, least = _constants(model, paths, context), doubt.least_confidence(model, max_error)
-    folders, distances = _folders(paths), collections.defaultdict(list)
-    for names, batch in _batches(passes.verdict, model, paths, on_error, constants):
-        for path, logits, _, distance in zip(names, *passes.judged(model, batch), strict=True):
-            p = np.exp(passes.log_softmax(logits))
-            ranked = np.argsort(-p, kind="stable")[:top_k]
-            top = [{"label": model.spec.classes[k], "probability": float(p[k])} for k in ranked]
-            marks = {name: bool(mark) for name, mark in doubt.marks(model, p.max(), distance, least).items()}
-            distances[next((each for each in folders if path.startswith(each)), "")].append(distance)
-            yield {"path": path, **top[0], **marks, **({"top": top} if top_k > 1 else {})}
+    constants = _constants(model, paths, context)
+    least = doubt.least_confidence(model, max_error)
+    folders = _folders(paths)
+    distances = collections.defaultdict(list)
+    for names, batch in _over_files(passes.outputs, model, paths, on_error, constants):
+        table = passes.tabulate(model, batch)
+        marks = doubt.marks(model, table, least)
+        for i, path in enumerate(names):
+            if not np.isfinite(table.logits[i]).all():
+                _report(path, passes.NotFinite(path), on_error)
+                continue
+            top = _most_probable(table, i, top_k)
+            row = {"path": path, **top[0], **{name: bool(marked[i]) for name, marked in marks.items()}}
+            folder = next((each for each in folders if path.startswith(each)), "")
+            distances[folder].append(table.distances[i])
+            yield row | {"top": top} if top_k > 1 else row
     for folder, own in distances.items():
         doubt.warn_of_shift(model, f"The images in {folder}" if folder else "These images", own)
+
+
+def _most_probable(table: Predictions, row: int, count: int) -> list[dict[str, Any]]:
+    probabilities = np.exp(table.log_probabilities[row])
+    ranked = np.argsort(-probabilities, kind="stable")[:count]
+    return [{"label": table.classes[k], "probability": float(probabilities[k])} for k in ranked]
 
 
 def _folders(paths: Paths) -> list[str]:
@@ -91,7 +104,7 @@ def embed(model: Model, images: Any, *, context: Any = None) -> dict[str, Any]:
     product and gives `logits`. `mapped` is what LRDG's U-Net makes of each image, on the scale of 0 to 1, or
     None for another model. For an ensemble it is the first member's.
     """
-    found = list(_batches(_inner_values, model, images, None, _constants(model, images, context)))
+    found = list(_over_files(_inner_values, model, images, None, _constants(model, images, context)))
     if not found:
         raise DataError("There are no images to embed.")
     names, batches = zip(*found, strict=True)
@@ -118,26 +131,26 @@ def read_context(model: Model, context: Any) -> np.ndarray | None:
         return context
     if isinstance(context, Images):
         return passes.context_of(model, context)
-    return np.mean([row for _, rows in _batches(Model.context, model, context, None, {}) for row in rows], 0)
+    batches = _over_files(Model.context, model, context, None, {})
+    return np.concatenate([rows for _, rows in batches]).mean(0)
 
 
-def _batches(
+def _over_files(
     forward: passes.Forward, model: Model, paths: Paths, on_error: OnError | None, constants: Any
 ) -> Iterator[tuple[tuple[str, ...], Any]]:
-    images, size = _decoded(model, paths, on_error), passes.batch_size(model)
-    model, multiple = devices.replicate(model), devices.mesh().size
-    rows = 0
-    while chunk := list(itertools.islice(images, size)):
-        names, pixels = zip(*chunk, strict=True)
-        rows = rows or -(-len(chunk) // multiple) * multiple  # a few files need no full batch
-        batch = np.stack([*pixels, *[pixels[-1]] * (rows - len(chunk))])[devices.own_rows(rows)]
-        outputs = jax.device_get(
-            passes.compiled(forward)(model, devices.assemble({"image": batch}), constants)
-        )
-        yield names, jax.tree.map(operator.itemgetter(slice(len(names))), outputs)
+    """The names and outputs of the images that can be read. Their number is not known beforehand."""
+    images = _decoded(model, paths, on_error)
+    most = passes.batch_size(model)
+    placed = devices.replicate(model)
+    size = 0
+    while chunk := list(itertools.islice(images, most)):
+        names, examples = zip(*chunk, strict=True)
+        size = size or len(chunk) + -len(chunk) % devices.mesh().size  # a few files need no full batch
+        (found,) = passes.batched(forward, placed, examples.__getitem__, len(chunk), size, constants)
+        yield names, found
 
 
-def _decoded(model: Model, paths: Paths, on_error: OnError | None) -> Iterator[tuple[str, np.ndarray]]:
+def _decoded(model: Model, paths: Paths, on_error: OnError | None) -> Iterator[tuple[str, Example]]:
     spec = model.spec
 
     def read(item: Item) -> np.ndarray | DataError:
@@ -155,7 +168,7 @@ def _decoded(model: Model, paths: Paths, on_error: OnError | None) -> Iterator[t
                     _report(path, result, on_error)
                 else:
                     _warn_if_blank(path, result)
-                    yield path, result
+                    yield path, {"image": result}
 
 
 def _warn_if_blank(path: str, image: np.ndarray) -> None:

@@ -17,7 +17,7 @@ def logits(head: Head, features: np.ndarray) -> np.ndarray:
     return features @ head["kernel"] + head["bias"]
 
 
-def shares(labels: np.ndarray, balance: bool = True) -> np.ndarray:
+def sample_weights(labels: np.ndarray, balance: bool = True) -> np.ndarray:
     """A weight for each example. They sum to 1, and with `balance` each class has the same."""
     weights = 1 / np.bincount(labels)[labels] ** balance
     return weights / weights.sum()
@@ -28,14 +28,16 @@ def cross_entropy(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -
 
 
 def fit(examples: Examples, weights: np.ndarray, decay: float, start: Head) -> Head:
-    """Logistic regression that is held near `start`, by L-BFGS.
+    """Logistic regression with an L2 penalty towards `start`, by L-BFGS.
 
         loss = Σ weight · cross-entropy(start(z) + (z − mean) / scale · W + b, y) + decay / 2 · (‖W‖² + ‖b‖²)
 
     One scale for all features makes a decay suit any backbone.
     """
-    z, labels, weights = *examples, weights.astype(np.float32)
-    mean, offset = weights @ z, logits(start, z)
+    z, labels = examples
+    weights = weights.astype(np.float32)
+    mean = weights @ z
+    offset = logits(start, z)
     scale = np.sqrt(weights @ np.square(z - mean).mean(1)) + np.float32(1e-12)
     x = np.concatenate([(z - mean) / scale, np.ones_like(z[:, :1])], 1)
     shape = x.shape[1], offset.shape[1]
@@ -55,8 +57,8 @@ def fit(examples: Examples, weights: np.ndarray, decay: float, start: Head) -> H
     return {"kernel": start["kernel"] + kernel, "bias": start["bias"] + solved[-1] - mean @ kernel}
 
 
-def sharpness(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> float:
-    """The factor on the logits, one over a temperature, that gives the least cross-entropy."""
+def inverse_temperature(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> float:
+    """The factor on the logits that gives the least cross-entropy."""
 
     def loss(power: float) -> float:
         return cross_entropy(np.exp(power) * logits, labels, weights)
@@ -64,5 +66,4 @@ def sharpness(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> fl
     return float(np.exp(optimize.minimize_scalar(loss, bounds=(-3, 1.5), method="bounded").x))
 
 
-def balanced_accuracy(predictions: np.ndarray, labels: np.ndarray) -> float:
-    return float(shares(labels) @ (predictions == labels))
+shares = sample_weights

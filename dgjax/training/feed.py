@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from jax import Array
@@ -15,6 +16,7 @@ from dgjax.data.pixels.augment import AUGMENTATIONS
 from dgjax.inference import passes
 from dgjax.model import Model
 from dgjax.runtime import devices
+from dgjax.scoring import metrics
 from dgjax.training.features import cached_reader
 from dgjax.training.matching import matches
 
@@ -25,7 +27,7 @@ class Feed:
     plan: Plan
     seed: int
     first_model: Model | None  # holds the weights of `plan.cached`, which never change
-    matcher: Model | None = None  # see `Plan.matched`
+    matched_by: Model | None = None  # see `Plan.matched`
 
     @functools.cached_property
     def reader(self) -> Reader:
@@ -46,15 +48,15 @@ class Feed:
             seed=[self.seed, plan.replica],
             replacement=plan.replacement,
             rows=devices.own_rows(plan.batch_size),
-            matches=matches(self.sources.train, self.matcher, self.seed) if plan.matched else (),
+            matches=matches(self.sources.train, self.matched_by, self.seed) if plan.matched else (),
         )
         # The reading threads also start each transfer, so it overlaps the steps before it.
         return prefetch(batches[start:].map(devices.assemble))
 
-    def validate(self, model: Model) -> dict[str, passes.Score]:
-        scores = {}
-        for index, (name, images) in enumerate(zip(self.sources.names, self.sources.validation, strict=True)):
-            domain = np.array(index, np.int32)
-            logits = passes.judge(model, images, self.reader, domain=domain).logits
-            scores[name] = passes.score(logits, images.labels)
-        return scores
+
+def validate(model: Model, sources: Sources, read: Reader) -> dict[str, dict[str, Any]]:
+    """The model's scores on each source's validation images."""
+    scores = {}
+    for index, (name, images) in enumerate(zip(sources.names, sources.validation, strict=True)):
+        scores[name] = metrics.scores(passes.predict(model, images, read, domain=np.array(index, np.int32)))
+    return scores

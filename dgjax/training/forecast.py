@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from dgjax.algorithms.core.interface import Algorithm, Plan, Task
-from dgjax.algorithms.core.solver import Solver
 from dgjax.nets.backbones import get_backbone
 from dgjax.nets.unet import UNet
 from dgjax.runtime import devices
@@ -26,8 +25,18 @@ class Timing(NamedTuple):
     tracing: float
 
 
-def pixels_seen(plan: Plan, task: Task) -> int:
-    return plan.steps * plan.batch_size * len(plan.groups) * task.image_size**2
+def pixels_seen(plan: Plan | None, task: Task) -> int:
+    return _images_drawn(plan) * task.image_size**2
+
+
+def _images_drawn(plan: Plan | None) -> int:
+    return plan.steps * plan.batch_size * len(plan.groups) if plan else 0
+
+
+def constant_blocks(algorithm: Algorithm, task: Task) -> Mapping[str, int]:
+    """The blocks that run once for each image, however many steps there are."""
+    plan = algorithm.plan(task)
+    return plan.cached if plan else {}
 
 
 def whole_sources(task: Task) -> dict[str, int]:
@@ -42,35 +51,40 @@ def seconds(
 
     `uncached` says how many images each part in `plan.cached` has yet to meet. The default is all.
     """
-    plan, spec, images = algorithm.plan(task), algorithm.spec(task), sum(task.sizes)
+    plan, spec = algorithm.plan(task), algorithm.spec(task)
+    cached = constant_blocks(algorithm, task)
+    images = sum(task.sizes)
     held = sum(whole_sources(task).values()) - images
-    trained = PASSES_PER_UPDATE * plan.steps * plan.batch_size * len(plan.groups)
-    predicted = max(len(plan.validate_at), not plan.steps) * held + images * plan.matched + scored
+    trained = PASSES_PER_UPDATE * _images_drawn(plan)
+    passes = plan.passes if plan else 0
+    predicted = scored + (len(plan.validate_at) * held + images * plan.matched if plan else held)
     predicted += (min(images, BANK) + min(held, BANK)) * algorithm.stands_alone
     copies = spec.members * (len(spec.sources) if spec.branches == "norms" else 1)
 
     work, start = 0.0, 0.0
     for part, depth in spec.depths.items():
-        constant, timing = plan.cached.get(part, 0) / depth, _timing(spec.towers[part], task.image_size)
-        live = plan.passes * trained + copies * predicted
+        constant = cached.get(part, 0) / depth
+        timing = _timing(spec.towers[part], task.image_size)
+        live = passes * trained + copies * predicted
         once = copies * (uncached or {}).get(part, images + held + scored)
         work += timing.image * (constant * once + (1 - constant) * live)
-        start += timing.tracing * (1 + (constant < 1) * bool(plan.steps) * plan.passes) / 2
-    if spec.mapper and "encoder" not in plan.cached:
+        start += timing.tracing * (1 + (passes if constant < 1 else 0)) / 2
+    if spec.mapper and "encoder" not in cached:
         timing = _timing(spec.mapper, task.image_size)
-        work, start = work + timing.image * (trained + predicted), start + timing.tracing
+        work += timing.image * (trained + predicted)
+        start += timing.tracing
     return work / devices.mesh().size + START * start
 
 
-def solver_passes(solver: Solver, task: Task, targets: Mapping[str, int]) -> dict[tuple[Any, ...], float]:
+def view_passes(algorithm: Algorithm, task: Task, targets: Mapping[str, int]) -> dict[tuple[Any, ...], float]:
     """The seconds of each pass over a domain, if the dearest view wins. Equal keys mean shared work."""
-    views, sample = solver.views(task), solver.sampled(task)
+    views = algorithm.views(task)
     each = [_timing(view.backbone, task.image_size).image / devices.mesh().size for view in views]
-    dearest = views[int(np.argmax(each))]
+    dearest = list(views)[int(np.argmax(each))]
     whole = whole_sources(task)
     return {
         (view.backbone, view.grey, view.image_size, view.resize, domain): per_image
-        * (images if view is dearest else min(images, sample))
+        * (images if view is dearest else min(images, views[view]))
         for view, per_image in zip(views, each, strict=True)
         for domain, images in (whole | dict(targets) if view is dearest else whole).items()
     }

@@ -31,7 +31,7 @@ def aligned(algorithm: Algorithm, sources: Sources) -> Algorithm:
 
 
 def check(what: str, model: Model, sources: Sources) -> None:
-    """A model that has seen other domains may have seen the target."""
+    """A model that has seen other images may have seen the target, or the images that validate this run."""
     for field, here in dict(
         classes=sources.classes,
         sources=sources.names,
@@ -44,7 +44,17 @@ def check(what: str, model: Model, sources: Sources) -> None:
                 "They must match" if field in ("classes", "sources") else f"Set the data's {field} to {there}"
             )
             raise ConfigError(f"{what} was trained with {field} {there}, but this run has {here}. {fix}.")
-    if model.card.get("unknown_sources"):
+    card = model.card
+    if card.get("unknown_sources") or "split" not in card:
         log.warning("%s has unknown sources, so it may have seen the validation images or the target.", what)
-    elif model.card.get("split") != sources.fingerprint:
-        log.warning("%s was trained on another split, so it may have seen these validation images.", what)
+    elif card.get("trained_on_validation"):
+        raise ConfigError(
+            f"{what} was trained on its validation images too, so none are left to validate on. Train it "
+            "again with --config.algorithm.all_images=false."
+        )
+    elif card["split"] != sources.fingerprint:
+        raise ConfigError(
+            f"{what} was trained on another split of the sources, so it may have seen this run's validation "
+            f"images. Use its seed, {card['seed']}, and its protocol, {card['protocol']}. If the images have "
+            "changed since, train it again."
+        )

@@ -9,7 +9,6 @@ from typing import Any
 from etils import epath
 
 from dgjax.algorithms.core.interface import Algorithm, Pretrained, Task, nested, setting_types
-from dgjax.algorithms.core.solver import Solver
 from dgjax.data import Data, Sources
 from dgjax.errors import ConfigError
 from dgjax.model import Model, Spec
@@ -61,7 +60,13 @@ def task_of(sources: Sources) -> Task:
 
 
 def _possible_specs(algorithm: Algorithm, task: Task) -> Sequence[Spec]:
-    return algorithm.views(task) if isinstance(algorithm, Solver) else [algorithm.spec(task)]
+    return [*algorithm.views(task)] or [algorithm.spec(task)]
+
+
+def cached_blocks(algorithm: Algorithm, task: Task, model: Model) -> Mapping[str, int]:
+    """The blocks of a finished model whose outputs its stage has cached. With no steps, that is all."""
+    plan = algorithm.plan(task)
+    return plan.cached if plan else model.spec.depths
 
 
 def backbone_of(algorithm: Algorithm, task: Task) -> str:
@@ -76,7 +81,10 @@ def stage_of(algorithm: Algorithm, data: Data, workdir: storage.PathLike) -> Sta
         raise ConfigError(f"Expected an algorithm with its settings, such as ERM(), not {algorithm!r}.")
     sources, task = data.sources, task_of(data.sources)
     algorithm = given.aligned(algorithm, sources)
-    if isinstance(base := getattr(algorithm, "base", None), Solver) and len(base.views(task)) > 1:
+    if not data.targets and sources.protocol != "official":  # whose validation part may be a test part
+        algorithm = algorithm.for_deployment()
+    base = getattr(algorithm, "base", None)
+    if isinstance(base, Algorithm) and len(base.views(task)) > 1:
         raise ConfigError(
             f"{base.name} chooses its network as it trains, so it cannot be named as a base. Train it first, "
             "and give its model's folder as algorithm.base."
@@ -94,7 +102,8 @@ def stage_of(algorithm: Algorithm, data: Data, workdir: storage.PathLike) -> Sta
         raise ConfigError(
             f"{algorithm.name} drops data.pixel_range. Build its Spec from task.spec(backbone)."
         )
-    check_divisible(algorithm.name, algorithm.plan(task))
+    if plan := algorithm.plan(task):
+        check_divisible(algorithm.name, plan)
     lineage = {role: _identity(parent) for role, parent in parents.items()}
     seen = [sources.fingerprint, sources.image_size, sources.resize, data.seed]
     specs = _possible_specs(algorithm, task)

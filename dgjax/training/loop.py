@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,16 +15,16 @@ from etils import epath
 from dgjax.algorithms.core.interface import Learner, Metrics, Parents, Plan, State, Validation, mean_accuracy
 from dgjax.data import Sources
 from dgjax.errors import TrainingError
+from dgjax.inference.passes import NotFinite
 from dgjax.model import Model
 from dgjax.runtime import devices
 from dgjax.runtime.console import log, progress
 from dgjax.training import memory, steps
 from dgjax.training.checkpoints import Checkpoints
 from dgjax.training.curves import Curves, write_curves
-from dgjax.training.feed import Feed
+from dgjax.training.feed import Feed, validate
 from dgjax.training.interrupts import Interrupted, Interrupts
 
-Scores = dict[str, dict[str, float]]  # by source
 Rows = dict[str, jax.Array]
 STEPS_AHEAD = 2  # queued on the device, which keeps it busy and still lets a signal be answered soon
 HOSTS_CONFER_EVERY = 10  # steps
@@ -48,8 +47,8 @@ class Progress:
     stopped: bool = False
     selected_step: int | None = None
     best_score: float | None = None
-    selected: Scores | None = None
-    last: Scores | None = None
+    selected: dict[str, Any] | None = None  # the scores of each source at the selected step
+    last: dict[str, Any] | None = None  # and at the last validation
     seconds: float = 0.0
     history: list[dict[str, Any]] = field(default_factory=list)
 
@@ -68,7 +67,11 @@ class Loop:
         folder: epath.Path,
         options: Options,
     ) -> None:
-        self.name, self.learner, self.plan, self.folder, self.options = name, learner, plan, folder, options
+        self.name = name
+        self.learner = learner
+        self.plan = plan
+        self.folder = folder
+        self.options = options
         self.clock = self.saved_at = time.monotonic()
         self.save_seconds = 0.0
         self.unlogged: list[Metrics] = []
@@ -78,19 +81,22 @@ class Loop:
         self.key = devices.replicate(jax.random.key_data(key))
         self.state = steps.initial_state(learner, init_key, self.parents, self.shardings)
         self.best = _without_optimizer(self.state) if plan.score else None
-        self.progress, self.curves = Progress(), Curves(folder)
+        self.progress = Progress()
+        self.curves = Curves(folder)
         self.checkpoints = Checkpoints(folder / "checkpoints")
         if restored := self.checkpoints.restore((self.state, self.best)):
-            (self.state, self.best), self.progress = restored[0], Progress(**restored[1])
+            (self.state, self.best), saved = restored
+            self.progress = Progress(**saved)
             log.info("%s: resuming at step %d of %d", name, self.progress.step, plan.steps)
         self.readout = jax.jit(learner.readout, out_shardings=devices.replicated())
         self.watched = jax.jit(learner.watched) if learner.watched else self.readout
         first_model = self._model(self.state) if plan.cached else None
-        self.feed = Feed(sources, plan, seed, first_model, parents.get("matcher"))
+        self.feed = Feed(sources, plan, seed, first_model, parents.get(plan.matched_by))
 
     def run(self) -> tuple[Model, Progress]:
         """Trains to the end and returns the selected model."""
-        plan, done, validate_at = self.plan, self.progress, set(self.plan.validate_at)
+        plan, done = self.plan, self.progress
+        validate_at = set(plan.validate_at)
         batches = self.start() if done.step < plan.steps and not done.stopped else iter(())
         with (
             self.curves,
@@ -132,7 +138,8 @@ class Loop:
 
     def _log(self) -> dict[str, float]:
         """Records the mean metrics since the last time. Only here does the host read from the device."""
-        rows, self.unlogged = jax.device_get(self.unlogged), []
+        rows = jax.device_get(self.unlogged)
+        self.unlogged = []
         for behind, row in zip(range(len(rows) - 1, -1, -1), rows, strict=True):
             for name, value in row.items():
                 if not np.isfinite(value):
@@ -147,38 +154,32 @@ class Loop:
         if devices.is_leader():
             self.curves.offer(self.progress.history)
 
-    def _scores(self, model: Model) -> Scores:
-        scores = {name: score._asdict() for name, score in self.feed.validate(model).items()}
-        if not all(math.isfinite(score["loss"]) for score in scores.values()):
-            raise self._diverged("the validation loss is not finite", self.progress.step)
-        return scores
+    def _scores(self, model: Model) -> dict[str, Any]:
+        try:
+            return validate(model, self.feed.sources, self.feed.reader)
+        except NotFinite as error:
+            raise self._diverged("the validation loss is not finite", self.progress.step) from error
 
     def _validate(self, signals: Interrupts) -> None:
         self._log()
-        done, scores = self.progress, None
+        done = self.progress
+        scores = None
         with signals.abandoning():
             scores = self._scores(self.watched(self.state._replace(optimizer=None), self.parents))
         if scores is None:
             return
+        done.validated_step = done.step
+        done.last = scores
         validation = as_validation(scores)
-        done.validated_step, done.last = done.step, scores
-        summary = {
-            "validation/accuracy": mean_accuracy(validation),
-            "validation/loss": float(np.mean(validation.loss)),
-        }
-        self._record(
-            summary | {f"validation/accuracy/{name}": score["accuracy"] for name, score in scores.items()}
-        )
-        log.info(
-            "%s: step %d, source validation %.1f%%", self.name, done.step, 100 * mean_accuracy(validation)
-        )
+        accuracy = mean_accuracy(validation)
+        summary = {"validation/accuracy": accuracy, "validation/loss": float(np.mean(validation.loss))}
+        self._record(summary | {f"validation/accuracy/{name}": scores[name]["accuracy"] for name in scores})
+        log.info("%s: step %d, source validation %.1f%%", self.name, done.step, 100 * accuracy)
         if self.plan.score and (done.best_score is None or self.plan.score(validation) > done.best_score):
             self.best = _without_optimizer(self.state)
-            done.selected_step, done.best_score, done.selected = (
-                done.step,
-                self.plan.score(validation),
-                scores,
-            )
+            done.selected_step = done.step
+            done.best_score = self.plan.score(validation)
+            done.selected = scores
         if self.learner.review:
             state, done.stopped = self.learner.review(self.state, validation)
             self.state = jax.device_put(_copy(state), self.shardings)
@@ -212,7 +213,8 @@ class Loop:
         model = self._model(self.state if self.best is None or done.selected is None else self.best)
         if done.selected is None:
             fresh = self.learner.watched and self.plan.validate_at
-            done.selected_step, done.selected = done.step, self._scores(model) if fresh else done.last
+            done.selected_step = done.step
+            done.selected = self._scores(model) if fresh else done.last
         self._tick()
         if devices.is_leader():
             write_curves(self.folder, done.history)
@@ -220,7 +222,8 @@ class Loop:
 
     def _tick(self) -> float:
         now = time.monotonic()
-        self.progress.seconds, self.clock = self.progress.seconds + now - self.clock, now
+        self.progress.seconds += now - self.clock
+        self.clock = now
         return now
 
     def _check_weights(self) -> None:
@@ -234,7 +237,7 @@ class Loop:
         )
 
 
-def as_validation(scores: Scores) -> Validation:
+def as_validation(scores: dict[str, Any]) -> Validation:
     return Validation(*(tuple(score[name] for score in scores.values()) for name in Validation._fields))
 
 

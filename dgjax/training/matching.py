@@ -11,14 +11,14 @@ from dgjax.model.heads import unit
 from dgjax.model.linear import Examples
 
 
-def matches(sources: Sequence[Images], matcher: Model | None, seed: int) -> list[np.ndarray]:
-    """For each source, indices as `[image, source]`. Without a matcher, features are random."""
+def matches(sources: Sequence[Images], model: Model | None, seed: int) -> list[np.ndarray]:
+    """For each source, indices as `[image, source]`. Without a model, features are random."""
     random = np.random.default_rng(seed)
 
     def features(images: Images) -> np.ndarray:
-        if matcher is None:
+        if model is None:
             return random.normal(size=(len(images), 16))
-        return passes.gather(passes.verdict, matcher, images).features
+        return passes.features(model, images)
 
     sets = [Examples(features(images), images.labels) for images in sources]
     return [
@@ -28,7 +28,7 @@ def matches(sources: Sequence[Images], matcher: Model | None, seed: int) -> list
 
 
 def nearest(own: Examples, other: Examples) -> np.ndarray:
-    """By cosine, which is what a matcher trains. Where `other` lacks a class, its images take turns."""
+    """By cosine. Where `other` lacks a class, its images take turns."""
     found = np.arange(len(own.labels)) % len(other.labels)
     for label in np.intersect1d(own.labels, other.labels):
         rows, candidates = np.flatnonzero(own.labels == label), np.flatnonzero(other.labels == label)

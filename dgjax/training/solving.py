@@ -1,13 +1,17 @@
-"""Gives features to a solver, and makes any finished model's reference from the same kind of sample."""
+"""Runs a stage that takes no steps: gives it the sources' features, and validates what it returns."""
 
 import dataclasses
+import functools
+import time
 from collections.abc import Mapping, Sequence
 
+import jax
 import numpy as np
 
-from dgjax.algorithms.core.interface import Algorithm, Task
-from dgjax.algorithms.core.solver import Features, Solver
+from dgjax.algorithms.core.interface import Parents, Task
+from dgjax.algorithms.core.solver import Features, Solution, Solver
 from dgjax.data import Images, Sources
+from dgjax.data.images import join
 from dgjax.inference import passes
 from dgjax.model import Model
 from dgjax.model.linear import Examples
@@ -15,38 +19,45 @@ from dgjax.model.reference import Reference, Trial
 from dgjax.runtime.console import log
 from dgjax.runtime.words import count
 from dgjax.training.features import cached_reader, features
+from dgjax.training.feed import validate
+from dgjax.training.loop import Progress
 
-BANK = 1200  # training images in a reference, and as many validation images set its limits
 
-
-def cached_blocks(algorithm: Algorithm, task: Task, model: Model) -> Mapping[str, int]:
-    """The blocks of a finished model whose outputs its training has cached."""
-    return model.spec.depths if isinstance(algorithm, Solver) else algorithm.plan(task).cached
+def solve(solver: Solver, task: Task, sources: Sources, parents: Parents) -> tuple[Solution, Progress]:
+    start = time.monotonic()
+    solution = solver.solve(task, parents, functools.partial(embed, sources))
+    model = solution.validated or solution.model
+    scores = validate(model, sources, cached_reader(model, model.spec.depths, sources.validation))
+    progress = Progress(selected_step=0, selected=scores, last=scores, seconds=time.monotonic() - start)
+    return solution._replace(model=jax.device_get(solution.model)), progress
 
 
 def embed(sources: Sources, model: Model, most: int | None) -> Sequence[Features]:
     """`Embed`, on these sources."""
+    spec = model.spec
     pairs = [_sample(*pair, most) for pair in zip(sources.train, sources.validation, strict=True)]
-    spec, sets = model.spec, [images for pair in pairs for images in pair]
-    log.info(
-        "Features of %s from %s%s",
-        count(sum(map(len, sets)), "image"),
-        spec.backbone,
-        ", in grey" if spec.grey else "",
-    )
+    sets = [images for pair in pairs for images in pair]
+    colour = ", in grey" if spec.grey else ""
+    log.info("Features of %s from %s%s", count(sum(map(len, sets)), "image"), spec.backbone, colour)
     rows = features(model, "encoder", spec.depths["encoder"], sets)
 
-    def examples(images: Images) -> Examples:
-        return Examples(spec.head.reads(np.stack([rows[d] for d in images.digests.tolist()])), images.labels)
+    def of(train: Images, validation: Images) -> Features:
+        both = join([train, validation])
+        z = spec.head.reads(np.stack([rows[digest] for digest in both.digests.tolist()]))
+        passes.require_finite(z, both)
+        labels = np.append(train.labels, validation.labels)
+        return Features(z, labels, both.groups, np.arange(len(both)) >= len(train))
 
-    return [Features(examples(train), examples(validation)) for train, validation in pairs]
+    return [of(*pair) for pair in pairs]
 
 
-def _sample(train: Images, validation: Images, most: int | None) -> tuple[Images, Images]:
+def _sample(train: Images, validation: Images, most: int | None) -> list[Images]:
     """The images with the least digests, which are the same for every seed and so share the cache."""
     last = np.sort(np.concatenate([train.digests, validation.digests]))[:most][-1]
-    first, second = (each.take(each.digests <= max(last, each.digests.min())) for each in (train, validation))
-    return first, second
+    return [part.take(part.digests <= max(last, part.digests.min())) for part in (train, validation)]
+
+
+BANK = 1200
 
 
 def spread(images: Images, most: int) -> Images:
@@ -65,7 +76,7 @@ def with_reference(model: Model, sources: Sources, cached: Mapping[str, int], tr
 
     def of(sets: Sequence[Images]) -> list[np.ndarray]:
         return [
-            passes.gather(passes.verdict, model, images, read, domain=np.array(i, np.int32)).features
+            passes.features(model, images, read, domain=np.array(i, np.int32))
             for i, images in enumerate(sets)
         ]
 

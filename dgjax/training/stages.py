@@ -5,26 +5,23 @@ A stage's folder gets `stage.json` first and `done.json` last, so it is absent, 
 
 import contextlib
 import dataclasses
-import functools
-import time
 from typing import Any
 
-import jax
 from etils import epath
 
-from dgjax.algorithms.core.interface import Algorithm, Captions, Combination, Pretrained, Weights
+from dgjax.algorithms.core.interface import Algorithm, Captions, Pretrained, Weights
 from dgjax.algorithms.core.solver import Solution, Solver
-from dgjax.data import Data, Images
+from dgjax.data import Data
 from dgjax.errors import StorageError
 from dgjax.model import Model, saving
+from dgjax.model.reference import Trial
 from dgjax.nets.backbones import REGISTERED, get_backbone
 from dgjax.runtime import devices, hub, storage
 from dgjax.runtime.console import duration, log, show_logs
 from dgjax.training import forecast, locks, memory, milestones, solving
 from dgjax.training.cards import card_of, precision_of
 from dgjax.training.curves import write_outcome
-from dgjax.training.feed import Feed
-from dgjax.training.graph import STAGE_VERSION, Stage, backbone_of, describe, stage_of, task_of
+from dgjax.training.graph import STAGE_VERSION, Stage, backbone_of, cached_blocks, describe, stage_of, task_of
 from dgjax.training.loop import Loop, Options, Progress
 from dgjax.weights import load_weights, registered, text
 
@@ -48,36 +45,15 @@ def fit(
     if not devices.on_any_host(last.finished):
         for stage in last.walk():
             milestones.refuse_long_warm_up(stage.algorithm, task_of(data.sources))
-    return _without_stale_scores(finish(last, data, Options(checkpoint_seconds, shard_state)), data)
-
-
-def _without_stale_scores(model: Model, data: Data) -> Model:
-    """The target is no part of a stage's key, so it may have changed since the card got its score."""
-    scores = model.card.get("targets", {})
-    stale = [each.name for each in data.targets if each.name in scores and _is_stale(scores[each.name], each)]
-    if not stale:
-        return model
-    log.warning("The card no longer has a score for %s, whose images have changed.", ", ".join(stale))
-    card = {**model.card, "targets": {name: score for name, score in scores.items() if name not in stale}}
-    if devices.is_leader() and model.path:
-        saving.save_card(model.path, card)
-    return dataclasses.replace(model, card=card)
-
-
-def _is_stale(score: dict[str, Any], target: Images) -> bool:
-    """Early cards have no fingerprint, but only a count."""
-    return (
-        score["images"] != len(target) or score.get("fingerprint", target.fingerprint) != target.fingerprint
-    )
+    return finish(last, data, Options(checkpoint_seconds, shard_state))
 
 
 def finish(last: Stage, data: Data, options: Options) -> Model:
     show_logs()
     stages = _unfinished(last)
-    if stages:
-        _warn_if_long(stages, data)
-        _say_cost(stages, data)
+    _warn_if_long(stages, data)
     for stage in stages:
+        _announce(stage.algorithm, data)
         milestones.warn_of_unreached(stage.algorithm, task_of(data.sources))
     # All weights are fetched first, so that missing ones do not show up after hours of training.
     needed = (
@@ -139,9 +115,12 @@ def _unfinished(last: Stage) -> list[Stage]:
 
 def _warn_if_long(stages: list[Stage], data: Data) -> None:
     task = task_of(data.sources)
-    plans = [(stage.algorithm.plan(task), stage.algorithm.spec(task)) for stage in stages]
-    fed_pixels = (plan for plan, spec in plans if plan.cached.keys() != spec.depths.keys())
-    if devices.on_cpu() and any(forecast.pixels_seen(plan, task) > LONG_ON_A_CPU for plan in fed_pixels):
+
+    def pixels(algorithm: Algorithm) -> int:
+        all_cached = forecast.constant_blocks(algorithm, task).keys() == algorithm.spec(task).depths.keys()
+        return 0 if all_cached else forecast.pixels_seen(algorithm.plan(task), task)
+
+    if devices.on_cpu() and any(pixels(stage.algorithm) > LONG_ON_A_CPU for stage in stages):
         log.warning(
             "There is no accelerator here. On this CPU, expect this run to take roughly %s. "
             "For minutes instead, use the cpu preset: --config=FILE.py:cpu",
@@ -149,52 +128,41 @@ def _warn_if_long(stages: list[Stage], data: Data) -> None:
         )
 
 
-def _say_cost(stages: list[Stage], data: Data) -> None:
-    for solver in (stage.algorithm for stage in stages if isinstance(stage.algorithm, Solver)):
-        task, targets = task_of(data.sources), {images.name: len(images) for images in data.targets}
-        for backbone in solver.left_out(task):
-            log.warning("%s leaves out %s.", solver.name, backbone)
-        seconds = sum(forecast.solver_passes(solver, task, targets).values())
+def _announce(algorithm: Algorithm, data: Data) -> None:
+    task = task_of(data.sources)
+    for remark in algorithm.remarks(task):
+        log.warning("%s %s.", algorithm.name, remark)
+    if algorithm.views(task):
+        targets = {images.name: len(images) for images in data.targets}
+        seconds = sum(forecast.view_passes(algorithm, task, targets).values())
         log.info(
             "%s on %s: up to roughly %s here, and less where features are cached.",
-            *(solver.name, backbone_of(solver, task), duration(seconds)),
+            *(algorithm.name, backbone_of(algorithm, task), duration(seconds)),
         )
 
 
 def _train(stage: Stage, data: Data, weights: dict[Any, Weights], options: Options) -> None:
-    algorithm, task, folder = stage.algorithm, task_of(data.sources), stage.folder
-    begun = storage.sound_record(folder / "stage.json", "stage", STAGE_VERSION)
-    if devices.is_leader() and storage.exists(folder / "done.json"):
-        log.warning("The model in %s is missing or damaged, so it is trained again.", folder)
-        try:
-            (folder / "done.json").unlink()
-        except OSError as error:
-            raise storage.cannot_write(folder, error) from error
-    if devices.is_leader() and not begun:
-        about = {"settings": describe(algorithm), "sources": task.sources, "seed": data.seed}
-        storage.write_record(folder / "stage.json", "stage", STAGE_VERSION, about)
-    _wait_for_leader(folder / "stage.json")
+    algorithm, folder = stage.algorithm, stage.folder
+    task = task_of(data.sources)
+    _begin(stage, data)
     parents = {
         role: load_stage(parent) if isinstance(parent, Stage) else weights.get(parent, parent)
         for role, parent in stage.parents.items()
     }
-    plan = algorithm.plan(task)
-    work = f"training for {plan.steps} steps" if plan.steps else "working"
-    log.info("%s: %s on %s, in %s", algorithm.name, work, ", ".join(task.sources), folder)
-    if plan.precision == "bfloat16" and precision_of(algorithm, task) != plan.precision:
-        log.warning(
-            "%s trains on cached float32 features, so precision=bfloat16 does nothing.", algorithm.name
-        )
     with memory.explained(algorithm.name):
-        if isinstance(algorithm, Combination | Solver):
-            (model, notes, trial), progress = _without_steps(algorithm, data, parents)
+        if isinstance(algorithm, Solver):
+            log.info("%s: working on %s, in %s", algorithm.name, ", ".join(task.sources), folder)
+            solution, progress = solving.solve(algorithm, task, data.sources, parents)
         else:
-            (model, progress), notes, trial = _run_in_memory(stage, data, parents, options), {}, None
+            trained, progress = _take_steps(stage, data, parents, options)
+            solution = Solution(trained)
+        model = solution.model
         if algorithm.stands_alone:
-            cached = solving.cached_blocks(algorithm, task, model)
-            model = solving.with_reference(model, data.sources, cached, trial)
+            cached = cached_blocks(algorithm, task, model)
+            held_out = solution.held_out and Trial(solution.held_out.confidence, solution.held_out.correct)
+            model = solving.with_reference(model, data.sources, cached, held_out)
     if devices.is_leader():
-        card = card_of(stage, data, progress, parents) | dict(notes)
+        card = card_of(stage, data, progress, parents) | dict(solution.card)
         saving.save(dataclasses.replace(model, card=card), folder / "model", overwrite=True)
         write_outcome(folder, card)
         storage.remove_partial_files(folder)
@@ -203,29 +171,38 @@ def _train(stage: Stage, data: Data, weights: dict[Any, Weights], options: Optio
     _drop_checkpoints(stage)
 
 
-def _without_steps(algorithm: Combination | Solver, data: Data, parents: Any) -> tuple[Solution, Progress]:
-    task, start = task_of(data.sources), time.monotonic()
-    if isinstance(algorithm, Solver):
-        solution = algorithm.solve(task, parents, functools.partial(solving.embed, data.sources))
-    else:
-        solution = Solution(jax.device_get(algorithm.combine(parents)))
-    model = solution.model
-    plan = dataclasses.replace(algorithm.plan(task), cached=solving.cached_blocks(algorithm, task, model))
-    scores = Feed(data.sources, plan, data.seed, model).validate(model)
-    by_source = {name: score._asdict() for name, score in scores.items()}
-    seconds = time.monotonic() - start
-    return solution, Progress(selected_step=0, selected=by_source, last=by_source, seconds=seconds)
+def _begin(stage: Stage, data: Data) -> None:
+    """Leaves the stage's folder with its `stage.json`, and with no `done.json`."""
+    folder = stage.folder
+    begun = storage.sound_record(folder / "stage.json", "stage", STAGE_VERSION)
+    if devices.is_leader() and storage.exists(folder / "done.json"):
+        log.warning("The model in %s is missing or damaged, so it is trained again.", folder)
+        try:
+            (folder / "done.json").unlink()
+        except OSError as error:
+            raise storage.cannot_write(folder, error) from error
+    if devices.is_leader() and not begun:
+        about = {"settings": describe(stage.algorithm), "sources": data.sources.names, "seed": data.seed}
+        storage.write_record(folder / "stage.json", "stage", STAGE_VERSION, about)
+    _wait_for_leader(folder / "stage.json")
 
 
-def _run_in_memory(
+def _take_steps(
     stage: Stage, data: Data, parents: dict[str, Any], options: Options
 ) -> tuple[Model, Progress]:
+    """Runs the loop. If a step does not fit the device, it tries again with remat."""
+    name, task = stage.algorithm.name, task_of(data.sources)
+    plan = stage.algorithm.plan(task)
+    assert plan is not None
+    log.info(
+        "%s: training for %d steps on %s, in %s", name, plan.steps, ", ".join(task.sources), stage.folder
+    )
+    if plan.precision == "bfloat16" and precision_of(stage.algorithm, task) != plan.precision:
+        log.warning("%s trains on cached float32 features, so precision=bfloat16 does nothing.", name)
+
     def run(algorithm: Algorithm) -> tuple[Model, Progress]:
-        task = task_of(data.sources)
-        learner, plan = algorithm.learner(task), algorithm.plan(task)
-        return Loop(
-            algorithm.name, learner, plan, parents, data.sources, data.seed, stage.folder, options
-        ).run()
+        learner = algorithm.learner(task)
+        return Loop(name, learner, plan, parents, data.sources, data.seed, stage.folder, options).run()
 
     lean = memory.with_remat(stage.algorithm)
     if lean != stage.algorithm:

@@ -6,16 +6,19 @@ import json
 import flax.linen as nn
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from sklearn.linear_model import LogisticRegression
 
 import dgjax
-from dgjax.algorithms import DISPEL, Recipe
+from dgjax.algorithms import DISPEL, Recipe, ZeroShot
+from dgjax.algorithms.core.estimate import estimate
 from dgjax.algorithms.core.interface import Task
-from dgjax.algorithms.core.outlook import HeldOut, outlook
-from dgjax.config import Text, load_config
+from dgjax.algorithms.core.solver import Features
+from dgjax.algorithms.recipe import folds
 from dgjax.errors import ConfigError
-from dgjax.experiments import candidates
 from dgjax.model import linear
+from dgjax.scoring.predictions import Predictions
 from tests.experiments.records import command
 
 
@@ -27,6 +30,12 @@ class Halves(nn.Module):
         return self.param("gain", nn.initializers.ones, ()) * x.reshape(len(x), 2, -1, 3).mean(2).reshape(
             len(x), 6
         )
+
+
+class Pixels(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        return self.param("gain", nn.initializers.ones, ()) * x.reshape(len(x), -1)
 
 
 dgjax.register_backbone("halves", Halves, mean=(0, 0, 0), std=(1, 1, 1))
@@ -58,7 +67,9 @@ def test_the_solver_finds_scikit_learns_head():
 
 def test_the_temperature_makes_confidence_match_accuracy():
     logits, labels = np.tile([4.0, 0.0], (10, 1)), np.array([0] * 8 + [1] * 2)
-    assert 4 * linear.sharpness(logits, labels, np.full(10, 0.1)) == pytest.approx(np.log(8 / 2), abs=1e-3)
+    assert 4 * linear.inverse_temperature(logits, labels, np.full(10, 0.1)) == pytest.approx(
+        np.log(8 / 2), abs=1e-3
+    )
 
 
 def test_it_chooses_what_travels_and_expects_what_it_then_scores(tmp_path):
@@ -82,7 +93,7 @@ def test_it_chooses_what_travels_and_expects_what_it_then_scores(tmp_path):
 def test_the_target_changes_nothing(tmp_path):
     data = tinted()
     first = dgjax.fit(RECIPE, data, tmp_path / "1")
-    second = dgjax.fit(RECIPE, dataclasses.replace(data, targets=(), target_holdouts=()), tmp_path / "2")
+    second = dgjax.fit(RECIPE, dataclasses.replace(data, targets=(data.target.take([0]),)), tmp_path / "2")
     np.testing.assert_array_equal(first.params["head"]["kernel"], second.params["head"]["kernel"])
     assert first.card["expected"] == second.card["expected"]
 
@@ -95,9 +106,10 @@ def test_it_says_when_nothing_beats_guessing(tmp_path):
 
 def test_the_estimate_is_not_the_winners_own_score():
     """Each candidate is right on one source alone, so whichever the other source chooses fails."""
-    right, wrong = (HeldOut(np.eye(2), np.array(labels)) for labels in ([0, 1], [1, 0]))
-    task, names = Task(("x", "y"), ("a", "b"), (2, 2), 8), [{"n": 0}, {"n": 1}]
-    found = outlook(task, names, [[right, wrong], [wrong, right]], np.array([[0.1, 2], [2, 0.2]]))
+    right, wrong = (Predictions.of("xy", np.eye(2), labels=np.array([*labels])) for labels in ("xy", "yx"))
+    found = estimate(
+        "ab", [{"n": 0}, {"n": 1}], [[right, wrong], [wrong, right]], np.array([[0.1, 2], [2, 0.2]])
+    )
     assert found["expected"]["accuracy"] == 0
 
 
@@ -113,31 +125,99 @@ def test_with_one_source_it_cannot_estimate(folder, tmp_path, capsys):
         dgjax.predict(model, folder / "a", max_error=0.1)
 
 
-def test_each_backbone_gets_its_own_resizing_unless_another_is_asked_for():
+def test_squashing_keeps_the_whole_image():
     def resizes(recipe, resize):
         return [view.resize for view in recipe.views(Task(("x", "y"), ("a",), (9,), 224, resize))]
 
-    assert resizes(Recipe(), "squash") == ["crop:0.875:bicubic", "squash:bicubic", "crop:0.875:bicubic"]
+    assert resizes(Recipe(), "squash") == ["squash:bicubic"] * 3
     assert resizes(Recipe(), "crop") == ["crop"] * 3
-    assert resizes(Recipe(own_resize=False), "squash") == ["squash"] * 3
+    cropped = resizes(Recipe(own_resize=True), "squash")
+    assert cropped == ["crop:0.875:bicubic", "squash:bicubic", "crop:0.875:bicubic"]
 
 
-def test_a_probes_flags_still_give_the_probe(caplog):
-    def built(text, **flags):
-        config = load_config(
-            f"configs/folder.py{text}", {f"algorithm.{k}": Text(v) for k, v in flags.items()}
-        )
-        return config.algorithm(), config.data_options.get("resize", "squash")
+def test_with_no_target_it_is_fitted_on_every_image(tmp_path):
+    """Validation images whose labels are swapped move the head, and are still scored as unseen."""
+    data = dataclasses.replace(tinted(), targets=(), target_holdouts=())
+    swapped = tuple(dataclasses.replace(each, labels=1 - each.labels) for each in data.sources.validation)
+    data = dataclasses.replace(data, sources=dataclasses.replace(data.sources, validation=swapped))
+    whole = dgjax.fit(RECIPE, data, tmp_path)
+    partial = dgjax.fit(dataclasses.replace(RECIPE, all_images=False), data, tmp_path)
+    losses = [dgjax.evaluate(model, swapped)["loss"] for model in (whole, partial)]
+    assert losses[0] < losses[1] - 0.1
+    assert whole.card["validation"] == partial.card["validation"]
+    with pytest.raises(ConfigError, match="all_images=false"):
+        dgjax.fit(DISPEL(base=whole, generator="halves"), data, tmp_path)
 
-    assert built(":cpu", balance="false") == (Recipe(balance=False), "squash")
-    assert built("", lr="0.1") == built(":algorithm=probe", lr="0.1")
-    assert "runs algorithm=probe" in caplog.text
-    with pytest.raises(ConfigError, match="recipe setting 'decay'"):
-        built(":cpu", decay="1")
-    with pytest.raises(ConfigError, match="recipe setting 'lr'"):
-        built(":algorithm=recipe", lr="1")
-    space = candidates.space_of("configs/folder.py:cpu", [], {}, ["algorithm.weight_decay=0.1,1"], 1)
-    assert list(space.methods) == [("probe",)]
+
+def patients(seed, count, images, everywhere):
+    """Three sources of features that tell the patient, whose label is random. The truth is 50%."""
+    random = np.random.default_rng(seed)
+    looks, labels = random.normal(size=(3 * count, 64)), random.permutation(3 * count) % 2
+    sources = []
+    for source in range(3):
+        who = np.repeat(np.arange(count) + (0 if everywhere else source * count), images)
+        z = looks[who] + 0.1 * random.normal(size=(len(who), 64))
+        sources.append(Features(z.astype("f"), labels[who], who, who % 5 == 0))
+    return sources
+
+
+def expected_of(sources):
+    recipe = Recipe(backbone="halves", grey=False, decays=(0.1,))
+    task = Task(("x", "y"), ("a", "b", "c"), (9, 9, 9), 8)
+    return recipe.solve(task, {}, lambda model, most: sources).card["expected"]
+
+
+def test_patients_who_visit_every_source_are_not_remembered():
+    found = [expected_of(patients(seed, 60, 2, everywhere=True)) for seed in range(4)]
+    assert np.mean([each["accuracy"] for each in found]) == pytest.approx(0.5, abs=0.08)
+    assert not any(each["beats_guessing"] for each in found)
+
+
+def test_many_images_of_a_few_patients_seldom_beat_guessing():
+    found = [expected_of(patients(seed, 6, 30, everywhere=False)) for seed in range(20)]
+    assert sum(each["beats_guessing"] for each in found) <= 1
+
+
+def test_sources_that_are_copies_expect_what_new_images_score(tmp_path):
+    random = np.random.default_rng(0)
+    images = random.integers(0, 256, (40, 8, 8, 3), np.uint8)
+    data = dgjax.load_data([*images] * 3, [0, 1] * 60, np.repeat([*"abc"], 40), image_size=8)
+    dgjax.register_backbone("pixels", Pixels)
+    expected = dgjax.fit(Recipe(backbone="pixels", grey=False), data, tmp_path).card["expected"]
+    assert expected["accuracy"] < 0.7 and not expected["beats_guessing"]
+
+
+@settings(max_examples=60, derandomize=True, database=None, deadline=None)
+@given(st.lists(st.lists(st.integers(0, 12), min_size=2, unique=True), min_size=2, max_size=10))
+def test_folds_score_each_image_once_and_never_fit_on_its_source_or_group(groups):
+    sources = [
+        Features(np.full((len(own), 1), i), np.zeros(len(own), int), np.array(own), np.zeros(len(own), bool))
+        for i, own in enumerate(groups)
+    ]
+    times = [np.zeros(len(own), int) for own in groups]
+    for train, scored in folds(sources):
+        assert train and not {int(source.z[0, 0]) for source in train} & scored.keys()
+        for i, rows in scored.items():
+            times[i] += rows
+            assert not set(sources[i].groups[rows]) & {group for source in train for group in source.groups}
+    assert np.all(np.concatenate(times) == 1)
+
+
+@pytest.mark.parametrize("classes", [("0", "1"), ("class_0", "dog"), ("1.5", "-2")])
+def test_numbers_tell_a_text_model_nothing(classes):
+    task = Task(classes, ("a",), (9,), 224)
+    for prompt in ("an image of a {}.", "an aerial photo of {}"):
+        with pytest.raises(ConfigError, match="Give descriptions"):
+            ZeroShot(prompt=prompt).parents(task)
+    assert "text of siglip_b16" not in Recipe().parents(task)
+    assert "leaves out its zero-shot" in Recipe().remarks(task)[0]
+    described = {name: f"a photo of {noun}" for name, noun in zip(classes, ("a cat", "a dog"), strict=True)}
+    assert "text of siglip_b16" in Recipe(descriptions=described).parents(task)
+
+
+def test_a_prompt_may_say_that_the_images_show_numbers():
+    parents = ZeroShot(prompt="the digit {}").parents(Task(("0", "1"), ("a",), (9,), 224))
+    assert parents["text"].texts == (("the digit 0",), ("the digit 1",))
 
 
 def test_it_serves_as_a_base_only_once_trained(tmp_path):

@@ -5,8 +5,13 @@ import shutil
 
 import pytest
 
+import dgjax
+from dgjax.algorithms import Refit
 from dgjax.algorithms.core.interface import Task
+from dgjax.data.batches import Reader
+from dgjax.errors import ConfigError
 from dgjax.main import main
+from dgjax.training.feed import Feed
 from tests.support import ROOT, python
 
 CONFIGS = sorted(path.name for path in (ROOT / "configs").glob("*.py"))
@@ -55,9 +60,42 @@ def test_train_evaluate_and_predict_agree(train, folder, data, capsys):
     assert (scores["images"], scores["accuracy"]) == (30, pytest.approx(sum(right.values()) / 30))
 
 
-def test_with_no_target_it_trains_on_everything(train, capsys):
+def test_with_no_target_it_trains_on_every_domain(train, folder, capsys, monkeypatch):
+    drawn, read = set(), Reader.__call__
+    batches = Feed.batches
+
+    def record(self, images, index):
+        drawn.add(images.path(index))
+        return read(self, images, index)
+
+    def recorded(self, start):
+        """Reads all of a stage's batches at once, so that validation is not among them."""
+        assert self.reader  # its features are made first
+        with monkeypatch.context() as patch:
+            patch.setattr(Reader, "__call__", record)
+            return iter(list(batches(self, start)))
+
+    monkeypatch.setattr(Feed, "batches", recorded)
     result = json.loads(output(capsys, *train, "--config.data.target=", "--json"))
     assert (result["sources"], result["accuracy"], result["images"]) == (list("abcd"), None, 0)
+    for domain, validation in result["validation"].items():
+        trained = sum(path.startswith(f"{folder / domain}/") for path in drawn)
+        assert (trained, validation["images"]) == (24, 6)
+
+
+def test_a_card_is_written_once_and_the_result_adds_the_target(train, capsys):
+    result = json.loads(output(capsys, *train, "--json"))
+    card = dgjax.load(result["model"]).card
+    assert "targets" not in card and result["validation"] == card["validation"]
+    scored = result["targets"]["d"]
+    assert scored["low"] < scored["accuracy"] <= scored["high"] and scored["kept_out"] == 0
+
+
+def test_a_base_from_another_split_is_refused(train, folder, capsys, tmp_path):
+    base = dgjax.load(json.loads(output(capsys, *train, "--json"))["model"])
+    other = dgjax.load_data(folder, target="d", image_size=12, seed=1)
+    with pytest.raises(ConfigError, match=r"another split.*its seed, 0, and its protocol, domainbed"):
+        dgjax.fit(Refit(base=base), other, tmp_path)
 
 
 def test_csv_keeps_text_as_text_and_goes_on_past_a_bad_file(train, folder, tmp_path, capsys, monkeypatch):

@@ -179,12 +179,11 @@ def test_a_sweep_from_its_plan_to_its_chosen_model(folder, tmp_path, capsys, mon
     assert chosen["command"] in command(capsys, *sweeping[:-1])
 
     # Seeds score different images, which the interval must recognise from one seed to the next.
-    whole = load_data(folder, target="d", protocol="deepdg", image_size=12).target
     for run in results.read_runs(storage.resolve(workdir)):
-        places, correct = results.outcomes(run)
+        outcomes = results.outcomes(run)
         scored = load_data(folder, target="d", seed=run.seed, image_size=12).target
-        np.testing.assert_array_equal(whole.digests[places], scored.digests)
-        assert correct.mean() == run.accuracy
+        np.testing.assert_array_equal(outcomes.ids, scored.digests)
+        assert outcomes.correct.mean() == run.accuracy
 
 
 def test_a_failed_run_is_reported_and_the_rest_go_on(folder, tmp_path, capsys, monkeypatch):

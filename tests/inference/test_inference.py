@@ -1,13 +1,15 @@
 import dataclasses
 import json
-import math
 
+import flax.linen as nn
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.special import softmax
 
 import dgjax
-from dgjax.algorithms import ERM
+from dgjax.algorithms import ERM, Recipe
 from dgjax.data import load_images
 from dgjax.data.images import join
 from dgjax.errors import ConfigError, DataError, StorageError
@@ -22,21 +24,13 @@ def model(data, tmp_path_factory):
     return dgjax.fit(ERM(**QUICK, batch_norm="train"), data, tmp_path_factory.mktemp("inference"))
 
 
-def test_score():
-    score = passes.score(np.log([[0.9, 0.1], [0.9, 0.1], [0.3, 0.7], [0.3, 0.7]]), np.array([0, 1, 1, -1]))
-    assert (score.images, score.accuracy) == (4, 0.5)
-    assert score.loss == pytest.approx(-math.log(0.9 * 0.1 * 0.7) / 3)
-    assert score.entropy == pytest.approx((0.325083 + 0.610864) / 2, rel=1e-5)
-    assert score.calibration_error == pytest.approx((0.4 + 0.2) / 2)
-
-
 @pytest.mark.parametrize(("batches", "more"), [(0, 1), (1, 0), (1, 1), (2, 3)])
 def test_every_image_counts_once_and_ignores_its_neighbours(model, folder, batches, more):
     count = batches * passes.batch_size(model) + more
     images = join(load_images(folder)).take(np.arange(count))
     together = dgjax.predict(model, map(images.path, range(count)))
     alone = [dgjax.predict(model, images.path(i))[0] for i in range(count)]
-    p = np.exp(passes.log_softmax(passes.embed(model, images).logits))
+    p = softmax(passes.embed(model, images).logits, 1)
     np.testing.assert_allclose([row["probability"] for row in alone], p.max(-1), atol=1e-5)
     np.testing.assert_allclose([row["probability"] for row in together], p.max(-1), atol=1e-5)
     assert [row["path"] for row in together] == [row["path"] for row in alone]
@@ -122,10 +116,7 @@ def test_a_model_keeps_its_range_and_reads_images_by_it(model, folder, tmp_path)
     ranged, (expected,) = dgjax.load(tmp_path / "ranged"), dgjax.predict(model, tmp_path / "8.png")
     assert dgjax.predict(ranged, tmp_path / "deep")[0]["probability"] == expected["probability"]
     logits = passes.embed(ranged, load_images(tmp_path / "deep")[0]).logits
-    assert np.exp(passes.log_softmax(logits)).max() == pytest.approx(expected["probability"], abs=1e-5)
-    dgjax.save(model, tmp_path / "plain")
-    plain, later = (json.loads((tmp_path / name / "spec.json").read_text()) for name in ("plain", "ranged"))
-    assert (plain["version"], later["version"]) == (1, 2) and "pixel_range" not in plain["spec"]
+    assert softmax(logits).max() == pytest.approx(expected["probability"], abs=1e-5)
 
 
 def test_predict_writes_out_control_characters_and_warns_of_blanks(model, tmp_path, capsys):
@@ -143,3 +134,29 @@ def test_predict_needs_no_cache(model, folder, tmp_path, monkeypatch):
     words = ["predict", f"--model={model.path}", "--plugin=tests/support.py", folder / "a/bars"]
     done = python("-m", "dgjax.main", *words, DGJAX_CACHE=str(tmp_path / "file"))
     assert done.returncode == 0 and len(done.stdout.splitlines()) == 10, done.stderr
+
+
+class Root(nn.Module):
+    """Its features are NaN for an image that is dark in some colour."""
+
+    @nn.compact
+    def __call__(self, x, train):
+        return self.param("gain", nn.initializers.ones, ()) * jnp.sqrt(x.mean((1, 2)) - 0.1)
+
+
+def test_an_output_that_is_no_number_is_never_a_prediction(data, tmp_path):
+    dgjax.register_backbone("root", Root, mean=(0, 0, 0), std=(1, 1, 1))
+    recipe = Recipe(backbone="root", grey=False, decays=(1,))
+    model = dgjax.fit(recipe, data, tmp_path)
+    images = np.random.default_rng(0).integers(100, 256, (10, 12, 12, 3), np.uint8)
+    images[1, ..., 0] = 0
+    refused = []
+    rows = dgjax.predict(model, images[:3], on_error=lambda path, error: refused.append(path))
+    assert ([row["path"] for row in rows], refused) == (["images[0]", "images[2]"], ["images[1]"])
+    for call in (
+        lambda: dgjax.predict(model, images),
+        lambda: dgjax.evaluate(model, images, ["bars"] * 10),
+        lambda: dgjax.fit(recipe, dgjax.load_data(images, [0, 1] * 5, image_size=12), tmp_path),
+    ):
+        with pytest.raises(DataError, match=r"images\[1\] is not a finite number"):
+            call()

@@ -120,8 +120,9 @@ class Plan:
     # batches bring their outputs. Pixels come too, unless every tower is named.
     cached: Mapping[str, int] = field(default_factory=dict)
     # Each row holds one image, and from every other source the nearest of its class. Distances are between
-    # the features of the parent called "matcher". With no such parent, matches are random.
+    # the features of the parent called `matched_by`. With no such parent, matches are random.
     matched: bool = False
+    matched_by: str = "matcher"
     passes: float = 1.0  # a step's work, in passes forward and back through the backbone; for forecasts
 
 
@@ -156,6 +157,9 @@ class Algorithm:
     fine_tunes: ClassVar[bool] = True  # if not, it takes only the weights from a config's shared settings
     default_backbone: ClassVar[str | None] = None  # in place of a config's, for a method that needs its own
     stands_alone: ClassVar[bool] = True  # if not, its model only serves a later stage
+    trains_base: ClassVar[bool] = (
+        False  # its `base` is a method that it runs, and not a model that it follows
+    )
     search: ClassVar[Mapping[str, Callable[..., Any]]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -186,13 +190,21 @@ class Algorithm:
         )
         below = task.image_size // patch * patch
         self.require(
-            below == task.image_size,
+            get_backbone(backbone).takes(task.image_size),
             f"needs whole {patch}-pixel patches for {backbone}: set image_size to {below} or {below + patch}",
         )
 
     def require(self, holds: bool, otherwise: str) -> None:
         if not holds:
             raise ConfigError(f"{self.name} {otherwise}.")
+
+    def remarks(self, task: Task) -> Sequence[str]:
+        """What its user should hear before it trains."""
+        return ()
+
+    def for_deployment(self) -> Algorithm:
+        """The algorithm in a run with no target, whose model is for use and not for a comparison."""
+        return self
 
     def parents(self, task: Task) -> Mapping[str, Algorithm | Pretrained | Model]:
         """What must be ready first. A post-hoc method calls the model that it follows `"base"`."""
@@ -202,7 +214,12 @@ class Algorithm:
         """The spec of the model that it will make."""
         raise NotImplementedError
 
-    def plan(self, task: Task) -> Plan:
+    def views(self, task: Task) -> Mapping[Spec, int]:
+        """The frozen encoders that it chooses among, each with how many images of a source it is tried on."""
+        return {}
+
+    def plan(self, task: Task) -> Plan | None:
+        """None for a `Solver`, which takes no steps."""
         raise NotImplementedError
 
     def learner(self, task: Task) -> Learner:
@@ -211,16 +228,6 @@ class Algorithm:
     def tables(self, task: Task, parents: Mapping[str, Mapping[str, Any]]) -> dict[str, Sequence[Any]]:
         """Tables for the result, by title, made from the cards of its trained parents."""
         return {}
-
-
-class Combination(Algorithm):
-    """A stage that trains nothing: its model is made from its parents', and then validated."""
-
-    def combine(self, parents: Parents) -> Model:
-        raise NotImplementedError
-
-    def plan(self, task: Task) -> Plan:
-        return Plan(steps=0, batch_size=0, groups=(), validate_at=(), score=None)
 
 
 _hints: Callable[..., dict[str, Any]] = functools.cache(typing.get_type_hints)

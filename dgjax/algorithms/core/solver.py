@@ -1,4 +1,4 @@
-"""The base of the methods that take no gradient steps, but solve for a head on a frozen backbone."""
+"""The stages that take no gradient steps: they compute their model from their parents and from features."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -6,22 +6,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dgjax.algorithms.core.interface import Algorithm, Parents, Plan, Task
+from dgjax.algorithms.core.interface import Algorithm, Parents, Task
 from dgjax.model import Model, Spec
-from dgjax.model.linear import Examples
-from dgjax.model.reference import Trial
 from dgjax.nets.backbones import get_backbone
+from dgjax.runtime import resizing
+from dgjax.scoring.predictions import Predictions
 
 
 class Features(NamedTuple):
-    """One source, as an encoder sees it."""
+    """One source as an encoder sees it, with a row for each image."""
 
-    train: Examples
-    validation: Examples
+    z: np.ndarray
+    labels: np.ndarray
+    groups: np.ndarray
+    validation: np.ndarray  # whether the image is in the source's validation part
 
-    @property
-    def whole(self) -> Examples:
-        return Examples(*map(np.concatenate, zip(*self, strict=True)))
+    def take(self, rows: np.ndarray) -> "Features":
+        return Features(*(column[rows] for column in self))
 
 
 # Each source's features under a model's encoder. With a number, those of about that many of its images.
@@ -31,38 +32,47 @@ Embed = Callable[[Model, int | None], Sequence[Features]]
 class Solution(NamedTuple):
     model: Model
     card: Mapping[str, Any] = {}  # what to add to the model's card
-    trial: Trial | None = None  # how its like did on sources that were held out
+    held_out: Predictions | None = None  # of the same method, on sources that it was not fitted on
+    validated: Model | None = (
+        None  # if `model` was fitted on the validation images too, its twin that was not
+    )
 
 
 class Solver(Algorithm):
-    fine_tunes = False
-
-    own_resize: bool = True  # each backbone's own resizing replaces the data's default, "squash"
-
-    def view(self, task: Task, backbone: str) -> Spec:
-        own = get_backbone(backbone).resize if self.own_resize and task.resize == "squash" else None
-        return dataclasses.replace(task.spec(backbone), resize=own or task.resize, cosine=True)
-
-    def views(self, task: Task) -> Sequence[Spec]:
-        """The spec of each model that it may make."""
-        raise NotImplementedError
-
     def solve(self, task: Task, parents: Parents, embed: Embed) -> Solution:
         raise NotImplementedError
 
-    def left_out(self, task: Task) -> Sequence[str]:
-        """The backbones in its settings that have no view, each with the reason."""
-        return ()
+    def plan(self, task: Task) -> None:
+        return None
 
-    def sampled(self, task: Task) -> int:
-        """How many images of each source it sees through every view. One view then sees the rest."""
-        return 0
+
+class Combination(Solver):
+    """Its model is made from its parents' alone."""
+
+    def combine(self, parents: Parents) -> Model:
+        raise NotImplementedError
+
+    def solve(self, task: Task, parents: Parents, embed: Embed) -> Solution:
+        return Solution(self.combine(parents))
+
+
+class FrozenEncoder(Solver):
+    """Its model is a head on one of its `views`."""
+
+    fine_tunes = False
+
+    own_resize: bool = False  # crop as each backbone did in pretraining, where the data would squash
+
+    def view(self, task: Task, backbone: str) -> Spec:
+        """A squashed image stays whole, and is interpolated as in the backbone's pretraining."""
+        resize = task.resize
+        own = get_backbone(backbone).resize
+        if own and resize == "squash":
+            resize = own if self.own_resize else str(resizing.Resizing(bicubic=resizing.parse(own).bicubic))
+        return dataclasses.replace(task.spec(backbone), resize=resize, cosine=True)
 
     def spec(self, task: Task) -> Spec:
-        return self.views(task)[0]
-
-    def plan(self, task: Task) -> Plan:
-        return Plan(steps=0, batch_size=0, groups=(), validate_at=(), score=None)
+        return next(iter(self.views(task)))
 
     def check(self, task: Task) -> None:
         for view in self.views(task):

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from dgjax.experiments.report import domainbed, published, ranking
 from dgjax.experiments.report.blocks import Grid, Name, Section, interval, marked, percent, traits, with_error
-from dgjax.experiments.report.statistics import LEVEL, Difference
+from dgjax.experiments.report.statistics import Difference
 from dgjax.experiments.report.summary import Row, Table, mean_of
 from dgjax.experiments.results import Run, Setup
 from dgjax.experiments.selection import RULES, Cell, group
 from dgjax.runtime.console import duration
 from dgjax.runtime.words import count
+from dgjax.scoring.metrics import LEVEL
 
 LISTED = 8  # unfinished runs named under a table
 

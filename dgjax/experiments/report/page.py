@@ -17,11 +17,12 @@ from matplotlib.lines import Line2D
 from dgjax import __version__
 from dgjax.experiments.report import ranking
 from dgjax.experiments.report.blocks import Best, Section, proper
-from dgjax.experiments.report.statistics import LEVEL, Difference
+from dgjax.experiments.report.statistics import Difference
 from dgjax.experiments.report.summary import Table, stage_folder
 from dgjax.experiments.results import Run
 from dgjax.runtime.console import log
 from dgjax.runtime.words import one_line
+from dgjax.scoring.metrics import LEVEL
 
 # Names are shown as they are: the browser draws the text, and a dollar sign starts no formula.
 STYLE: Any = {

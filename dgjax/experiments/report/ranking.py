@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from dgjax.experiments.report.blocks import Grid, Section, marked, percent, proper, with_error, with_traits
-from dgjax.experiments.report.statistics import LEVEL
 from dgjax.experiments.report.summary import TIE, Row, Table
 from dgjax.experiments.results import Setup
 from dgjax.experiments.selection import RULES, group
 from dgjax.runtime.words import listed
+from dgjax.scoring.metrics import LEVEL
 
 MEANINGS = {
     "accuracy": "± is the standard error over seeds only. Validation is on the sources.",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-LEVEL = 0.95
+from dgjax.scoring import metrics
 
 
 class Estimate(NamedTuple):
@@ -19,7 +19,7 @@ class Pair(NamedTuple):
     """A method and its baseline, on one target and one seed."""
 
     difference: float
-    places: np.ndarray | None = None  # which images of the domain were scored, if that is known
+    groups: np.ndarray | None = None  # of the images that both scored, if they are known
     gains: np.ndarray | None = None  # for each: 1 if only the method is right, −1 if only the baseline is
 
 
@@ -43,13 +43,6 @@ def estimate(values: Sequence[float]) -> Estimate:
     return Estimate(float(np.mean(values)), stderr, len(values))
 
 
-def next_value(values: Sequence[float]) -> tuple[float, float]:
-    """The prediction interval for one more accuracy like these: mean ± t · s · √(1 + 1/k)."""
-    count, mean = len(values), float(np.mean(values))
-    half = special.stdtrit(count - 1, (1 + LEVEL) / 2) * np.std(values, ddof=1) * np.sqrt(1 + 1 / count)
-    return max(mean - float(half), 0.0), min(mean + float(half), 1.0)
-
-
 def difference(targets: Sequence[Sequence[Pair]]) -> Difference:
     """The mean difference over targets, each with one pair for every seed, in the same order.
 
@@ -60,13 +53,12 @@ def difference(targets: Sequence[Sequence[Pair]]) -> Difference:
     pooling the degrees of freedom covers too little with two or three seeds.
     """
     mean, stderr, seeds = estimate(np.mean([[pair.difference for pair in pairs] for pairs in targets], 0))
-    terms, upper = {}, (1 + LEVEL) / 2
+    terms = {}
     if stderr is not None:
-        terms["seeds"] = (special.stdtrit(seeds - 1, upper) * stderr) ** 2
+        terms["seeds"] = (special.stdtrit(seeds - 1, metrics.UPPER) * stderr) ** 2
     if all(pair.gains is not None for pairs in targets for pair in pairs):
-        terms["test images"] = (
-            special.ndtri(upper) ** 2 * sum(map(_image_variance, targets)) / len(targets) ** 2
-        )
+        variance = sum(map(_image_variance, targets)) / len(targets) ** 2
+        terms["test images"] = special.ndtri(metrics.UPPER) ** 2 * variance
     if not terms:
         return Difference(mean, None, None, seeds, "nothing")
     half = float(np.sqrt(sum(terms.values())))
@@ -76,10 +68,15 @@ def difference(targets: Sequence[Sequence[Pair]]) -> Difference:
 def _image_variance(pairs: Sequence[Pair]) -> float:
     """The variance of the mean over seeds, if the domain's images were drawn again.
 
-    An image that several seeds score counts once, with all that it adds to the mean. One imagined win
-    and one imagined loss keep the interval honest when the two models hardly ever disagree.
+    A group counts once, with all that its images add to the mean in every seed. One imagined win and one
+    imagined loss keep the interval honest when the two models hardly ever disagree.
     """
-    known = [(pair.places, pair.gains) for pair in pairs if pair.gains is not None]
-    shares = np.concatenate([(gains - gains.mean()) / (len(gains) * len(pairs)) for _, gains in known])
-    per_image = np.bincount(np.concatenate([places for places, _ in known]), shares)
-    return float(per_image @ per_image + 2 / min(len(gains) for _, gains in known) ** 2)
+    known = [
+        (pair.groups, pair.gains) for pair in pairs if pair.groups is not None and pair.gains is not None
+    ]
+    if len({groups.dtype for groups, _ in known}) > 1:
+        # Results of version 1 name images by place, and later ones by id. Take it that seeds share them all.
+        return float(np.mean([_image_variance([pair]) for pair in pairs]))
+    terms = np.concatenate([(gains - gains.mean()) / (len(gains) * len(pairs)) for _, gains in known])
+    fewest = min(metrics.effective_size(groups) for groups, _ in known)
+    return metrics.variance_by_group(terms, np.concatenate([groups for groups, _ in known])) + 2 / fewest**2

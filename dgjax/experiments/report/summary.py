@@ -11,12 +11,14 @@ from etils import epath
 
 from dgjax.errors import StorageError
 from dgjax.experiments import results
+from dgjax.experiments.records import Outcomes
 from dgjax.experiments.report import domainbed, statistics
 from dgjax.experiments.report.blocks import traits, with_traits
 from dgjax.experiments.report.statistics import Difference, Estimate, Pair
 from dgjax.experiments.results import Run, Setup
 from dgjax.experiments.selection import Cell, as_ablation, group, select
 from dgjax.runtime import storage
+from dgjax.scoring import metrics
 
 Rows = Mapping[str, Mapping[str, Cell]]  # by name and target
 CLASS_SCORES = ("balanced_accuracy", "guessing_accuracy")
@@ -45,7 +47,8 @@ class Row:
     @property
     def new_domain(self) -> tuple[float, float] | None:
         means = [each.mean for each in self.accuracy.values()]
-        return statistics.next_value(means) if self.average and len(means) > 1 else None
+        images = [self.on(target, "effective_images") for target in self.accuracy]
+        return metrics.new_domain_interval(means, images) if self.average and len(means) > 1 else None
 
     @property
     def no_better_than_guessing(self) -> list[str]:
@@ -98,12 +101,19 @@ def summarise(runs: Sequence[Run], rule: str, ablation: bool = False) -> list[Ta
     return [_table(setup, selected, rule, pair) for setup in sorted(selected)]
 
 
-def _pair(run: Run, baseline: Run, outcomes: Callable[[Run], Any]) -> Pair:
+def _pair(run: Run, baseline: Run, outcomes: Callable[[Run], Outcomes | None]) -> Pair:
+    """On the images that both scored."""
     ours, theirs = outcomes(run), outcomes(baseline)
     difference = (run.accuracy or 0) - (baseline.accuracy or 0)
     if ours is None or theirs is None:
         return Pair(difference)
-    return Pair(difference, ours[0], ours[1].astype(np.int8) - theirs[1])
+    if ours.fingerprint == theirs.fingerprint and len(ours.correct) == len(theirs.correct):
+        return Pair(difference, ours.groups, ours.correct.astype(np.int8) - theirs.correct)
+    if ours.ids is None or theirs.ids is None:
+        return Pair(difference)
+    _, here, there = np.intersect1d(ours.ids, theirs.ids, return_indices=True)
+    gains = ours.correct[here].astype(np.int8) - theirs.correct[there]
+    return Pair(float(gains.mean()), ours.groups[here], gains) if len(gains) else Pair(difference)
 
 
 def _table(setup: Setup, selected: Mapping[Setup, Rows], rule: str, pair: Callable[..., Any]) -> Table:

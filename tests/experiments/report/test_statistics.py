@@ -74,3 +74,16 @@ def test_one_seed_gives_no_error_bar_and_no_verdict():
 def test_seeds_that_agree_on_a_few_images_decide_as_the_sign_test_does(wins):
     found = difference([[pair([1] * wins + [0] * (1000 - wins))] * 3])
     assert (found.verdict == "better") == (2 * 0.5**wins < 0.05)
+
+
+def test_a_patient_counts_once_in_a_paired_interval():
+    gains = np.array([1] * 6 + [-1] * 2 + [0] * 12)
+    alone = difference([[pair(gains)]])
+    repeated = difference([[pair(np.repeat(gains, 30), np.repeat(np.arange(20), 30))]])
+    assert repeated[:3] == pytest.approx(alone[:3])
+
+
+def test_seeds_stored_by_place_and_by_id_do_not_pass_for_other_images():
+    gains = np.array([1] * 6 + [-1] * 2 + [0] * 12)
+    by_id = pair(gains, np.arange(20, dtype=np.uint64) + 1000)
+    assert difference([[pair(gains), by_id]])[:3] == pytest.approx(difference([[pair(gains)] * 2])[:3])

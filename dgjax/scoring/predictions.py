@@ -1,0 +1,71 @@
+"""A model's predictions on some images, as one table. Every score is computed from it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import special
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Predictions:
+    """Each array has one row for each image."""
+
+    classes: tuple[str, ...]  # the model's, one for each column of `logits`
+    ids: np.ndarray  # a hash of each image's file
+    domains: np.ndarray
+    groups: np.ndarray  # equal for a patient's images, and for copies of one picture
+    labels: np.ndarray  # the true class by name, which the model may lack. "" if there is none
+    logits: np.ndarray
+    distances: np.ndarray  # from the model's reference, or zeros if it has none
+    mean_masks: np.ndarray
+
+    @classmethod
+    def of(cls, classes: Sequence[str], logits: np.ndarray, **known: np.ndarray) -> Predictions:
+        """Where `known` lacks a column, the images are distinct, unlabelled, familiar and unmasked."""
+        count = len(logits)
+        defaults = {
+            "ids": np.arange(count, dtype=np.uint64),
+            "domains": np.full(count, ""),
+            "groups": np.arange(count, dtype=np.uint64),
+            "labels": np.full(count, ""),
+            "distances": np.zeros(count),
+            "mean_masks": np.ones(count),
+        }
+        return cls(tuple(classes), logits=logits, **defaults | known)
+
+    def __len__(self) -> int:
+        return len(self.logits)
+
+    @functools.cached_property
+    def log_probabilities(self) -> np.ndarray:
+        return special.log_softmax(self.logits.astype(np.float64), 1)
+
+    @functools.cached_property
+    def confidence(self) -> np.ndarray:
+        """The probability of each predicted class."""
+        return np.exp(self.log_probabilities.max(1))
+
+    @functools.cached_property
+    def predicted(self) -> np.ndarray:
+        return np.array(self.classes)[self.logits.argmax(1)]
+
+    @functools.cached_property
+    def correct(self) -> np.ndarray:
+        return self.predicted == self.labels
+
+    @functools.cached_property
+    def label_numbers(self) -> np.ndarray:
+        """Each label's column of `logits`, or -1 for a class that the model lacks."""
+        numbers = {name: number for number, name in enumerate(self.classes)}
+        return np.array([numbers.get(label, -1) for label in self.labels.tolist()], int)
+
+
+def concatenate(tables: Sequence[Predictions]) -> Predictions:
+    """The rows of several tables of one model."""
+    names = [field.name for field in dataclasses.fields(Predictions) if field.name != "classes"]
+    columns = {name: np.concatenate([getattr(table, name) for table in tables]) for name in names}
+    return Predictions(tables[0].classes, **columns)
