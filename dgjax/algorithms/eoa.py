@@ -7,23 +7,34 @@ Logits are averaged, which predicts as the paper's sum does and keeps probabilit
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
+from dgjax.algorithms.core.gradient import Gradient
 from dgjax.algorithms.core.interface import Parents, Task
+from dgjax.algorithms.core.milestones import Milestone, Scheduled
 from dgjax.algorithms.core.solver import Combination
+from dgjax.algorithms.erm import ERM
 from dgjax.algorithms.sma import SMA
 from dgjax.model import Model, Spec
 from dgjax.model.heads import LinearHead
 from dgjax.runtime.settings import Count
 
 
-class EoA(Combination, SMA):
+class EoA(Combination, Scheduled):
     name = "eoa"
+    trains_base = True
+    milestones: ClassVar[Mapping[str, int]] = SMA.milestones
 
+    base: Gradient = ERM()
+    start: Milestone = SMA.start
     members: Count = 6
+
+    @property
+    def known_length(self) -> int:
+        return self.base.known_length
 
     def combine(self, parents: Parents) -> Model:
         return ensemble([parents[f"member {i}"] for i in range(self.members)])
@@ -36,9 +47,6 @@ class EoA(Combination, SMA):
 
     def spec(self, task: Task) -> Spec:
         return dataclasses.replace(self.base.spec(task), members=self.members)
-
-    def tables(self, task: Task, parents: Mapping[str, Mapping[str, Any]]) -> dict[str, Sequence[Any]]:
-        return {}
 
     def check(self, task: Task) -> None:
         spec = self.base.spec(task)

@@ -96,6 +96,11 @@ def _remarks(result: dict[str, Any]) -> list[str]:
         remarks.append(
             f"On the target the mean mask is {result['mean_mask']:.3f}, and {changed} of predictions changed."
         )
+    if result.get("mask_collapsed"):
+        remarks.append(
+            "The mask has collapsed: it keeps nearly every feature, so this model is little other than its "
+            "base. Keep centre=true, and try target=hard or a stronger generator."
+        )
     if result["uses_target"]:
         remarks.append(f"This result uses the target: {result['uses_target']}.")
     step = f" (step {result['selected_step']} of {result['steps']})" if result["steps"] else ""

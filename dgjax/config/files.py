@@ -73,10 +73,6 @@ def load_config(choice: str, overrides: Mapping[str, Any] | None = None) -> Conf
     return Config(seed, data, algorithm, str(fields["notice"]))
 
 
-def choice_for(choice: str, flags: object) -> str:
-    return choice  # goes with its call in experiments/candidates.py
-
-
 def _input_of(base: Any) -> dict[str, Any]:
     """A saved model that serves as the base says how images are prepared, where no flag does."""
     if not isinstance(base, str):

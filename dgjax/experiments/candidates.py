@@ -11,9 +11,7 @@ from typing import Any
 from numpy.random import RandomState
 
 from dgjax import algorithms
-from dgjax.algorithms.core.wrapper import Wrapper
 from dgjax.config import Config, Text, load_config
-from dgjax.config.files import choice_for
 from dgjax.config.resolve import Chain, chain_of, names_of, place, takes_base
 from dgjax.data.splits import seed_hash
 from dgjax.errors import ConfigError, unknown
@@ -99,7 +97,7 @@ def space_of(
 ) -> Space:
     """`names` are such as `erm` or `dispel:coral`. With none, it is the config's own algorithm."""
     axes = _parse_grid(grid, overrides)
-    choices = [_with_method(choice, name) for name in names] or [choice_for(choice, [*overrides, *axes])]
+    choices = [_with_method(choice, name) for name in names] or [choice]
     chains = [chain_of(load_config(each).algorithm_options) for each in choices]
     for name, chain in zip(names, chains, strict=False):
         if chain[: name.count(":") + 1] != tuple(name.split(":")):
@@ -163,5 +161,5 @@ def draw(chain: Chain, trial: int, seed: int) -> Settings:
     }
     if "batch_size" in drawn:
         drawn["batch_size"] += -drawn["batch_size"] % devices.mesh().size
-    inner = draw(chain[1:], trial, seed) if issubclass(cls, Wrapper) else {}
+    inner = draw(chain[1:], trial, seed) if cls.trains_base else {}
     return drawn | {f"base.{name}": value for name, value in inner.items()}

@@ -29,6 +29,8 @@ from dgjax.training.graph import Stage, backbone_of, cached_blocks, contents, de
 from dgjax.training.loop import Options
 from dgjax.training.stages import finish, load_stage
 
+COLLAPSED = 0.9  # a mean mask above this keeps nearly every feature of every image
+
 
 def run(
     algorithm: Algorithm, data: Data, workdir: storage.PathLike, options: Options | None = None
@@ -89,6 +91,8 @@ def score_stage(
     elif isinstance(base, Model):
         given = {name: base.card.get(name) for name in ("stage", "validation_accuracy")}
         result |= against(result, given | _score(base, data, cached))
+    if data.targets and model.spec.masks and model.spec.masks[-1].generator:
+        result["mask_collapsed"] = result["mean_mask"] > COLLAPSED
     if devices.is_leader():
         write_outcome(stage.folder, result)
         storage.write_record(path, "result", RESULT_VERSION, result)

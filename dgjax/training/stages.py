@@ -18,7 +18,7 @@ from dgjax.model.reference import Trial
 from dgjax.nets.backbones import REGISTERED, get_backbone
 from dgjax.runtime import devices, hub, storage
 from dgjax.runtime.console import duration, log, show_logs
-from dgjax.training import forecast, locks, memory, milestones, solving
+from dgjax.training import forecast, locks, memory, solving
 from dgjax.training.cards import card_of, precision_of
 from dgjax.training.curves import write_outcome
 from dgjax.training.graph import STAGE_VERSION, Stage, backbone_of, cached_blocks, describe, stage_of, task_of
@@ -41,11 +41,7 @@ def fit(
     Whatever `workdir` holds of the run already is reused or resumed. `shard_state` slices weights and
     optimiser state over the devices, for models that do not fit on one.
     """
-    last = stage_of(algorithm, data, workdir)
-    if not devices.on_any_host(last.finished):
-        for stage in last.walk():
-            milestones.refuse_long_warm_up(stage.algorithm, task_of(data.sources))
-    return finish(last, data, Options(checkpoint_seconds, shard_state))
+    return finish(stage_of(algorithm, data, workdir), data, Options(checkpoint_seconds, shard_state))
 
 
 def finish(last: Stage, data: Data, options: Options) -> Model:
@@ -54,7 +50,6 @@ def finish(last: Stage, data: Data, options: Options) -> Model:
     _warn_if_long(stages, data)
     for stage in stages:
         _announce(stage.algorithm, data)
-        milestones.warn_of_unreached(stage.algorithm, task_of(data.sources))
     # All weights are fetched first, so that missing ones do not show up after hours of training.
     needed = (
         parent for stage in stages for parent in stage.parents.values() if isinstance(parent, Pretrained)

@@ -178,7 +178,10 @@ def _analysis(table: Table) -> list[tuple[str, list[Picture]]]:
     """The figures that `dgjax analyze` has saved beside any of the table's models."""
     found = []
     for run in (run for row in table.rows for cell in row.cells.values() for run in cell.runs):
-        if (stage := stage_folder(run)) and (folder := stage / "model" / "analysis").is_dir():
+        stage = stage_folder(run)
+        # Stored work folders have them inside the model's folder.
+        places = (stage / "model-analysis", stage / "model" / "analysis") if stage else ()
+        if folder := next((place for place in places if place.is_dir()), None):
             try:
                 found.append((f"{run.method}, without {run.target}, seed {run.seed}", [*_saved(folder)]))
             except (OSError, ValueError, KeyError, TypeError) as error:
