@@ -118,7 +118,7 @@ def test_csv_keeps_text_as_text_and_goes_on_past_a_bad_file(train, folder, tmp_p
         ("--config.data.image_size=big", "whole number"),
         ("--config.sed=1", "Did you mean '--config.seed'"),
         ("--config.seed=-1", "from 0 to"),
-        ("--config.seed.x=1", "single value"),
+        ("--config.seed.x=1", "--config.seed must be a whole number"),
         ("--config.algorithm.tua=1", "Did you mean 'tau'"),
         ("--config.algorithm.gamma=1", "Unknown dispel setting 'gamma'"),
         ("--config.algorithm.tau=-1", "--config.algorithm.tau must be above 0"),

@@ -68,7 +68,7 @@ class FrozenEncoder(Solver):
         resize = task.resize
         own = get_backbone(backbone).resize
         if own and resize == "squash":
-            resize = own if self.own_resize else str(resizing.Resizing(bicubic=resizing.parse(own).bicubic))
+            resize = own if self.own_resize else str(resizing.Resizing(filter=resizing.parse(own).filter))
         return dataclasses.replace(task.spec(backbone), resize=resize, cosine=True)
 
     def spec(self, task: Task) -> Spec:

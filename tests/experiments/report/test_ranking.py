@@ -55,7 +55,11 @@ def test_the_range_for_a_new_domain_is_a_prediction_interval(race, capsys):
     half = stats.t.ppf(0.975, 2) * 0.1 * (1 + 1 / 3) ** 0.5
     assert cells(capsys, race)["erm", "a"]["over_targets"]["new_domain"] == pytest.approx([0.6 - half, 1.0])
     draws = stats.norm.rvs(0.5, 0.01, (2000, 5), random_state=0)
-    inside = [low <= last <= high for *seen, last in draws for low, high in [new_domain_interval(seen, [None] * len(seen))]]
+    inside = [
+        low <= last <= high
+        for *seen, last in draws
+        for low, high in [new_domain_interval(seen, [None] * len(seen))]
+    ]
     assert sum(inside) / len(inside) == pytest.approx(0.95, abs=0.015)
 
 

@@ -181,7 +181,7 @@ def test_bad_folders_and_records_are_named(tmp_path, capsys):
     assert "no folder" in command(capsys, "report", tmp_path / "absent", status=2)
     assert "holds no run" in command(capsys, "report", tmp_path, status=2)
     path = tmp_path / "results" / f"{write_result(tmp_path)}.json"
-    path.write_text('{"format": "dgjax.result", "version": 2}')
+    path.write_text('{"format": "dgjax.result", "version": 3}')
     error = command(capsys, "report", tmp_path, status=2)
     assert "Upgrade dgjax" in error and path.name in error
 
@@ -233,12 +233,12 @@ def test_a_subclass_that_keeps_a_built_in_name_is_not_that_method(data, tmp_path
 
 
 def test_out_writes_through_a_symbolic_link(tmp_path, capsys):
-    write_result(tmp_path)
+    write_result(runs := tmp_path / "runs")
     (tmp_path / "paper.txt").write_text("old")
     (tmp_path / "link.txt").symlink_to("paper.txt")
-    command(capsys, "report", tmp_path, f"--out={tmp_path / 'link.txt'}", "--overwrite")
+    command(capsys, "report", runs, f"--out={tmp_path / 'link.txt'}", "--overwrite")
     assert (tmp_path / "link.txt").is_symlink()
-    assert (tmp_path / "paper.txt").read_text("utf-8").startswith(command(capsys, "report", tmp_path))
+    assert (tmp_path / "paper.txt").read_text("utf-8").startswith(command(capsys, "report", runs))
 
 
 @pytest.mark.parametrize(
