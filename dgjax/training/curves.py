@@ -1,7 +1,8 @@
 """A stage's learning curves as `metrics.jsonl`, and for TensorBoard with its settings and final scores."""
 
 import json
-import struct
+import pathlib
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,7 +22,8 @@ class Curves(ThreadPoolExecutor):
 
     def __init__(self, folder: epath.Path) -> None:
         super().__init__(1)
-        self.folder, self.offered_at = folder, time.monotonic()
+        self.folder = folder
+        self.offered_at = time.monotonic()
         self.writing: Future[None] | None = None
 
     def offer(self, history: Sequence[Mapping[str, Any]]) -> None:
@@ -30,10 +32,8 @@ class Curves(ThreadPoolExecutor):
             return
         if self.writing:
             self.writing.result()
-        self.writing, self.offered_at = (
-            self.submit(write_curves, self.folder, list(history)),
-            time.monotonic(),
-        )
+        self.writing = self.submit(write_curves, self.folder, list(history))
+        self.offered_at = time.monotonic()
 
 
 def write_curves(folder: epath.Path, history: Sequence[Mapping[str, Any]]) -> None:
@@ -49,7 +49,10 @@ def write_curves(folder: epath.Path, history: Sequence[Mapping[str, Any]]) -> No
 
 
 def write_outcome(folder: epath.Path, card: Mapping[str, Any]) -> None:
-    """A finished stage's row in TensorBoard's table of hyper-parameters, and its card as text."""
+    """A finished stage's row in TensorBoard's table of hyper-parameters, and its card as text.
+
+    Once the stage is scored, `card` is its result, which adds the scores on the `targets`.
+    """
     from tensorboardX import summary
     from tensorboardX.proto.event_pb2 import Event
 
@@ -73,15 +76,16 @@ def _as_text(value: Any) -> str:
 
 
 def _write_events(file: epath.Path, events: Sequence[Any]) -> None:
-    from tensorboardX.proto.event_pb2 import Event
-    from tensorboardX.record_writer import masked_crc32c
+    """tensorboardX writes a local file, so that a bucket needs no second client."""
+    from tensorboardX.event_file_writer import EventsWriter
 
-    def framed(event: Any) -> bytes:
-        body = event.SerializeToString()
-        parts = (struct.pack("<Q", len(body)), body)
-        return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
-
-    try:  # in place, because TensorBoard keeps the file open
-        file.write_bytes(b"".join(map(framed, [Event(file_version="brain.Event:2"), *events])))
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            writer = EventsWriter(f"{scratch}/events")
+            for event in events:
+                writer.write_event(event)
+            writer.close()
+            (written,) = pathlib.Path(scratch).iterdir()
+            file.write_bytes(written.read_bytes())  # in place, because TensorBoard keeps the file open
     except OSError as error:
         raise storage.cannot_write(file, error) from error
