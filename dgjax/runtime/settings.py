@@ -1,21 +1,37 @@
-"""Types for settings that carry their range, and the check of a value against its type."""
+"""Types for settings that carry their range, and pydantic's check of a value against its type.
 
+pydantic is imported by the first check, so that `dgjax --help` does not wait for it.
+"""
+
+import dataclasses
+import functools
 import numbers
+import operator
 import os
-import sys
 import types
 import typing
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from dgjax.errors import ConfigError, unknown
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Range:
+    """A condition on a value, and the words for it that follow "must be"."""
+
     words: str
     holds: Callable[[Any], bool]
+
+    def __get_pydantic_core_schema__(self, kind: Any, schema_of: Callable[[Any], Any]) -> Any:
+        from pydantic import AfterValidator
+
+        return schema_of(Annotated[kind, AfterValidator(self._validate)])
+
+    def _validate(self, value: Any) -> Any:
+        if not self.holds(value):
+            raise ValueError(self.words)
+        return value
 
 
 _INT32 = Range("at most 2147483647", lambda x: x < 2**31)
@@ -38,52 +54,79 @@ Descriptions = Annotated[
 ]
 RESIZE_MODES = ("squash", "crop")
 
-_WORDS = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
+# What a value must be, by the type of pydantic's error.
+_WORDS = {
+    "int_type": "a whole number",
+    "float_type": "a finite number",
+    "finite_number": "a finite number",
+    "bool_type": "true or false",
+    "string_type": "text",
+    "is_instance_of": "of type {class}",
+    "value_error": "{error}",
+}
 
 
 def check(name: str, value: Any, kind: Any) -> Any:
     """`value` as a `kind`, or a ConfigError. Equal settings come out equal: 1 and 1.0, lists and tuples."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin is Annotated:
-        value = check(name, value, arguments[0])
-        for allowed in arguments[1:]:
-            if not allowed.holds(value):
-                raise ConfigError(f"{name} must be {allowed.words}, not {value}.")
-        return value
-    if origin is Literal:
-        if value not in arguments:
-            raise ConfigError(unknown(name, value, arguments))
-        return value
-    if origin in (types.UnionType, typing.Union):
-        return _check_any(name, value, arguments)
-    if origin is tuple:
-        if isinstance(value, Mapping) and typing.get_origin(arguments[0]) is tuple:
-            value = sorted((str(key), *check(name, row, arguments[0])) for key, row in value.items())
-        items = value if isinstance(value, tuple | list) else [value]
-        return tuple(check(name, item, arguments[0]) for item in items)
-    return _check_plain(name, value, origin or kind)
+    from pydantic import ValidationError
 
-
-def _check_any(name: str, value: Any, kinds: tuple[Any, ...]) -> Any:
+    if kind is Any:
+        return value
+    if kind == Descriptions and isinstance(value, Mapping):
+        value = sorted((str(key), *check(name, texts, tuple[str, ...])) for key, texts in value.items())
+    plain = _plain(value)
     errors = []
-    for kind in kinds:
+    for form in (plain, (plain,), value):  # a lone item stands for a tuple of one
         try:
-            return check(name, value, kind)
-        except ConfigError as error:
-            errors.append(error)
-    raise errors[0]
+            return _adapter(kind).validate_python(form)
+        except ValidationError as error:
+            errors.append(error.errors()[0])
+    error = errors[1] if errors[0]["type"] == "tuple_type" else errors[0]
+    if typing.get_origin(kind) is Literal:
+        raise ConfigError(unknown(name, value, map(str, typing.get_args(kind))))
+    raise ConfigError(f"{name} must be {_words(error)}, not {error['input']!r}.")
 
 
-def _check_plain(name: str, value: Any, kind: Any) -> Any:
-    if kind in (int, float):
-        number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        if number and abs(value) <= sys.float_info.max and (kind is float or value == int(value)):
-            return kind(value)
-    elif kind is str and isinstance(value, os.PathLike):
+def _words(error: Any) -> str:
+    if error["type"] in _WORDS:
+        return _WORDS[error["type"]].format_map(error.get("ctx", {}))
+    return error["msg"].removeprefix("Input should be ")
+
+
+def _plain(value: Any) -> Any:
+    """Paths as text, lists as tuples, NumPy's numbers as Python's, and whole floats such as 1e4 as ints."""
+    if isinstance(value, os.PathLike):
         return os.fspath(value)
-    elif kind is Any or isinstance(value, kind):
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
         return value
-    raise ConfigError(f"{name} must be {_WORDS.get(kind, f'of type {kind.__name__}')}, not {value!r}.")
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    number = float(value)
+    return int(number) if number.is_integer() and abs(number) < 2**53 else number
+
+
+@functools.cache
+def _adapter(kind: Any) -> Any:
+    from pydantic import ConfigDict, TypeAdapter
+
+    config = ConfigDict(strict=True, allow_inf_nan=False, arbitrary_types_allowed=True)
+    return TypeAdapter(_opaque_dataclasses(kind), config=config)
+
+
+def _opaque_dataclasses(kind: Any) -> Any:
+    """An algorithm or a model is checked by its class alone. pydantic would look into each of its fields."""
+    from pydantic import GetPydanticSchema
+    from pydantic_core import core_schema
+
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        return Annotated[Any, GetPydanticSchema(lambda *_: core_schema.is_instance_schema(kind))]
+    origin = typing.get_origin(kind)
+    if origin not in (tuple, types.UnionType, typing.Union):
+        return kind
+    parts = tuple(map(_opaque_dataclasses, typing.get_args(kind)))
+    return types.GenericAlias(tuple, parts) if origin is tuple else functools.reduce(operator.or_, parts)
 
 
 def flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -71,7 +71,7 @@ def test_refused_with_the_data(algorithm, message, data, tmp_path):
         (dict(target="sof"), "Did you mean 'soft'"),
         (dict(learning_rate=1), "Did you mean 'lr'"),
         (dict(replica=2**32), "replica must be from 0 to 4294967295"),
-        (dict(replica=10**400), "whole number"),
+        (dict(replica=10**400), "from 0 to"),
         (dict(warmup_steps=2**31), "at most 2147483647"),
         (dict(taux=1), "Did you mean 'tau'"),
         (dict(base="erm"), "of type Algorithm"),
