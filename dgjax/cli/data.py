@@ -1,6 +1,7 @@
 """`dgjax data PATH`: what is in a data set, and what is wrong with it."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ _SHOWN = 20  # problems of each kind; --json has them all
 _KINDS = {
     "unusable": "Unusable (training stops at these, unless --config.data.skip_unreadable is set)",
     "note": "Worth a look",
-    "duplicate": "Duplicates (all are kept)",
+    "duplicate": "Duplicates (outside the published benchmarks, no split parts a picture from its copies)",
 }
 
 
@@ -32,6 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--pixel-range", metavar="BLACK,WHITE", help="for images of more than 8 bits, or `image`"
     )
     parser.add_argument("--sheet", metavar="FILE", help="draw a contact sheet as .png, .jpg or .pdf")
+    parser.add_argument("--overwrite", action="store_true", help="let --sheet replace another kind of file")
+    parser.add_argument(
+        "--groups-per-domain", action="store_true", help="patient 1 of one domain is not that of another"
+    )
     parser.add_argument(
         "--prepare", metavar="DIR", help="write the images as ArrayRecord, to a new folder or gs://"
     )
@@ -42,18 +47,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> tuple[Any, str]:
-    from dgjax.data import catalog, load, prepare, sheet
+    from dgjax.data import blanks, checks, prepare, sheet
+    from dgjax.data.classes import unify
+    from dgjax.data.opening import open_catalog
     from dgjax.data.readers.columns import TableOptions
+    from dgjax.runtime import outputs
     from dgjax.runtime.words import count
 
-    if args.sheet:
-        sheet.format_for(args.sheet)  # before the wait
-    reading = TableOptions(**options.table_options(args))
-    found, benchmark = load.open_catalog(
-        args.path, root=args.root, lists=args.lists, table=reading, pixel_range=args.pixel_range
+    if args.sheet:  # before the wait
+        sheet.format_for(args.sheet)
+        inputs = [path for path in (args.path, args.root, args.lists) if path]
+        outputs.check_output(
+            args.sheet, "contact sheet", is_own=sheet.is_sheet, inputs=inputs, overwrite=args.overwrite
+        )
+    found, benchmark = open_catalog(
+        args.path,
+        root=args.root,
+        lists=args.lists,
+        table=TableOptions(**options.table_options(args)),
+        pixel_range=args.pixel_range,
+        groups_per_domain=args.groups_per_domain,
     )
-    domains = catalog.unify(list(found.domains.values()))
-    problems = load.all_problems(found, benchmark)
+    if args.sheet:
+        _require_not_among(args.sheet, list(found.domains.values()))
+    fitted = None if args.pixel_range else blanks.fitting_range(found, list(found.domains.values()))
+    shown = found.with_range(fitted) if fitted else found
+    domains = unify(shown, list(shown.domains.values()))
+    problems = checks.all_problems(shown, benchmark)
     result = {
         "name": found.name,
         "layout": found.layout,
@@ -63,25 +83,40 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
             images.name: dict(zip(images.classes, _per_class(images), strict=True)) for images in domains
         },
         "labelled_domains": found.labelled_domains,
+        "groups": len(found.patients) or None,
+        "pixel_range": domains[0].pixel_range,
         "fingerprint": found.fingerprint,
         "problems": [{"path": p.path, "reason": p.reason, "kind": p.kind} for p in problems],
     }
     among = count(len(domains), "domain") if found.labelled_domains else "no domain labels"
     sizes = [count(sum(map(len, domains)), "image"), count(len(domains[0].classes), "class"), among]
-    title = f"{found.name}: {', '.join(sizes)}"
-    sections = [f"{title}\nLayout: {found.layout}", _counts(domains), *_problems(problems)]
+    if found.patients:
+        sizes.append(count(len(found.patients), "group"))
+    heading = f"{found.name}: {', '.join(sizes)}\nLayout: {found.layout}"
+    if fitted:
+        heading += f"\nPixel range: {fitted} suits these images. Training takes it from the sources alone."
+    sections = [heading, _counts(domains), *_problems(problems)]
     if args.sheet or args.prepare:
-        load.require_images(found)
+        checks.require_images(found)
     if args.sheet:
         sheet.save_sheet(domains, args.sheet)
         result["sheet"] = args.sheet
         sections.append(f"Drew {args.sheet}")
     if args.prepare:
-        load.require_usable(found, (), args.skip_unreadable, "--skip-unreadable")
+        checks.require_usable(found, (), args.skip_unreadable, "--skip-unreadable")
         prepare.prepare(found, args.prepare)
         result["prepared"] = args.prepare
         sections.append(f"Prepared {args.prepare}. Give it as data.root.")
     return result, printable("\n\n".join(sections), keep="\n")
+
+
+def _require_not_among(file: str, domains: Sequence["Images"]) -> None:
+    """A table may name images outside the folders that were given."""
+    from dgjax.runtime import outputs
+
+    if os.path.exists(file):
+        paths = (images.path(i) for images in domains for i in range(len(images)))
+        outputs.check_output(file, "contact sheet", inputs=paths, overwrite=True)
 
 
 def _per_class(images: "Images") -> list[int]:

@@ -3,7 +3,8 @@
 import io
 import os
 import pathlib
-from collections.abc import Iterator, Sequence
+import reprlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,10 @@ import tifffile
 from PIL import Image, ImageOps
 
 from dgjax.data.images import Images
-from dgjax.data.names import clean
+from dgjax.data.names import clean, spellings
+from dgjax.data.pixels import budget
 from dgjax.errors import DataError
+from dgjax.runtime.words import listed
 
 CHANNELS = (1, 3, 4)
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
@@ -41,6 +44,7 @@ def content(image: Any, name: str, pixel_range: str | None = None) -> bytes:
             raise DataError(f"Cannot read {image}: {error.strerror}.") from error
     if isinstance(image, Image.Image):
         try:
+            budget.check_pixels(*image.size)
             upright = ImageOps.exif_transpose(image)
             upright.save(out, "PNG" if upright.mode in _PNG_MODES else "TIFF", compress_level=0)
         except (OSError, ValueError) as error:
@@ -55,25 +59,41 @@ def content(image: Any, name: str, pixel_range: str | None = None) -> bytes:
 
 
 def _pixels(image: Any, name: str, pixel_range: str | None) -> np.ndarray:
-    if not hasattr(image, "shape") or (pixels := np.asarray(image)).dtype.kind not in "uif":
+    if not hasattr(image, "shape"):
         raise _not_an_image(name, image)
-    if not pixels.size or not (pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[-1] in CHANNELS)):
-        raise DataError(
-            f"{name} has the shape {pixels.shape}, and an image is [height, width] or [height, width, "
-            "channels]. Move PyTorch's channels to the end, or give a batch of grey images a last axis of 1."
-        )
+    _check_shape(tuple(image.shape), name)  # before anything is copied
+    pixels = np.asarray(image)
+    if pixels.dtype.kind not in "uif":
+        raise _not_an_image(name, image)
     pixels = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
     if pixels.dtype in (np.uint8, np.uint16):
         return pixels
+    lowest = pixels.min()
+    highest = pixels.max()
+    if not np.isfinite([lowest, highest]).all():
+        raise DataError(f"{name} has pixels that are NaN or infinite. Replace them, as np.nan_to_num does.")
     if pixel_range:
         return pixels.astype(np.float32)
     white = 1 if pixels.dtype.kind == "f" else 255
-    if not 0 <= pixels.min() <= pixels.max() <= white:
+    if not 0 <= lowest <= highest <= white:
         raise DataError(
-            f"{name} holds {pixels.dtype} values from {pixels.min():g} to {pixels.max():g}. Give uint8, "
-            "or floats from 0 to 1 that are not normalised: the model does that itself."
+            f"{name} holds {pixels.dtype} values from {lowest:g} to {highest:g}. Give uint8, uint16, "
+            "or floats from 0 to 1 that are not normalised: the model does that itself. For other "
+            "values, train with a pixel_range."
         )
     return np.rint(pixels * (255 / white)).astype(np.uint8)
+
+
+def _check_shape(shape: tuple[int, ...], name: str) -> None:
+    if 0 in shape or not (len(shape) == 2 or (len(shape) == 3 and shape[-1] in CHANNELS)):
+        raise DataError(
+            f"{name} has the shape {shape}, and an image is [height, width] or [height, width, "
+            "channels]. Move PyTorch's channels to the end, or give a batch of grey images a last axis of 1."
+        )
+    try:
+        budget.check_pixels(shape[1], shape[0])
+    except ValueError as error:
+        raise DataError(f"Cannot read {name}: {error}.") from error
 
 
 def _not_an_image(name: str, value: Any) -> DataError:
@@ -92,14 +112,14 @@ def labelled(
 ) -> list[Images]:
     """One set for each domain. With `classes`, a label that is a number is a place among them."""
     names = _names(labels, "labels", classes)
-    rows = images if len(getattr(images, "shape", ())) == 3 and len(images) == len(names) > 1 else None
-    given = list(items(images) if rows is None else rows)  # the labels tell a grey batch from one image
-    where = ["images"] * len(given) if domains is None else _names(domains, "domains")
-    if not given or not len(given) == len(names) == len(where):
-        counts = f"{len(given)} images, {len(names)} labels" + (
-            "" if domains is None else f", {len(where)} domains"
+    is_grey_batch = len(getattr(images, "shape", ())) == 3 and len(images) == len(names) > 1
+    given = list(images if is_grey_batch else items(images))
+    if not given or len(given) != len(names):
+        raise DataError(
+            f"There are {len(given)} images, {len(names)} labels. Give some images, and the same number of "
+            "each."
         )
-        raise DataError(f"There are {counts}. Give some images, and the same number of each.")
+    where = ["images"] * len(given) if domains is None else column(domains, "domains", len(given))
     shown = [os.fspath(each) if is_path(each) else f"images[{i}]" for i, each in enumerate(given)]
     files = [content(each, name, pixel_range) for each, name in zip(given, shown, strict=True)]
     table, numbers = np.unique(names, return_inverse=True)
@@ -107,17 +127,59 @@ def labelled(
     return [every.take(np.array(where) == domain).named(domain) for domain in sorted(set(where))]
 
 
-def _names(values: Any, what: str, classes: Sequence[str] | None = None) -> list[str]:
-    array = np.atleast_1d(np.asarray(values))
-    if array.dtype.kind == "f" and np.all(array % 1 == 0):
-        array = array.astype(int)
-    names = [each if isinstance(each, str | int | np.integer) else "" for each in array.tolist()]
-    if not all(clean(str(name)) for name in names):
-        raise DataError(f"{what} must hold one name or whole number for each image, with none missing.")
-    if classes is None or array.dtype.kind not in "ui":
-        return [clean(str(name)) for name in names]
-    if array.size and not 0 <= array.min() <= array.max() < len(classes):
+def column(values: Any, what: str, images: int) -> list[str]:
+    """A name for each of so many images."""
+    names = _names(values, what)
+    if len(names) != images:
+        raise DataError(f"There are {images} images, {len(names)} {what}. Give the same number of each.")
+    return names
+
+
+def class_table(classes: Any, labels: Any) -> tuple[str, ...]:
+    """The user's classes, checked so that `labels` mean the same to the model as they do here."""
+    table = tuple(clean(str(name)) for name in _values(classes))
+    missing = not all(isinstance(name, str | int) for name in _values(classes))
+    if missing or not table or "" in table or len(set(spellings([table]).values())) < len(table):
+        raise DataError(f"classes must name each class once, and they are: {listed(table, 20)}.")
+    if not _are_numbers(_values(labels)):
+        strangers = sorted(set(_names(labels, "labels", table)) - set(table))
+        if strangers:
+            raise DataError(f"labels has {listed(strangers)}, which classes lacks: {listed(table, 20)}.")
+    elif all(name.isdecimal() for name in table) and table != tuple(map(str, range(len(table)))):
         raise DataError(
-            f"{what} run from {array.min()} to {array.max()}, but there are {len(classes)} classes."
+            f"The classes are numbers ({listed(table)}), so a label such as 1 could be a class or a place "
+            "among them. Give the classes themselves as labels, np.array(classes)[labels], and no classes."
         )
-    return [clean(str(classes[number])) for number in array]
+    return table
+
+
+def _values(given: Any) -> list[Any]:
+    """Python's own values, each of the type that it had: NumPy would turn a NaN among names into "nan"."""
+    values = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        values = [values]
+    values = [each.tolist() if hasattr(each, "tolist") else each for each in values]
+    return [int(each) if isinstance(each, float) and each.is_integer() else each for each in values]
+
+
+def _are_numbers(values: Sequence[Any]) -> bool:
+    return bool(values) and all(isinstance(each, int) for each in values)
+
+
+def _names(given: Any, what: str, classes: Sequence[str] | None = None) -> list[str]:
+    values = _values(given)
+    for i, value in enumerate(values):
+        # An array of texts holds a NaN as "nan", which is a name only if the classes say so.
+        is_nan = isinstance(value, str) and value == "nan" and value not in (classes or ())
+        if not isinstance(value, str | int) or is_nan or not clean(str(value)):
+            raise DataError(
+                f"{what} must hold one name or whole number for each image, with none missing, and "
+                f"{what}[{i}] is {reprlib.repr(value)}."
+            )
+    if classes is None or not _are_numbers(values):
+        return [clean(str(value)) for value in values]
+    if min(values) < 0 or max(values) >= len(classes):
+        raise DataError(
+            f"{what} run from {min(values)} to {max(values)}, but there are {len(classes)} classes."
+        )
+    return [clean(str(classes[number])) for number in values]

@@ -1,24 +1,91 @@
-"""Images in which a network would see little or nothing, and ranges that had to be guessed."""
+"""Images in which a network would see little or nothing, and the range of values that avoids it."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from dgjax.data.catalog import Catalog
+from dgjax.data.images import Images, join
 from dgjax.data.listing import Problem
+from dgjax.errors import DataError
 from dgjax.runtime import ranges
 from dgjax.runtime.words import count
 
 BLANK = 2  # of 255: the most that the levels of a blank image differ by
 DARK = 16  # of 255: what the brightest of 12 bits becomes when it is read as 16
+DIM = 64  # the same for 14 bits
 
 
-def problems(traits: np.ndarray, path: Callable[[int], str], pixel_range: str | None) -> Iterator[Problem]:
-    """`traits` has a row of `index.TRAITS` for each usable image."""
-    deep = traits["black"] < traits["white"]
-    low, high = traits["low"].copy(), traits["high"].copy()
-    for i in np.flatnonzero(deep).tolist():
-        values, usual = (low[i], high[i]), (traits["black"][i], traits["white"][i])
+def fitting_range(found: Catalog, domains: Sequence[Images]) -> str | None:
+    """The first range in which the deep images of these domains are not dim, nor dark in any one domain.
+
+    In order: the usual range of their type, the bits that they use, their lowest to their highest value,
+    those two without the most extreme images, which may have a faulty pixel, and each image's own.
+    """
+    deep = [own[_is_deep(own)] for own in map(found.traits_of, domains) if _is_deep(own).any()]
+    if not deep:
+        return None
+    pooled = np.concatenate(deep)
+    candidates: list[str | None] = []
+    fixed = np.all(pooled["black"] == 0)  # and not each image's own, as for negative values
+    if fixed and all(len(np.unique(own["white"])) == 1 for own in deep):
+        candidates.append(None)
+    for share in (1, 0.95):
+        lowest = float(np.quantile(pooled["low"], 1 - share, method="higher"))
+        highest = float(np.quantile(pooled["high"], share, method="lower"))
+        if lowest >= 0 and highest > 2:
+            candidates.append(ranges.parse((0, 2 ** math.ceil(math.log2(highest + 1)) - 1)))
+        if lowest < highest:
+            candidates.append(ranges.parse((lowest, highest)))
+    for candidate in candidates:
+        if _spread(pooled, candidate) > DIM and all(_spread(own, candidate) > 2 * DARK for own in deep):
+            return candidate
+    return ranges.OWN
+
+
+def require_visible(found: Catalog, target: Images) -> None:
+    """Refuses a target that is blank only because it was recorded on another scale than the sources."""
+    traits = found.traits_of(target)
+    deep = traits[_is_deep(traits)]
+    deep = deep[deep["low"] < deep["high"]]
+    if 2 * len(deep) > len(traits) and _spread(deep, target.pixel_range) <= DARK:
+        raise DataError(
+            f"Target {target.name} would be blank or nearly so in the range that suits the sources: its "
+            f"values run from {deep['low'].min():g} to {deep['high'].max():g}. Set data.pixel_range to black "
+            f"and white for all domains, such as 0,4095, or to {ranges.OWN!r} for each image's own."
+        )
+
+
+def _is_deep(traits: np.ndarray) -> np.ndarray:
+    return traits["black"] < traits["white"]
+
+
+def _levels(traits: np.ndarray, pixel_range: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """Each image's lowest and highest level, of 255."""
+    low = traits["low"].copy()
+    high = traits["high"].copy()
+    for i in np.flatnonzero(_is_deep(traits)).tolist():
+        values = low[i], high[i]
+        usual = traits["black"][i], traits["white"][i]
         low[i], high[i] = ranges.to_8_bits(np.array(values), *ranges.chosen(pixel_range, values, usual))
+    return low, high
+
+
+def _spread(traits: np.ndarray, pixel_range: str | None) -> float:
+    """The levels that some images cover together, without the most extreme of them."""
+    sample = traits[:: 1 + len(traits) // 2000]
+    low, high = _levels(sample, pixel_range)
+    return float(np.quantile(high, 0.9, method="lower") - np.quantile(low, 0.1, method="higher"))
+
+
+def problems(found: Catalog, domains: Sequence[Images]) -> Iterator[Problem]:
+    images = join(domains)
+    path = images.path
+    pixel_range = images.pixel_range
+    traits = found.traits_of(images)
+    deep = _is_deep(traits)
+    low, high = _levels(traits, pixel_range)
     lost = deep & (traits["low"] < traits["high"]) & (high - low <= DARK)
     for i in np.flatnonzero((high - low <= BLANK) & ~lost).tolist():
         yield Problem(path(i), "blank: the whole image has one shade")
@@ -26,7 +93,8 @@ def problems(traits: np.ndarray, path: Callable[[int], str], pixel_range: str | 
         if pixel_range:
             yield Problem("data.pixel_range", "changes nothing here, since no image has more than 8 bits")
         return
-    lowest, highest = min(traits["low"][deep].min(), 0), traits["high"][deep].max()
+    lowest = min(traits["low"][deep].min(), 0)
+    highest = traits["high"][deep].max()
     if lost.any():
         yield _one_for_all(
             lost,

@@ -1,21 +1,19 @@
-"""A whole data set after checking: its domains, and everything that is wrong with it."""
+"""A whole data set after checking: its domains, and the files that cannot be used."""
 
 import collections
 import dataclasses
-import difflib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from dgjax.data import blanks, index
-from dgjax.data.images import Images, hash_bytes, join, present_classes, range_mark, relabel, with_range
+from dgjax.data import index
+from dgjax.data.images import Images, has_changed, hash_bytes, range_mark, with_range
 from dgjax.data.listing import Listing, Problem, Row
-from dgjax.data.names import class_key, spellings
 from dgjax.data.pixels.decode import END_OF_JPEG
 from dgjax.errors import DataError
+from dgjax.runtime.console import progress
 from dgjax.runtime.storage import digest
-from dgjax.runtime.words import listed
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,15 +23,31 @@ class Catalog:
     domains: dict[str, Images]  # usable images, by sorted domain, each with its own classes
     parts: dict[str, np.ndarray]  # per domain, the part of the data's own split that each image is in
     problems: list[Problem]
+    traits: np.ndarray  # a row of `index.TRAITS` for each file, in no order
     labelled_domains: bool = True
-    # A row of `index.TRAITS` for each file. Images that were never files have none.
-    traits: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, index.TRAITS))
+    # The groups that the data names, such as patients, by their value in `Images.groups`.
+    patients: dict[int, str] = dataclasses.field(default_factory=dict)
+    given_classes: tuple[str, ...] = ()  # in the user's order
+    published: bool = False  # a benchmark, which is split as its papers split it
 
-    def looks(self, images: Images) -> np.ndarray:
-        """The perceptual hash of each of some of these images."""
+    def traits_of(self, images: Images) -> np.ndarray:
+        """A row of `index.TRAITS` for each of some of these images."""
         known = self.traits["digest"] ^ range_mark(images.pixel_range)
         order = np.argsort(known)
-        return self.traits["phash"][order[np.searchsorted(known[order], images.digests)]]
+        return self.traits[order[np.searchsorted(known[order], images.digests)]]
+
+    def replacing(self, domains: Sequence[Images]) -> "Catalog":
+        """With these in place of the domains of the same names."""
+        return dataclasses.replace(self, domains=self.domains | {images.name: images for images in domains})
+
+    def keeping(self, masks: Mapping[str, np.ndarray]) -> "Catalog":
+        """With only some images of the named domains."""
+        kept = self.replacing([self.domains[name].take(mask) for name, mask in masks.items()])
+        parts = {name: self.parts[name][mask] for name, mask in masks.items()}
+        return dataclasses.replace(kept, parts=self.parts | parts)
+
+    def with_range(self, pixel_range: str | None) -> "Catalog":
+        return self.replacing([with_range(images, pixel_range) for images in self.domains.values()])
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -42,11 +56,12 @@ class Catalog:
         return digest([[name if named else "", images.fingerprint] for name, images in self.domains.items()])
 
 
-def build(
-    name: str, listing: Listing, keep_truncated: bool = False, pixel_range: str | None = None
+def from_listing(
+    name: str, listing: Listing, keep_truncated: bool = False, groups_per_domain: bool = False
 ) -> Catalog:
     """Checks every file, and orders each domain as DomainBed does: by class, folder and file name."""
-    rows, store = _in_order(listing.rows), listing.store
+    rows = _in_order(listing.rows)
+    store = listing.store
     names = [row.name for row in rows]
     traits, reasons = index.check(store, names)
     digests = traits["digest"]
@@ -59,10 +74,7 @@ def build(
             raise DataError(f"Cannot read {path(i)} any more: {error}. Restore it and run again.") from error
         if hash_bytes(content) != int(digests[i]):
             index.distrust(store, names[i])
-            raise DataError(
-                f"{path(i)} has changed since the data was checked. Run the command again, and leave the "
-                "images as they are while it runs."
-            )
+            raise has_changed(path(i))
         return content + END_OF_JPEG if i in mended else content
 
     def path(i: int) -> str:
@@ -74,33 +86,69 @@ def build(
         else Problem(path(i), reason, "unusable", rows[i].domain)
         for i, reason in sorted(reasons.items())
     ]
-    domains, parts = {}, {}
+    domains, parts, patients = {}, {}, {}
     for domain, usable in _by_domain(rows, set(reasons) - mended).items():
         shown = domain or listing.holder or name
         classes, labels = _number([rows[i].label for i in usable])
         own = digests[usable]
         images = Images(shown, classes, labels, own, own, np.array(usable, np.int64), read, path)
-        domains[shown] = with_range(images, pixel_range)
+        domains[shown], named = _with_patients(images, [rows[i].group for i in usable], groups_per_domain)
+        patients |= named
         parts[shown] = np.array([rows[i].part for i in usable], object)
-    readable = np.delete(np.arange(len(rows)), list(reasons))
-    problems += blanks.problems(traits[readable], lambda i: path(readable[i]), pixel_range)
-    return Catalog(name, listing.layout, domains, parts, problems, any(row.domain for row in rows), traits)
+    labelled_domains = any(row.domain for row in rows)
+    return Catalog(name, listing.layout, domains, parts, problems, traits, labelled_domains, patients)
 
 
-def from_sets(name: str, layout: str, sets: Sequence[Images]) -> Catalog:
+def from_memory(
+    images: Images, domain_of: Sequence[str], patient_of: Sequence[str], groups_per_domain: bool = False
+) -> Catalog:
+    """Checks every image as a file is checked. Each domain keeps the order in which its images came."""
+    traits = np.zeros(len(images), index.TRAITS)
+    usable = np.ones(len(images), bool)
+    problems = []
+    for i in progress(range(len(images)), desc="Checking images", unit=" images"):
+        traits[i], reason = index.inspect(images.read(i))
+        if reason:
+            usable[i] = False
+            problems.append(Problem(images.path(i), reason, "unusable", domain_of[i]))
+    domains, patients = {}, {}
+    where = np.array(domain_of)
+    for name in sorted(set(domain_of)):
+        own = np.flatnonzero(usable & (where == name))
+        names = [patient_of[i] for i in own]
+        domains[name], named = _with_patients(images.take(own).named(name), names, groups_per_domain)
+        patients |= named
+    parts = _no_parts(domains)
+    return Catalog("images", "given in memory", domains, parts, problems, traits, patients=patients)
+
+
+def from_drawn(name: str, sets: Sequence[Images]) -> Catalog:
+    """Images that dgjax drew itself, which need no checks."""
     domains = {images.name: images for images in sorted(sets, key=lambda images: images.name)}
-    return Catalog(
-        name, layout, domains, {d: np.full(len(images), "", object) for d, images in domains.items()}, []
-    )
+    traits = np.zeros(sum(map(len, sets)), index.TRAITS)
+    traits["digest"] = np.concatenate([images.digests for images in sets])
+    traits["high"] = 255
+    return Catalog(name, "drawn in memory", domains, _no_parts(domains), [], traits)
+
+
+def _no_parts(domains: Mapping[str, Images]) -> dict[str, np.ndarray]:
+    return {name: np.full(len(images), "", object) for name, images in domains.items()}
+
+
+def _with_patients(images: Images, names: Sequence[str], per_domain: bool) -> tuple[Images, dict[int, str]]:
+    """Puts each image that has a name in that group. Also returns each such group's name, by its value."""
+    prefix = f"{images.name}/" if per_domain else ""
+    value_of = {name: hash_bytes((prefix + name).encode(errors="backslashreplace")) for name in set(names)}
+    value_of.pop("", None)
+    if not value_of:
+        return images, {}
+    values = [value_of.get(name, own) for name, own in zip(names, images.groups.tolist(), strict=True)]
+    patients = {value: prefix + name for name, value in value_of.items()}
+    return dataclasses.replace(images, groups=np.array(values, np.uint64)), patients
 
 
 def _in_order(rows: list[Row]) -> list[Row]:
-    groups = collections.defaultdict(list)
-    for row in rows:
-        groups[row.domain, row.label].append(row)
-    return [
-        row for key in sorted(groups) for row in sorted(groups[key], key=lambda row: row.name.rpartition("/"))
-    ]
+    return sorted(rows, key=lambda row: (row.domain, row.label, row.name.rpartition("/")))
 
 
 def _by_domain(rows: list[Row], unusable: set[int]) -> dict[str, list[int]]:
@@ -114,75 +162,3 @@ def _by_domain(rows: list[Row], unusable: set[int]) -> dict[str, list[int]]:
 def _number(names: list[str]) -> tuple[tuple[str, ...], np.ndarray]:
     position = {name: i for i, name in enumerate(sorted(set(names)))}
     return tuple(position), np.array([position[name] for name in names], np.int32)
-
-
-def unify(deciding: Sequence[Images], others: Sequence[Images] = ()) -> list[Images]:
-    """Gives `deciding` one table of classes, and `others` that table plus any classes of their own."""
-    spelling = spellings(map(present_classes, deciding), map(present_classes, others))
-    shared = {spelling[name] for images in deciding for name in present_classes(images)}
-    return [
-        relabel(images, sorted(shared | {spelling[name] for name in present_classes(images)}), spelling)
-        for images in (*deciding, *others)
-    ]
-
-
-def class_problems(domains: Sequence[Images]) -> Iterator[Problem]:
-    """Classes that some domains spell differently or lack."""
-    present = {images.name: present_classes(images) for images in domains}
-    spelling = spellings(present.values())
-    holders = collections.Counter(name for own in present.values() for name in {spelling[n] for n in own})
-    for domain, names in present.items():
-        for name in (name for name in names if spelling[name] != name):
-            yield Problem(f"{domain}/{name}", f"taken as another spelling of class {spelling[name]!r}")
-        own = {spelling[name] for name in names}
-        if missing := sorted(holders.keys() - own):
-            only_here = {name for name in own if holders[name] == 1}
-            hints = [_with_hint(name, only_here) for name in missing[:5]]
-            yield Problem(domain, f"has no images of {listed(hints + missing[5:])}")
-
-
-def _with_hint(missing: str, only_here: set[str]) -> str:
-    keys = {class_key(name): name for name in only_here}
-    close = difflib.get_close_matches(class_key(missing), keys, n=1, cutoff=0.7)
-    return repr(missing) + (f" (rename {keys[close[0]]!r} if it is the same class)" if close else "")
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Copies:
-    """The files with identical bytes among some domains that share a spelling of classes."""
-
-    domains: Sequence[Images]
-
-    @functools.cached_property
-    def _all(self) -> Images:
-        return join(self.domains)
-
-    @functools.cached_property
-    def _first(self) -> np.ndarray:
-        """For each image, the position of the first one with the same bytes."""
-        _, first, group = np.unique(self._all.digests, return_index=True, return_inverse=True)
-        return first[group]
-
-    def every(self) -> list[Problem]:
-        return self._report(self._first != np.arange(len(self._all)))
-
-    def with_two_labels(self) -> list[Problem]:
-        return self._report(self._all.labels != self._all.labels[self._first])
-
-    def crossing(self, boundary: int) -> list[Problem]:
-        """Images from position `boundary` on that repeat one before it."""
-        return self._report((self._first < boundary) & (np.arange(len(self._all)) >= boundary))
-
-    def _report(self, chosen: np.ndarray) -> list[Problem]:
-        return [self._problem(i, self._first[i]) for i in np.flatnonzero(chosen).tolist()]
-
-    def _problem(self, i: int, first: int) -> Problem:
-        images = self._all
-        label, other = images.classes[images.labels[i]], images.classes[images.labels[first]]
-        reason = (
-            "duplicate: listed twice"
-            if images.path(i) == images.path(first)
-            else f"duplicate of {images.path(first)}"
-        )
-        labels = f", with two labels: {label!r} and {other!r}" if label != other else ""
-        return Problem(images.path(i), reason + labels, "duplicate")

@@ -1,42 +1,137 @@
-"""Applies a protocol to the chosen domains, and says what that left out."""
+"""Applies a protocol to the chosen domains, keeps out what would leak, and says so.
+
+One rule serves every split: a group is on one side, across all sources. A published benchmark is exempt.
+"""
 
 import logging
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
+from dgjax.data import groups
 from dgjax.data.catalog import Catalog
-from dgjax.data.groups import GroupedCatalog, split_groups
+from dgjax.data.checks import IF_IDS_RESTART, say
 from dgjax.data.images import Images
-from dgjax.data.splits import PROTOCOLS, require_both_parts
+from dgjax.data.splits import PROTOCOLS, hold_out_groups, require_both_parts
 from dgjax.errors import DataError
 from dgjax.runtime.words import count, listed
 
+_RESTART = f"{IF_IDS_RESTART} data.groups_per_domain."
 
-class Remark(NamedTuple):
-    text: str
-    level: int = logging.INFO
+
+def unused_test_images(found: Catalog, protocol: str) -> int:
+    """The images in the data's own test part, if a protocol that draws its own split must leave them out."""
+    if found.published or protocol == "official":
+        return 0
+    return sum(int(np.sum(parts == "test")) for parts in found.parts.values())
+
+
+def without_test_parts(
+    found: Catalog, sources: Sequence[str], protocol: str, named: bool
+) -> tuple[Catalog, tuple[str, ...]]:
+    """Also returns the sources that have images left. If the user `named` them, all must have."""
+    if not unused_test_images(found, protocol):
+        return found, tuple(sources)
+    masks = {name: found.parts[name] != "test" for name in sources}
+    emptied = [name for name in sources if not masks[name].any()]
+    if emptied and (named or len(emptied) == len(sources)):
+        raise DataError(
+            f"All of {listed(emptied)} is in the data's own test part, which is never trained on. Choose "
+            "other sources. To train on it anyway, rename that part, or set data.split_column to none."
+        )
+    for name, mask in masks.items():
+        if name in emptied:
+            say(found, f"{name} is not a source, since all of it is in the data's own test part.")
+        elif not mask.all():
+            size = count(int(np.sum(~mask)), "image")
+            hint = "" if found.labelled_domains else " To score it, set data.target to test."
+            say(found, f"the test part of {name} ({size}) is not used.{hint}", logging.INFO)
+    return found.keeping(masks), tuple(name for name in sources if name not in emptied)
+
+
+def without_shared(
+    found: Catalog, sources: Sequence[str], targets: Sequence[str]
+) -> tuple[Catalog, dict[str, int]]:
+    """Takes out of each target the groups that a source has, and counts their images.
+
+    The sources stay as they are: a target's image may tie two of their groups, and training must not know.
+    """
+    if not targets:
+        return found, {}
+    together = groups.linked(found, [*sources, *targets])
+    seen = groups.of([together.domains[name] for name in sources])
+    found = found.replacing([together.domains[name] for name in targets])
+    kept_out = {}
+    for name in targets:
+        images = found.domains[name]
+        shared = np.isin(images.groups, seen)
+        if not shared.any():
+            continue
+        patients = groups.patients_among(found, images.groups[shared])
+        what = _what_is_shared(found, images.take(shared))
+        hint = f" {_RESTART}" if patients and found.labelled_domains else ""
+        share = f"{shared.sum():,} of the {count(len(images), 'image')} of target {name}"
+        if found.published:
+            say(found, f"{share} {what}. That flatters its accuracy, but the published protocol scores them.")
+        elif shared.all():
+            raise DataError(
+                f"Nothing of target {name} can be scored, since all its images {what}.{hint} Otherwise "
+                "choose another target, or sources that have nothing in common with it."
+            )
+        else:
+            say(found, f"{share} are not scored, since they {what}.{hint}")
+            found = found.keeping({name: ~shared})
+            kept_out[name] = int(shared.sum())
+    return found, kept_out
+
+
+def _what_is_shared(found: Catalog, shared: Images) -> str:
+    patients = groups.patients_among(found, shared.groups)
+    pictures = shared.take(~groups.is_patient(found, shared.groups))
+    reasons = []
+    if patients:
+        reasons.append(f"share {count(len(patients), 'group')} with the sources ({listed(patients)})")
+    if len(pictures):
+        paths = [pictures.path(i) for i in range(len(pictures))]
+        reasons.append(f"are copies of source images ({listed(paths, 3)})")
+    return " or ".join(reasons)
 
 
 def split(found: Catalog, domains: Sequence[Images], protocol: str, seed: int) -> list[tuple[Images, Images]]:
     """The kept and the held-out part of each domain."""
-    labels = [found.domains[images.name].labels for images in domains]
-    if isinstance(found, GroupedCatalog) and protocol != "official":
-        strata = labels if protocol != "domainbed" else [np.zeros_like(own) for own in labels]
-        positions = split_groups(
-            [found.groups(images) for images in domains], strata, seed, PROTOCOLS[protocol].share
-        )
-    else:
-        positions = [
-            PROTOCOLS[protocol].split(
-                own, found.parts[images.name], seed, list(found.domains).index(images.name)
-            )
-            for images, own in zip(domains, labels, strict=True)
-        ]
-    return [
-        (images.take(kept), images.take(out)) for images, (kept, out) in zip(domains, positions, strict=True)
-    ]
+    positions = _by_group(found, domains, protocol, seed)
+    halves = []
+    for images in domains:
+        name = images.name
+        if name in positions:
+            kept, held_out = positions[name]
+        else:
+            place = list(found.domains).index(name)
+            own_labels = found.domains[name].labels  # which no other domain's classes have moved
+            kept, held_out = PROTOCOLS[protocol].split(own_labels, found.parts[name], seed, place)
+        halves.append((images.take(kept), images.take(held_out)))
+    return halves
+
+
+def _grouped(found: Catalog, domains: Sequence[Images], protocol: str) -> list[Images]:
+    """The domains whose split must be drawn group by group."""
+    if found.published or protocol == "official" or not domains:
+        return []
+    values, sizes = np.unique(groups.of(domains), return_counts=True)
+    return [images for images in domains if np.isin(images.groups, values[sizes > 1]).any()]
+
+
+def _by_group(
+    found: Catalog, domains: Sequence[Images], protocol: str, seed: int
+) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    grouped = _grouped(found, domains, protocol)
+    if not grouped:
+        return {}
+    names = [[found.patients.get(group, str(group)) for group in each.groups.tolist()] for each in grouped]
+    classes = [[each.classes[label] for label in each.labels.tolist()] for each in grouped]
+    elsewhere = {each.classes[k] for each in domains if each not in grouped for k in np.unique(each.labels)}
+    positions = hold_out_groups(names, classes, PROTOCOLS[protocol], seed, elsewhere)
+    return dict(zip((images.name for images in grouped), positions, strict=True))
 
 
 def split_sources(
@@ -44,54 +139,85 @@ def split_sources(
 ) -> list[tuple[Images, Images]]:
     """As `split`, for domains that need something to train on and something to validate on."""
     halves = split(found, sources, protocol, seed)
+    if protocol == "official" and not found.published:
+        halves = _without_trained_groups(found, halves)
+    grouped = _grouped(found, sources, protocol)
     for images, (train, validation) in zip(sources, halves, strict=True):
-        if isinstance(found, GroupedCatalog) and protocol != "official" and not len(validation):
-            groups = sorted(set(found.groups(images)))
-            raise DataError(
-                f"Source domain {images.name!r} has {count(len(groups), 'group')} ({listed(groups)}), and "
-                "none can be held out and leave enough to train on. Choose a finer data.group_column."
-            )
+        if images in grouped and not len(validation):
+            raise _too_few_groups(found, images)
         require_both_parts(protocol, images.name, len(images), len(train), len(validation))
-    if isinstance(found, GroupedCatalog) and (both := found.shared(*zip(*halves, strict=True))):
-        raise DataError(
-            f"The data's own split has {count(len(both), 'group')} in both training and validation: "
-            f"{listed(both)}. Correct it, or set data.protocol to deepdg to draw a new one."
+    if grouped:
+        say(
+            found,
+            "each group (a patient, or a picture with its copies) is in training or in validation, never "
+            "in both.",
+            logging.INFO,
         )
+    _say_what_became_of_the_parts(found, sources, protocol)
     return halves
 
 
-def remarks(
-    found: Catalog, sources: Sequence[Images], targets: Sequence[Images], protocol: str
-) -> Iterator[Remark]:
-    if isinstance(found, GroupedCatalog):
-        yield Remark("each group is in training or in validation, never in both.")
-        if both := found.shared(sources, targets):
-            yield Remark(
-                f"the sources and the target share {count(len(both), 'group')} ({listed(both)}), which "
-                "flatters the target's accuracy. If they only share names, make the names differ.",
-                logging.WARNING,
+def _too_few_groups(found: Catalog, images: Images) -> DataError:
+    size = count(len(np.unique(images.groups)), "group")
+    patients = groups.patients_among(found, images.groups)
+    if patients:
+        which = listed(patients)
+        remedy = "Choose a finer data.group_column, or none if the images are independent."
+    else:
+        which = "pictures, each with its copies"
+        remedy = "Add different pictures. `dgjax data PATH` lists the copies."
+    return DataError(
+        f"Source domain {images.name!r} has {size} ({which}), and none can be held out and leave enough to "
+        f"train on. {remedy}"
+    )
+
+
+def _without_trained_groups(
+    found: Catalog, halves: Sequence[tuple[Images, Images]]
+) -> list[tuple[Images, Images]]:
+    """The data's own split is refused if it divides a patient. A stray copy just does not validate."""
+    trained = groups.of([train for train, _ in halves])
+    both = np.intersect1d(trained, groups.of([validation for _, validation in halves]))
+    patients = groups.patients_among(found, both)
+    if patients:
+        raise DataError(
+            f"The data's own split has {count(len(patients), 'group')} in both training and validation: "
+            f"{listed(patients)}. Correct it, or set data.protocol to deepdg to draw a new one. {_RESTART}"
+        )
+    kept = []
+    for train, validation in halves:
+        copied = np.isin(validation.groups, both)
+        if copied.any() and copied.all():
+            raise DataError(
+                f"Every validation image of {train.name} is a copy of a training image. Correct the data's "
+                "own split, or set data.protocol to deepdg to draw a new one."
             )
+        if copied.any():
+            size = count(int(copied.sum()), "image")
+            say(found, f"left out of the validation of {train.name}: {size} with a copy in training.")
+        kept.append((train, validation.take(~copied)))
+    return kept
+
+
+def _say_what_became_of_the_parts(found: Catalog, sources: Sequence[Images], protocol: str) -> None:
+    if protocol != "official":
+        pooled = {part for images in sources for part in set(found.parts[images.name])} - {""}
+        if len(pooled) > 1:
+            say(
+                found,
+                f"the {protocol} protocol pools the data's own parts ({listed(sorted(pooled))}) and draws a "
+                "new split. To keep them, set data.protocol to official.",
+                logging.INFO,
+            )
+        return
     for images in sources:
         parts = found.parts[images.name]
-        if protocol == "official":
-            yield from _official_remarks(images.name, parts)
-    pooled = {part for images in sources for part in set(found.parts[images.name])} - {""}
-    if protocol != "official" and len(pooled) > 1:
-        yield Remark(
-            f"the {protocol} protocol pools the data's own parts ({listed(sorted(pooled))}) and draws a new "
-            "split. To keep them, set data.protocol to official."
-        )
-
-
-def _official_remarks(domain: str, parts: np.ndarray) -> Iterator[Remark]:
-    if tests := int(np.sum(parts == "test")):
-        use = (
-            "is not used"
-            if np.any(parts == "validation")
-            else "validates it, since it has no validation part"
-        )
-        yield Remark(f"the test part of source {domain} ({count(tests, 'image')}) {use}.")
-    if rest := int(np.sum(parts == "")):
-        yield Remark(
-            f"left out of source {domain}: {count(rest, 'image')} in no part of its split.", logging.WARNING
-        )
+        tests = int(np.sum(parts == "test"))
+        if tests:
+            use = "is not used" if "validation" in parts else "validates it, since it has no validation part"
+            say(
+                found, f"the test part of source {images.name} ({count(tests, 'image')}) {use}.", logging.INFO
+            )
+        rest = int(np.sum(parts == ""))
+        if rest:
+            say(found, f"left out of source {images.name}: {count(rest, 'image')} in no part of its split.")

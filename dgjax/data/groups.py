@@ -1,72 +1,52 @@
-"""Splits that keep each group of images, such as a patient's, on one side."""
+"""A group is a patient, or a picture with its copies, and all that these chain together."""
 
-import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
+from dgjax.data import copies
 from dgjax.data.catalog import Catalog
-from dgjax.data.images import Images
-from dgjax.data.listing import Listing
-from dgjax.data.splits import HELD_OUT, seed_hash
+from dgjax.data.images import Images, join
 
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class GroupedCatalog(Catalog):
-    group_of: Mapping[str, str]  # by each image's path
+def linked(found: Catalog, names: Sequence[str]) -> Catalog:
+    """Merges the groups that share a picture, within the named domains. No other domain plays a part.
 
-    def groups(self, images: Images) -> list[str]:
-        return [self.group_of[images.path(i)] for i in range(len(images))]
-
-    def shared(self, one: Sequence[Images], other: Sequence[Images]) -> list[str]:
-        """The groups that have images on both sides."""
-        ours, theirs = ({group for images in side for group in self.groups(images)} for side in (one, other))
-        return sorted(ours & theirs)
-
-
-def with_groups(found: Catalog, listing: Listing) -> Catalog:
-    group_of = {listing.store.path(row.name): row.group for row in listing.rows if row.group}
-    if not group_of:
-        return found
-    fields = {field.name: getattr(found, field.name) for field in dataclasses.fields(found)}
-    return GroupedCatalog(**fields, group_of=group_of)
-
-
-def split_groups(
-    groups: Sequence[Sequence[str]], strata: Sequence[np.ndarray], seed: int, share: float = HELD_OUT
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Each domain's kept and held-out positions. A group that is in several domains has one side in all.
-
-    Groups come in random order. One is held out if that brings its strata, such as its classes, nearer to
-    their share, and leaves something of each to train on.
+    A merged group takes the value of one of its patients, if it has any.
     """
-    sizes: dict[str, collections.Counter[tuple[int, int]]] = collections.defaultdict(collections.Counter)
-    for domain, (own, labels) in enumerate(zip(groups, strata, strict=True)):
-        for group, label in zip(own, labels.tolist(), strict=True):
-            sizes[group][domain, label] += 1
-    total = collections.Counter((d, label) for d, labels in enumerate(strata) for label in labels.tolist())
-    out: collections.Counter[tuple[int, int]] = collections.Counter()
-    held: set[str] = set()
+    from scipy.sparse import coo_array, csgraph
 
-    def cost(group: str) -> float:
-        """How much the squared distance from the wanted shares would grow."""
-        if any(out[key] + size == total[key] for key, size in sizes[group].items()):
-            return np.inf
-        return sum(size * (size + 2 * (out[key] - share * total[key])) for key, size in sizes[group].items())
+    domains = [found.domains[name] for name in sorted(names)]
+    images = join(domains)
+    same = copies.identical(images)
+    same = same[found.traits_of(images)["phash"][same[:, 0]] != 0]  # a blank tile ties no two patients
+    pairs = np.concatenate([same, copies.near(found, domains)])
+    if not len(pairs):
+        return found
 
-    def hold(group: str) -> None:
-        held.add(group)
-        out.update(sizes[group])
+    values, node = np.unique(images.groups, return_inverse=True)
+    graph = coo_array((np.ones(len(pairs)), tuple(node[pairs].T)), shape=(len(values), len(values)))
+    _, component = csgraph.connected_components(graph, directed=False)
+    patients_first = np.argsort(~is_patient(found, values), kind="stable")
+    _, first = np.unique(component[patients_first], return_index=True)
+    merged = values[patients_first[first]][component[node]]
 
-    def shuffled(names: Sequence[str]) -> list[str]:
-        return sorted(set(names), key=lambda group: (seed_hash(int(seed), group), group))
+    columns = np.split(merged, np.cumsum([len(each) for each in domains])[:-1])
+    return found.replacing(
+        [dataclasses.replace(each, groups=column) for each, column in zip(domains, columns, strict=True)]
+    )
 
-    for group in shuffled(list(sizes)):
-        if cost(group) < 0:
-            hold(group)
-    for own in groups:  # with a few large groups, holding out none is nearest to the share
-        if held.isdisjoint(own) and cost(best := min(shuffled(own), key=cost)) < np.inf:
-            hold(best)
-    masks = [np.array([group in held for group in own], bool) for own in groups]
-    return [(np.flatnonzero(~mask), np.flatnonzero(mask)) for mask in masks]
+
+def is_patient(found: Catalog, groups: np.ndarray) -> np.ndarray:
+    """Whether the data names each group, as opposed to its being just a picture."""
+    return np.isin(groups, np.array(list(found.patients), np.uint64))
+
+
+def patients_among(found: Catalog, groups: np.ndarray) -> list[str]:
+    return sorted(found.patients[group] for group in set(groups.tolist()) if group in found.patients)
+
+
+def of(sets: Sequence[Images]) -> np.ndarray:
+    """The group of every image in some sets."""
+    return np.concatenate([images.groups for images in sets])

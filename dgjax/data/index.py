@@ -104,6 +104,11 @@ def _inspect(store: Store, name: str) -> tuple[Traits | None, str]:
         content = store.read(name)
     except OSError as error:
         return None, _describe(error)
+    return inspect(content)
+
+
+def inspect(content: bytes) -> tuple[Traits, str]:
+    """A file's row of `TRAITS`, and the reason why it cannot be used, if there is one."""
     digest = hash_bytes(content)
     try:
         return (digest, *_appearance(content)), ""

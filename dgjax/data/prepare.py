@@ -11,8 +11,8 @@ from typing import Any
 
 from etils import epath
 
-from dgjax.data.catalog import Catalog, unify
-from dgjax.data.groups import GroupedCatalog
+from dgjax.data.catalog import Catalog
+from dgjax.data.classes import unify
 from dgjax.data.images import Images
 from dgjax.data.names import clean
 from dgjax.data.readers.tfds import INFO_FILE, NAME, VERSION, offline_tfds
@@ -50,7 +50,7 @@ def _upload(built: pathlib.Path, target: epath.Path) -> None:
 
 
 def _build(found: Catalog, data_dir: str) -> pathlib.Path:
-    domains = unify([images for images in found.domains.values() if len(images)])
+    domains = unify(found, [images for images in found.domains.values() if len(images)])
     with (
         progress(desc="Preparing", total=sum(map(len, domains)), unit=" images") as bar,
         _quiet(),
@@ -72,7 +72,7 @@ def _builder(tfds: Any, found: Catalog, classes: Sequence[str], splits: dict[str
         "label": tfds.features.ClassLabel(names=classes),
         **{text: tfds.features.Text() for text in ("domain", "part", "file_name")},
     }
-    if isinstance(found, GroupedCatalog):
+    if found.patients:
         features["group"] = tfds.features.Text()
 
     class Builder(tfds.core.ShardBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
@@ -104,8 +104,8 @@ def _shards(found: Catalog, images: Images, tick: Callable[[], object]) -> list[
                 "part": found.parts[images.name][i],
                 "file_name": clean(os.path.basename(images.path(i))),
             }
-            if isinstance(found, GroupedCatalog):
-                texts["group"] = found.group_of[images.path(i)]
+            if found.patients:
+                texts["group"] = found.patients.get(int(images.groups[i]), "")
             yield i, {"image": images.read(i), "label": images.labels[i], **texts, **shared}
             tick()
 

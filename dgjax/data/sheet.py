@@ -3,42 +3,63 @@
 import io
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from etils import epath
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from dgjax.data.images import Images
 from dgjax.data.pixels.decode import decode
 from dgjax.errors import ConfigError
-from dgjax.runtime import storage
+from dgjax.runtime import outputs, storage
 from dgjax.runtime.console import printable, progress
 
-MAX_CLASSES, MAX_DOMAINS = 400, 24
+MAX_CLASSES = 400
+MAX_DOMAINS = 24
+_MARK = "dgjax contact sheet"
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".pdf": "PDF"}
-_TILE, _GAP, _MARGIN, _HEADER, _NAMES = 80, 3, 16, 36, 190
+_TILE = 80
+_GAP = 3
+_MARGIN = 16
+_HEADER = 36
+_NAMES = 190
 
 
 def format_for(path: str) -> str:
-    if (kind := _FORMATS.get(os.path.splitext(path)[1].lower())) is None:
+    kind = _FORMATS.get(os.path.splitext(path)[1].lower())
+    if kind is None:
         raise ConfigError(f"The contact sheet {path} must end in one of {', '.join(_FORMATS)}.")
     return kind
 
 
 def save_sheet(domains: Sequence[Images], path: str) -> None:
+    kind = format_for(path)
+    text = PngImagePlugin.PngInfo()
+    text.add_text("Comment", _MARK)
+    marks: dict[str, dict[str, Any]] = {
+        "PNG": {"pnginfo": text},
+        "JPEG": {"comment": _MARK},
+        "PDF": {"comment": _MARK},  # which goes into the JPEG that the PDF starts with
+    }
     buffer = io.BytesIO()
-    draw_sheet(domains).save(buffer, format_for(path))
+    draw_sheet(domains).save(buffer, kind, **marks[kind])
     storage.write_bytes(path, buffer.getvalue())
+
+
+def is_sheet(file: epath.Path) -> bool:
+    return _MARK.encode() in outputs.first_bytes(file)
 
 
 def draw_sheet(every: Sequence[Images]) -> Image.Image:
     """A row for each class and a column for each domain. The domains share one table of classes."""
-    domains, classes, font = every[:MAX_DOMAINS], every[0].classes[:MAX_CLASSES], _font()
+    domains = every[:MAX_DOMAINS]
+    classes = every[0].classes[:MAX_CLASSES]
+    font = _font()
     samples = int(np.clip(16 // len(domains), 1, 8))
     step = _TILE + _GAP
-    column, left = (
-        samples * step + _MARGIN,
-        min(_NAMES, int(max(font.getlength(printable(name)) for name in classes))) + 2 * _MARGIN,
-    )
+    column = samples * step + _MARGIN
+    left = min(_NAMES, int(max(font.getlength(printable(name)) for name in classes))) + 2 * _MARGIN
     cut = len(every) > MAX_DOMAINS or len(every[0].classes) > MAX_CLASSES
     size = (left + column * len(domains), _HEADER + step * len(classes) + (_HEADER if cut else _MARGIN))
     sheet = Image.new("RGB", size, "white")

@@ -1,8 +1,9 @@
-"""The protocols that divide a domain. Each sees one domain only, so no split depends on the target."""
+"""The protocols that divide a domain, image by image or group by group. None sees the target."""
 
+import collections
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ class Protocol(NamedTuple):
     splits_target: bool
     needs: str  # of a source, for neither part to be empty
     share: float = HELD_OUT
+    stratified: bool = True
 
 
 def seed_hash(*values: int | str) -> int:
@@ -63,7 +65,9 @@ def official_sizes(
 
 
 PROTOCOLS = {
-    "domainbed": Protocol(domainbed, True, "at least 5 images, since a fifth, rounded down, is held out"),
+    "domainbed": Protocol(
+        domainbed, True, "at least 5 images, since a fifth, rounded down, is held out", stratified=False
+    ),
     "deepdg": Protocol(deepdg, False, "a class with at least 2 images"),
     "official_sizes": Protocol(official_sizes, False, "a class with at least 2 images", 0.1),
     "official": Protocol(
@@ -74,6 +78,61 @@ PROTOCOLS = {
         "data.protocol to domainbed",
     ),
 }
+
+
+def hold_out_groups(
+    groups: Sequence[Sequence[str]],
+    classes: Sequence[Sequence[str]],
+    protocol: Protocol,
+    seed: int,
+    kept_elsewhere: Collection[str] = (),
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Each domain's kept and held-out positions, from each image's group and class, domain by domain.
+
+    Groups come in random order, and one that is in several domains has one side in all. A group is held out
+    if that brings its strata (its domains, or its classes in each) nearer to the protocol's share. It must
+    leave something of each stratum, and of each class but those `kept_elsewhere`.
+    """
+    members = collections.defaultdict(list)  # by group, each image's stratum and class
+    for domain, (own_groups, own_classes) in enumerate(zip(groups, classes, strict=True)):
+        for group, name in zip(own_groups, own_classes, strict=True):
+            members[group].append(((domain, name if protocol.stratified else ""), name))
+    total = collections.Counter(stratum for own in members.values() for stratum, _ in own)
+    kept_of_class = collections.Counter(name for own in classes for name in own)
+    kept_of_class.update(kept_elsewhere)
+    out: collections.Counter[tuple[int, str]] = collections.Counter()
+    held: set[str] = set()
+
+    def cost(group: str) -> float:
+        """How much the squared distance from the wanted shares would grow."""
+        sizes = collections.Counter(stratum for stratum, _ in members[group])
+        of_class = collections.Counter(name for _, name in members[group])
+        if any(out[stratum] + size == total[stratum] for stratum, size in sizes.items()):
+            return np.inf
+        if any(kept_of_class[name] == size for name, size in of_class.items()):
+            return np.inf
+        excess = {stratum: out[stratum] - protocol.share * total[stratum] for stratum in sizes}
+        return sum(size * (size + 2 * excess[stratum]) for stratum, size in sizes.items())
+
+    def hold(group: str) -> None:
+        held.add(group)
+        for stratum, name in members[group]:
+            out[stratum] += 1
+            kept_of_class[name] -= 1
+
+    def shuffled(names: Collection[str]) -> list[str]:
+        return sorted(set(names), key=lambda group: (seed_hash(int(seed), group), group))
+
+    for group in shuffled(members):
+        if cost(group) < 0:
+            hold(group)
+    for own_groups in groups:  # with a few large groups, holding out none is nearest to the share
+        if held.isdisjoint(own_groups):
+            best = min(shuffled(own_groups), key=cost)
+            if cost(best) < np.inf:
+                hold(best)
+    masks = [np.array([group in held for group in own_groups], bool) for own_groups in groups]
+    return [(np.flatnonzero(~mask), np.flatnonzero(mask)) for mask in masks]
 
 
 def require_both_parts(protocol: str, domain: str, images: int, train: int, validation: int) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dgjax.data import load
+from dgjax.data import checks
 from dgjax.runtime.console import log
 
 
@@ -55,7 +55,7 @@ class Disk:
 def disk(tmp_path, monkeypatch):
     monkeypatch.setenv("DGJAX_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tensorflow_datasets"))
-    monkeypatch.setattr(load, "_said", set())
+    monkeypatch.setattr(checks, "_said", set())
     (tmp_path / "disk").mkdir()
     return Disk(tmp_path / "disk")
 

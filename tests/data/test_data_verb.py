@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from dgjax.cli import data
-from dgjax.errors import ConfigError, DataError
+from dgjax.errors import ConfigError, DataError, StorageError
 
 
 def run(*arguments):
@@ -81,3 +81,21 @@ def test_prepare_skips_only_when_told_to(disk):
         run(disk.root / "set", "--prepare", disk.root / "out")
     result, _ = run(disk.root / "set", "--prepare", disk.root / "out", "--skip-unreadable")
     assert run(disk.root / "out")[0]["fingerprint"] == result["fingerprint"]
+
+
+@pytest.mark.parametrize("name", ["sheet.png", "sheet.jpg", "sheet.pdf"])
+def test_a_sheet_replaces_only_a_sheet_unless_told_to(disk, name):
+    disk.fill(each=1)
+    file = disk.write(name, "mine")
+    with pytest.raises(StorageError, match="--overwrite"):
+        run(disk.root / "set", "--sheet", file)
+    assert file.read_text() == "mine"
+    run(disk.root / "set", "--sheet", file, "--overwrite")
+    run(disk.root / "set", "--sheet", file)
+
+
+def test_a_sheet_never_replaces_an_image_that_a_table_names(disk):
+    names = disk.fill(each=1)
+    table = disk.write("t.csv", "path,label\n" + "".join(f"{n},{c}\n" for (_, c, _), n in names.items()))
+    with pytest.raises(StorageError, match="an input"):
+        run(table, "--sheet", disk.root / names["a", "cat", 0], "--overwrite")

@@ -9,6 +9,7 @@ import pytest
 from sklearn.model_selection import StratifiedShuffleSplit
 
 from dgjax.data import Images, index, load_data, load_images, splits
+from dgjax.data.images import hash_bytes
 from dgjax.errors import ConfigError, DataError
 
 
@@ -147,7 +148,7 @@ def test_unreadable_files_stop_a_run_until_they_are_skipped(disk, warned):
     assert load_data(disk.root / "set", sources="b").record["skipped"] == 0
 
 
-def test_duplicates_are_kept_and_the_harmful_ones_warned_of(disk, warned):
+def test_duplicates_are_counted_and_the_harmful_ones_told_of(disk, warned):
     disk.fill()
     disk.write("set/a/cat/again.png", disk.picture(("a", "cat", 1)))
     assert load_data(disk.root / "set", target="c").record["duplicates"] == 1
@@ -156,7 +157,7 @@ def test_duplicates_are_kept_and_the_harmful_ones_warned_of(disk, warned):
     disk.write("set/b/dog/muddle.png", disk.picture(("b", "cat", 0)))
     assert load_data(disk.root / "set", target="c").record["counts"] == dict(a=11, b=11, c=11)
     leak, muddle = warned
-    assert "target repeats source" in leak and "leak.png" in leak and "muddle" not in leak
+    assert "not scored" in leak and "leak.png" in leak and "muddle" not in leak
     assert "two labels" in muddle and "muddle.png" in muddle
 
 
@@ -167,12 +168,40 @@ def test_data_without_domains_is_one_source_and_may_be_tested_on_its_test_part(d
     assert (whole.sources.names, whole.sources.labelled_domains, len(whole.sources.train[0])) == (
         ("set",),
         False,
-        24,
+        16,
     )
     data = load_data(disk.root / "set", target="test", protocol="deepdg")
     assert (len(data.sources.train[0]), len(data.target)) == (16, 10)
     with pytest.raises(DataError, match="no domain labels"):
         load_data(disk.root / "set", target="cat")
+
+
+@pytest.mark.parametrize("protocol", ["domainbed", "deepdg", "official_sizes"])
+def test_a_sources_test_part_neither_trains_nor_validates(disk, warned, protocol):
+    disk.fill("set/{d}/train/{c}/{i}.png", domains="ab")
+    for domain, name in ("ax", "by", "cz"):
+        disk.fill(f"set/{domain}/test/{{c}}/{{i}}.png", domains=name)
+    sources = load_data(disk.root / "set", protocol=protocol).sources
+    paths = [each.path(i) for each in (*sources.train, *sources.validation) for i in range(len(each))]
+    assert len(paths) == 20 and all("/train/" in path for path in paths)
+    assert sources.names == ("a", "b") and "c is not a source" in warned[-1]
+    with pytest.raises(DataError, match="All of c is in the data's own test part"):
+        load_data(disk.root / "set", sources="a,c", protocol=protocol)
+
+
+def test_numbered_folders_come_in_numeric_order(disk):
+    disk.fill(classes=("10", "9", "-1"))
+    data = load_data(disk.root / "set", target="c")
+    assert data.sources.classes == data.target.classes == ("-1", "9", "10")
+
+
+def test_unlabelled_files_are_read_on_demand_and_must_not_change(disk):
+    file = disk.write("0.png")
+    images = Images.unlabelled("site", [str(file)], [file.read_bytes], [hash_bytes(file.read_bytes())])
+    assert images.read(0) == disk.picture("0.png")
+    file.write_bytes(b"other")
+    with pytest.raises(DataError, match=r"0\.png has changed"):
+        images.read(0)
 
 
 def test_domains_are_matched_forgivingly(disk):

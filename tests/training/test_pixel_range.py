@@ -31,11 +31,16 @@ def load(path, **options):
 
 @pytest.mark.parametrize("algorithm", [ERM(**QUICK), Probe(backbone="tiny")], ids=["pixels", "features"])
 def test_the_range_reaches_training_and_the_model(greys, tmp_path, algorithm):
-    dgjax.fit(algorithm, load(greys / "12"), tmp_path)  # fills every cache with dark images
+    dgjax.fit(algorithm, load(greys / "12", pixel_range="0,65535"), tmp_path)  # fills every cache with dark images
     plain = dgjax.fit(algorithm, load(greys / "8"), tmp_path)
     ranged = dgjax.fit(algorithm, load(greys / "12", pixel_range=(0, 4080)), tmp_path)
     assert_identical(ranged.params, plain.params)
     assert dgjax.evaluate(dgjax.load(ranged.path), greys / "12/d") == dgjax.evaluate(plain, greys / "8/d")
+
+
+def test_by_default_the_model_keeps_the_range_of_its_sources(greys, tmp_path):
+    model = dgjax.fit(Probe(backbone="tiny"), load(greys / "12"), tmp_path)
+    assert dgjax.load(model.path).spec.pixel_range == "0,4095"
 
 
 def test_an_algorithm_may_not_drop_the_range(greys, tmp_path):

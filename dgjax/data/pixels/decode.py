@@ -61,11 +61,12 @@ def is_deep_colour_png(data: bytes) -> bool:
 
 def resize(image: Image.Image, size: int, mode: str) -> np.ndarray:
     """uint8 [size, size, 3]: all of an RGB image, or a square at its centre, as `resizing` says."""
-    crop, share, bicubic, floor, whole = resizing.parse(mode)
-    method = Image.Resampling.BICUBIC if bicubic else Image.Resampling.BILINEAR
-    if not crop:
+    crop, share, name, floor, whole = resizing.parse(mode)
+    method = Image.Resampling[(name or "bilinear").upper()]
+    if not crop and share == 1:
         return np.asarray(image.resize((size, size), method))
-    width, height = (int(size / share) * side // min(image.size) for side in image.size)
+    shorter = int(size / share)
+    width, height = (shorter * side // min(image.size) if crop else shorter for side in image.size)
     left, top = ((int if floor else round)((side - size) / 2) for side in (width, height))
     if whole and max(width, height) <= LONGEST * size:
         return np.asarray(image.resize((width, height), method).crop((left, top, left + size, top + size)))

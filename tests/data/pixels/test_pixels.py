@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dgjax.data import catalog, load, load_data, sheet
+from dgjax.data import checks, load_data, sheet
 from dgjax.data.images import Images, with_range
 from dgjax.data.listing import Files
+from dgjax.data.opening import open_catalog
 from dgjax.data.pixels import budget, cache
 from dgjax.data.pixels.decode import decode
 from dgjax.errors import ConfigError, DataError
@@ -60,11 +61,53 @@ def test_blank_and_dark_images_and_mixed_ranges_are_reported(disk):
     disk.fill(domains="ab")
     blank = disk.write("set/a/cat/blank.png", png(np.full((8, 8), 200, np.uint8)))
     dark = disk.write("set/b/cat/dark.png", png(TWELVE_BITS))
-    first, second = load.open_catalog(disk.root / "set")[0].problems
+    first, second = checks.all_problems(*open_catalog(disk.root / "set"))
     assert first.path == str(blank) and "blank" in first.reason
     assert second.path == str(dark) and "pixel_range to the sensor's range, such as 0,4095" in second.reason
     disk.write("set/b/cat/float.tif", imagecodecs.tiff_encode(np.float32(LEVELS / 255)))
-    assert "0 to 1 and 0 to 65535" in load.open_catalog(disk.root / "set")[0].problems[-1].reason
+    assert "0 to 1 and 0 to 65535" in checks.all_problems(*open_catalog(disk.root / "set"))[2].reason
+
+
+def sensor(low, high, dtype=np.uint16, seed=0):
+    images = np.random.default_rng(seed).uniform(low, high, (20, 8, 8))
+    images[:, 0, :2] = low, high
+    return images.astype(dtype)
+
+
+def write_sensors(disk, *domains):
+    for name, images in zip("abc", domains, strict=False):
+        for i, image in enumerate(images):
+            disk.write(f"set/{name}/{'xy'[i % 2]}/{i}.tif", imagecodecs.tiff_encode(image))
+    return disk.root / "set"
+
+
+@pytest.mark.parametrize(
+    ("sources", "expected"),
+    [
+        ([sensor(100, 3000)], "0,4095"),
+        ([sensor(0, 16383)], "0,16383"),
+        ([sensor(0, 60000)], None),
+        ([sensor(0, 1, np.float32)], None),
+        ([sensor(0, 4000, np.float32)], "0,4095"),
+        ([sensor(-1000, 400, np.int16), sensor(-1000, 900, np.int16, 1)], "-1000,900"),
+        ([sensor(29000, 31000)], "29000,31000"),
+        ([[*sensor(0, 4000), sensor(0, 65535)[0]]], "0,4095"),
+        ([sensor(0, 4000), sensor(0, 60000, seed=1)], "image"),
+    ],
+)
+def test_the_sources_choose_a_range_in_which_they_can_be_seen(disk, sources, expected):
+    loaded = load_data(write_sensors(disk, *sources)).sources
+    assert loaded.pixel_range == expected
+    assert all(np.ptp(cache.plain(each, 0, 8, "squash")) > 128 for each in loaded.train)
+
+
+def test_the_target_has_no_say_in_the_range_and_must_be_visible_in_it(disk):
+    root = write_sensors(disk, sensor(0, 4000), sensor(0, 16000, seed=1), sensor(0, 100, seed=2))
+    data = load_data(root, sources="a", target="b")
+    assert data.sources.pixel_range == data.target.pixel_range == "0,4095"
+    assert data.record == load_data(root, sources="b", target="a").record
+    with pytest.raises(DataError, match=r"Target c would be blank.* 0 to 100\. Set data\.pixel_range"):
+        load_data(root, sources="a", target="c")
 
 
 @pytest.mark.parametrize("stamps_tell", [True, False])
@@ -83,7 +126,7 @@ def test_swapped_folders_stop_a_run_and_the_next_reads_them_afresh(disk, monkeyp
 
 def test_a_newline_in_a_class_name_is_drawn():
     def drawn(name):
-        return sheet.draw_sheet(catalog.unify([Images.from_bytes("a\nb", [name], [png(TWELVE_BITS)], [0])]))
+        return sheet.draw_sheet([Images.from_bytes("a\nb", [name], [png(TWELVE_BITS)], [0])])
 
     assert drawn("two\nlines").tobytes() == drawn(r"two\nlines").tobytes()
 

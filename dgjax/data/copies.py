@@ -1,0 +1,129 @@
+"""Copies of one picture: files with the same bytes, and near-copies that were saved again or resized.
+
+Perceptual hashes propose near-copies, in a few sorts. Small versions of the two pictures then decide.
+"""
+
+import concurrent.futures
+import functools
+import itertools
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from dgjax.data.catalog import Catalog
+from dgjax.data.images import Images, hash_bytes, join, with_range
+from dgjax.data.listing import Problem
+from dgjax.data.pixels import cache
+from dgjax.runtime import ranges, storage
+from dgjax.runtime.console import progress
+
+_DISTANCE = 8  # of a hash's 64 bits
+# Hashes that differ in up to four bits agree in two of these six blocks, and most that differ in more do.
+_BLOCKS = [sum(1 << bit for bit in range(start, 64, 6)) for start in range(6)]
+_NEIGHBOURS = 4  # hashes compared after each in a sort, and pictures compared with each: this bounds the work
+_SIDE = 32
+# Near-copies differ by less than this share of their contrast.
+_OF_CONTRAST = 1 / 4
+# So may any two shots from a fixed camera. Near-copies also differ by less than a share of what is usual
+# in their class. The share is smaller within a domain, where chance makes closer pairs.
+_OF_USUAL_ACROSS = 1 / 3
+_OF_USUAL_WITHIN = 1 / 7
+_CLASSMATES = 7  # images that show what is usual
+
+
+def identical(images: Images) -> np.ndarray:
+    """`[pairs, 2]`: the positions of an original and of a later file with the same bytes."""
+    _, first, which = np.unique(images.digests, return_index=True, return_inverse=True)
+    later = np.flatnonzero(first[which] != np.arange(len(images)))
+    return np.stack([first[which[later]], later], axis=1)
+
+
+def near(found: Catalog, domains: Sequence[Images]) -> np.ndarray:
+    """`[pairs, 2]`: the positions, in the joined domains, of an original and of a later near-copy."""
+    images = join(domains)
+    hashes = found.traits_of(images)["phash"]
+    first = np.sort(np.unique(images.digests, return_index=True)[1])
+    first = first[hashes[first] != 0]
+    pairs = _closest(first[close_pairs(hashes[first])])
+    if not len(pairs):
+        return pairs
+    # Deciding decodes the pictures, so the outcome is kept.
+    rule = [_SIDE, _OF_CONTRAST, _OF_USUAL_ACROSS, _OF_USUAL_WITHIN, _CLASSMATES]
+    key = storage.digest([rule, hash_bytes(pairs.tobytes()), [each.fingerprint for each in domains]])
+    file = storage.cache_dir("index") / f"{key}.copies"
+    if not file.exists() or file.stat().st_size != len(pairs):
+        storage.write_bytes(file, bytes(_decide(domains, pairs)))
+    return pairs[np.frombuffer(file.read_bytes(), bool)]
+
+
+def close_pairs(hashes: np.ndarray) -> np.ndarray:
+    """`[pairs, 2]`: positions of close hashes, the closest first."""
+    found = [np.zeros((0, 2), np.int64)]
+    by_hash = np.argsort(hashes, kind="stable")
+    for one, other in itertools.combinations(_BLOCKS, 2):
+        order = by_hash[np.argsort(hashes[by_hash] & np.uint64(one | other), kind="stable")]
+        ordered = hashes[order]
+        for gap in range(1, _NEIGHBOURS + 1):
+            at = np.flatnonzero(np.bitwise_count(ordered[gap:] ^ ordered[:-gap]) <= _DISTANCE)
+            found.append(np.stack([order[at], order[at + gap]], 1))
+    pairs = np.unique(np.sort(np.concatenate(found), axis=1), axis=0)
+    return pairs[np.argsort(np.bitwise_count(hashes[pairs[:, 0]] ^ hashes[pairs[:, 1]]), kind="stable")]
+
+
+def _closest(pairs: np.ndarray) -> np.ndarray:
+    """The first few pairs of each later image."""
+    pairs = pairs[np.argsort(pairs[:, 1], kind="stable")]
+    rank = np.arange(len(pairs)) - np.searchsorted(pairs[:, 1], pairs[:, 1])
+    return pairs[rank < _NEIGHBOURS]
+
+
+def _decide(domains: Sequence[Images], pairs: np.ndarray) -> list[bool]:
+    images = with_range(join(domains), ranges.OWN)  # as they were hashed
+    domain = np.repeat(np.arange(len(domains)), [len(each) for each in domains])
+
+    def grey(i: int) -> np.ndarray:
+        return cache.plain(images, i, _SIDE, "squash").mean(-1)
+
+    @functools.cache
+    def classmates(own_domain: int, label: int) -> list[int]:
+        members = np.flatnonzero((domain == own_domain) & (images.labels == label))
+        return members[:: max(1, len(members) // _CLASSMATES)][:_CLASSMATES].tolist()
+
+    def are_copies(pair: list[int]) -> bool:
+        first, second = pair
+        original, copy = grey(first), grey(second)
+        difference = (original - copy).std()
+        if difference >= _OF_CONTRAST * min(original.std(), copy.std()):
+            return False
+        others = [i for i in classmates(domain[first], images.labels[first]) if i not in pair]
+        usual = np.median([(original - grey(i)).std() for i in others]) if others else np.inf
+        share = _OF_USUAL_WITHIN if domain[first] == domain[second] else _OF_USUAL_ACROSS
+        return bool(difference < share * usual)
+
+    def decide_chunk(start: int) -> list[bool]:
+        return [are_copies(pair) for pair in pairs[start : start + 256].tolist()]
+
+    starts = range(0, len(pairs), 256)
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        chunks = progress(pool.map(decide_chunk, starts), desc="Looking for copies (once)", total=len(starts))
+        return list(itertools.chain.from_iterable(chunks))
+
+
+def problems(images: Images, pairs: np.ndarray) -> list[Problem]:
+    """One for each later image of the pairs."""
+    _, first = np.unique(pairs[:, 1], return_index=True)
+    return [_problem(images, original, copy) for original, copy in pairs[first].tolist()]
+
+
+def _problem(images: Images, original: int, copy: int) -> Problem:
+    if images.path(copy) == images.path(original):
+        reason = "duplicate: listed twice"
+    elif images.digests[copy] == images.digests[original]:
+        reason = f"duplicate of {images.path(original)}"
+    else:
+        reason = f"near-duplicate of {images.path(original)}"
+    label, other = (images.classes[images.labels[i]] for i in (copy, original))
+    if label != other:
+        reason += f", with two labels: {label!r} and {other!r}"
+    return Problem(images.path(copy), reason, "duplicate")

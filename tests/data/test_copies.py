@@ -1,0 +1,76 @@
+import io
+
+import numpy as np
+from PIL import Image
+
+from dgjax.data import checks, copies, load_data, load_images
+from dgjax.data.opening import open_catalog
+
+
+def scene(seed, kind="PNG", side=96, **options):
+    coarse = np.random.default_rng(seed).integers(0, 256, (12, 12, 3), np.uint8)
+    Image.fromarray(coarse).resize((side, side)).save(buffer := io.BytesIO(), kind, **options)
+    return buffer.getvalue()
+
+
+def write_copies(disk):
+    """Two domains. Of b's images, two are a's saved again, and one has a twin in b itself."""
+    for seed in range(40):
+        disk.write(f"set/{'ab'[seed // 20]}/{'xy'[seed % 2]}/{seed}.png", scene(seed))
+    disk.write("set/b/x/saved.jpg", scene(0, "JPEG", quality=50))
+    disk.write("set/b/y/resized.jpg", scene(1, "JPEG", side=200))
+    disk.write("set/b/x/twin.jpg", scene(20, "JPEG"))
+    return disk.root / "set"
+
+
+def test_copies_saved_again_are_listed(disk):
+    root = write_copies(disk)
+    for _ in range(2):  # the second time from the cache
+        problems = checks.all_problems(*open_catalog(root))
+        assert [(problem.path, problem.reason) for problem in problems] == [
+            (f"{root}/b/x/saved.jpg", f"near-duplicate of {root}/a/x/0.png"),
+            (f"{root}/b/x/twin.jpg", f"near-duplicate of {root}/b/x/20.png"),
+            (f"{root}/b/y/resized.jpg", f"near-duplicate of {root}/a/y/1.png"),
+        ]
+
+
+def test_a_picture_and_its_copies_are_one_group_across_domains(disk):
+    root = write_copies(disk)
+    group = {each.path(i): each.groups[i] for each in load_images(root) for i in range(len(each))}
+    assert len(set(group.values())) == 40
+    assert group[f"{root}/b/x/saved.jpg"] == group[f"{root}/a/x/0.png"]
+
+
+def test_a_targets_near_copies_are_not_scored(disk):
+    root = write_copies(disk)
+    data = load_data(root, target="b", protocol="deepdg")
+    assert data.kept_out == {"b": 2}
+    paths = map(data.target.path, range(len(data.target)))
+    assert [path for path in paths if path.endswith("jpg")] == [f"{root}/b/x/twin.jpg"]
+
+
+def test_a_shared_hash_is_not_enough(disk):
+    found, _ = open_catalog(write_copies(disk))
+    found.traits["phash"] = 1
+    assert len(copies.near(found, [images.take(slice(2, 4)) for images in found.domains.values()])) == 0
+
+
+def test_shots_from_a_fixed_camera_are_not_copies():
+    rng = np.random.default_rng(0)
+    still = np.asarray(Image.open(io.BytesIO(scene(0, side=32)))) * 0.8 + 25
+    shots = (still + rng.normal(0, 3, (40, 32, 32, 3))).astype(np.uint8)
+    data = load_data(shots, np.arange(40) % 2, np.arange(40) // 20, target="1", protocol="deepdg")
+    assert data.kept_out == {}
+    assert len(set(data.sources.train[0].groups)) == 16
+
+
+def test_every_pair_within_four_bits_is_proposed():
+    rng = np.random.default_rng(0)
+    hashes = rng.integers(0, 2**64, 5000, np.uint64)
+    flips = np.array([sum(1 << int(bit) for bit in rng.permutation(64)[:4]) for _ in hashes], np.uint64)
+    pairs = copies.close_pairs(np.concatenate([hashes, hashes ^ flips]))
+    assert sorted(pairs.tolist()) == [[i, i + 5000] for i in range(5000)]
+
+
+def test_equal_hashes_do_not_make_the_work_quadratic():
+    assert len(copies.close_pairs(np.ones(2000, np.uint64))) <= 4 * 2000
