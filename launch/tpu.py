@@ -70,6 +70,17 @@ STOP = """cd dgjax-job || exit 0
 flock -n lock true || kill -TERM "$(cat pid)"
 flock lock true
 """
+# `run` marks a slice that it creates, so that the same command knows it again.
+MARK = "mkdir -p dgjax-job && printf %s {job} >dgjax-job/created-for"
+NOT_OURS = 3
+IS_OURS = 'test "$(cat dgjax-job/created-for 2>/dev/null)" = {job} || exit 3'
+BUSY = 4
+IS_IDLE = """if ! flock -n dgjax-job/lock true; then
+  test "$(cat dgjax-job/command)" = {job} || exit 4
+elif test -n "$(sudo -n lsof -t -w /dev/accel* /dev/vfio/[0-9]* 2>/dev/null)"; then
+  exit 4  # a program that this launcher did not start has the chips open
+fi
+"""
 
 
 class Slice:
@@ -77,6 +88,9 @@ class Slice:
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
+        self.job = shlex.quote(shlex.join(["../env/bin/dgjax", *args.job, "--distributed"]))
+        self.ours = False  # whether `run` created the slice for this job
+        self.unmarked = False
 
     def _command(self, verb: str, *words: str) -> list[str]:
         project = [f"--project={self.args.project}"] if self.args.project else []
@@ -109,7 +123,9 @@ class Slice:
     def create(self) -> int:
         kind = self.args.accelerator_type
         runtime = self.args.runtime or RUNTIMES.get(kind.split("-")[0], OLDER_RUNTIME)
-        flags = [f"--accelerator-type={kind}", f"--version={runtime}", *["--spot"] * self.args.spot]
+        flags = [f"--accelerator-type={kind}", f"--version={runtime}"]
+        if self.args.spot:
+            flags.append("--spot")
         return self._gcloud("create", self.args.name, *flags, *self.args.create_flag)
 
     def install(self) -> int:
@@ -123,8 +139,7 @@ class Slice:
         return copied or self._on_all_workers(INSTALL)
 
     def start(self) -> int:
-        job = shlex.join(["../env/bin/dgjax", *self.args.job, "--distributed"])
-        return self._on_all_workers(START.format(job=shlex.quote(job)))
+        return self._on_all_workers(START.format(job=self.job))
 
     def logs(self) -> int:
         """Follows every worker until the job ends, and returns its status."""
@@ -138,21 +153,53 @@ class Slice:
 
     def run(self) -> int:
         status = self._supervise()
-        if self.args.delete and (self.args.dry_run or self.state() != "ABSENT"):
-            deleted = self.delete()
-            return status or deleted
         if not self.args.delete:
             say(f"{self.args.name} is not deleted. It is billed until you run `delete`.")
-        return status
+            return status
+        state = "READY" if self.args.dry_run else self.state()
+        if state == "ABSENT":
+            return status
+        reason = self._reason_to_keep(state)
+        if reason:
+            say(f"{self.args.name} is not deleted, as {reason}. It is billed until you run `delete`.")
+            return status
+        deleted = self.delete()
+        return status or deleted
+
+    def _reason_to_keep(self, state: str) -> str | None:
+        if state == "READY":
+            self._check_owner()
+        if not self.ours:
+            return "this command did not create it"
+        if state in LOST:
+            return None
+        status = self._on_all_workers(IS_IDLE.format(job=self.job))
+        if status == BUSY:
+            return "another job is running there"
+        return "it cannot be asked whether another job is running" if status else None
+
+    def _check_owner(self) -> None:
+        """Marks a slice that was just created, and reads any other's mark. No answer changes nothing."""
+        if self.unmarked:
+            self.unmarked = self._on_all_workers(MARK.format(job=self.job)) != 0
+            return
+        status = self._on_all_workers(IS_OURS.format(job=self.job))
+        if status in (0, NOT_OURS):
+            self.ours = status == 0
 
     def _supervise(self) -> int:
         crashes = 0
         for attempt in range(1, self.args.attempts + 1):
             label = f"Attempt {attempt} of {self.args.attempts}"
-            if not self._bring_up():
+            state = self.state()
+            if state in LOST and not self.ours:
+                say(f"{self.args.name} is {state}, and may be someone else's. If it is yours, `delete` it.")
+                return MISTAKE
+            if not self._bring_up(state):
                 say(f"{label} found no slice that is ready.")
                 time.sleep(self.args.pause)
                 continue
+            self._check_owner()
             began = time.monotonic()
             status = self.install() or self.start() or self.logs()
             if status == 0:
@@ -171,13 +218,15 @@ class Slice:
         say("Giving up. Run the same command to continue from the last checkpoint.")
         return 1
 
-    def _bring_up(self) -> bool:
-        state = self.state()
+    def _bring_up(self, state: str) -> bool:
         if state in LOST and self.delete() == 0:
             state = "ABSENT"
-        if state not in ("READY", "ABSENT"):
+        if state == "ABSENT":
+            self.ours = self.unmarked = self.create() == 0
+            return self.ours
+        if state != "READY":
             say(f"{self.args.name} is {state}.")
-        return state == "READY" or (state == "ABSENT" and self.create() == 0)
+        return state == "READY"
 
 
 def say(message: str) -> None:
@@ -197,7 +246,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--runtime", help="the TPU software version (default: chosen by the accelerator type)")
     add("--spot", action="store_true", help="cheaper, and may be pre-empted")
     add("--create-flag", action="append", default=[], metavar="FLAG", help="one more for gcloud's create")
-    add("--delete", action="store_true", help="delete the slice when `run` ends, well or badly")
+    add(
+        "--delete",
+        action="store_true",
+        help="when `run` ends, delete the slice if it created it and it is idle",
+    )
     add("--attempts", type=int, default=100, help="at getting a slice and running on it (default: 100)")
     add("--retries", type=int, default=3, help="in a row, after crashes on a healthy slice (default: 3)")
     add("--pause", type=float, default=60, metavar="SECONDS", help="between attempts (default: 60)")

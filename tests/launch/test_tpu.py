@@ -110,6 +110,7 @@ def test_crashes_that_are_hours_apart_do_not_add_up():
     launcher = runpy.run_path(str(ROOT / "launch/tpu.py"))
     tpu = launcher["Slice"](launcher["parse"]([*RUN, "toy", "--zone=z", "--retries=1", "--", *JOB]))
     tpu.state, tpu.install, tpu.start = lambda: "READY", lambda: 0, lambda: 0
+    tpu._gcloud = lambda *words: 0
     tpu.logs = mock.Mock(side_effect=[134, 134, 0])
     with mock.patch.object(time, "monotonic", side_effect=range(0, 36000, 3600)):
         assert tpu.run() == 0
@@ -146,6 +147,38 @@ def test_a_running_job_is_joined_and_never_doubled(cloud):
     assert cloud.launch("stop").returncode == 0
     logs = cloud.launch("logs")
     assert (logs.returncode, logs.stdout.count("saved"), cloud.starts()) == (143, 2, 2)
+
+
+def test_a_slice_that_was_there_already_is_used_and_kept(cloud):
+    cloud.launch("create", "--accelerator-type=v4-16")
+    done = cloud.launch(*RUN, "--delete", job=JOB)
+    assert (done.returncode, cloud.starts(), cloud.calls("delete")) == (0, 2, [])
+    assert "did not create it" in done.stderr
+    (cloud.folder / "state").write_text("PREEMPTED")
+    assert cloud.launch(*RUN, "--delete", job=JOB).returncode == 2
+    assert cloud.calls("delete") == []
+
+
+def test_the_command_that_created_a_slice_deletes_it_later_but_not_under_another_job(cloud):
+    cloud.launch(*RUN, job=JOB)
+    other = ["--workdir=gs://b/other"]
+    assert "did not create it" in cloud.launch(*RUN, "--delete", job=other).stderr
+    cloud.job_does("for _ in {1..600}; do sleep 0.1; done")
+    cloud.launch("install")
+    cloud.launch("start", job=other)
+    refused = cloud.launch(*RUN, "--delete", job=JOB)
+    cloud.launch("stop")
+    assert refused.returncode == 2 and "as another job is running" in refused.stderr
+    assert cloud.calls("delete") == []
+    cloud.job_does("echo trained")
+    assert cloud.launch(*RUN, "--delete", job=JOB).returncode == 0
+    assert not (cloud.folder / "slice").exists()
+
+
+def test_a_slice_whose_chips_another_program_has_open_is_kept(cloud):
+    cloud.programs("sudo", "echo 4321")  # as lsof names a process
+    assert "as another job is running" in cloud.launch(*RUN, "--delete", job=JOB).stderr
+    assert cloud.calls("delete") == []
 
 
 def test_a_dry_run_prints_what_a_real_one_calls(cloud):
