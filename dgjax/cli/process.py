@@ -21,11 +21,10 @@ ROOM_FOR_COMPILATIONS = 2**30  # bytes
 @functools.cache
 def set_up() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    os.environ.setdefault(
-        "FSSPEC_GCS", '{"use_listings_cache": false}'
-    )  # other hosts write to the bucket too
+    # Other hosts write to the bucket too.
+    os.environ.setdefault("FSSPEC_GCS", '{"use_listings_cache": false}')
     gc.set_threshold(100_000)  # by default it searches a million new rows for cycles again and again
-    for library in ("absl", "httpx", "huggingface_hub", "jax._src.xla_bridge", "matplotlib"):
+    for library in ("absl", "httpx", "huggingface_hub", "matplotlib"):
         logging.getLogger(library).setLevel(logging.ERROR)
     _drop_repeated_tracebacks()
 

@@ -67,7 +67,7 @@ def on_cpu() -> bool:
 
 
 def has_bfloat16() -> bool:
-    """Whether the devices are quicker in it. NVIDIA's GPUs before Ampere, such as T4 and V100, are not."""
+    """Whether the devices are quicker in it. NVIDIA's GPUs before Ampere, such as the T4, are not."""
     generation = getattr(jax.local_devices()[0], "compute_capability", "").partition(".")[0]
     return not on_cpu() and not (generation.isdecimal() and int(generation) < 8)
 
