@@ -26,11 +26,11 @@ _GROUP_FORMS = "{}id id{} {}ids {}uid {}no {}nr {}num {}number {}code {}name {} 
 _USUAL["group"] = " ".join(_GROUP_FORMS.replace("{}", noun) for noun in _GROUPS) + " seqid"
 # What else tables commonly say of images.
 NOT_A_LABEL = re.compile(
-    r"unnamed|index|width|height|size|bytes|date|time|\bage\b|sex|gender|author|photographer|licen[cs]e|url"
-    r"|hash|checksum|md5|sha\d|note|comment|caption|^(file|path|image)s?$|^[0-9a-f]{32,}$",
+    r"^(?!.*(class|label|categ)).*(?<![a-z])(unnamed|width|height|(file)?size|byte|date|time(stamp)?|age|sex"
+    r"|gender|author|photographer|licen[cs]e|url|hash|checksum|md5|sha\d+|note|comment|remark|caption)s?(?![a-z])"
+    r"|^(index|files?|paths?|images?|[0-9a-f]{32,})$",
     re.IGNORECASE,
 )
-_ON = re.compile(r"1([.,]0+)?|true", re.IGNORECASE)
 _WILDS_PARTS = {"idval": "validation", "oodval": "validation", "idtest": "test", "oodtest": "test"}
 
 
@@ -122,20 +122,24 @@ def one_hot(header: Sequence[str], rows: Sequence[Sequence[str]], options: Table
     roles = roles_of(header, options)
     if "path" not in roles or "label" in roles or options.label_column:
         return []
-    whole = [row for row in rows if len(row) == len(header) and row != header]
+    bits = [list(map(bit, row)) for row in rows if len(row) == len(header)]
     free = [at for at, name in enumerate(header) if name and at not in roles.values()]
-    binary = [
-        at for at in range(len(header)) if all(is_off(row[at]) or _ON.fullmatch(row[at]) for row in whole)
-    ]
-    group = None if options.group_column else roles.get("group")  # a class may be called `lesion`
-    classes = [at for at in binary if at in free or at == group]
-    single = sum(sum(not is_off(row[at]) for at in classes) == 1 for row in whole)
+    group = (
+        [roles["group"]] if "group" in roles and not options.group_column else []
+    )  # `lesion` may be a class
+    classes = [at for at in free + group if 4 * sum(row[at] is None for row in bits) < len(bits)]
     explained = all(at in classes or NOT_A_LABEL.search(header[at]) for at in free)
-    return classes if len(classes) > 1 and explained and 2 * single > len(whole) else []
+    single = sum([row[at] for at in classes].count(1) == 1 for row in bits)
+    return classes if len(classes) > 1 and explained and 2 * single > len(bits) else []
 
 
-def is_off(cell: str) -> bool:
-    return bool(re.fullmatch(r"(0([.,]0+)?|false)?", cell, re.IGNORECASE))
+def bit(cell: str) -> int | None:
+    """0 or 1, however it is written, or None."""
+    try:
+        number = float({"": "0", "false": "0", "true": "1"}.get(cell.lower(), cell).replace(",", "."))
+    except ValueError:
+        return None
+    return int(number) if number in (0, 1) else None
 
 
 def finer_groups(header: Sequence[str], roles: Mapping[str, int], options: TableOptions) -> list[int]:

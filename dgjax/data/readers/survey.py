@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from dgjax.data.listing import Notes, Problem
 from dgjax.data.names import is_filler, part_of
 from dgjax.data.readers.columns import NONE, NOT_A_LABEL, ColumnsError, TableOptions, roles_of
+from dgjax.data.readers.folders import places
 from dgjax.data.readers.mentions import Mentions, normal
 from dgjax.data.readers.tables import IMAGE_ENDING, TABLE_SUFFIXES, parse
 from dgjax.data.readers.text import read_text
@@ -111,7 +112,8 @@ def _look_at(file: str, images: Mentions, options: TableOptions, outside: bool) 
             return Survey()
         problems = [Problem(file, str(error))]
         return Survey(unread=problems) if _LABELS.search(name) else Survey(others=problems)
-    cells = _cells(text)
+    likely = IMAGE_ENDING.search(text) or _LABELS.search(name)
+    cells = _cells(text if likely else text[: 2**16])  # a folder of downloads may hold many large tables
     named = _names_images(cells, file, images) or (not outside and _has_a_line_each(text, name, images))
     if outside and not named:
         return Survey()
@@ -145,7 +147,9 @@ def _as_table(text: str, file: str, images: Mentions, options: TableOptions, nam
         roles = roles_of(error.header, options)
         grouping = [file] if "group" in roles else []
         rest = [column for at, column in enumerate(error.header) if column and at not in roles.values()]
-        if "path" in roles and "label" not in roles and all(map(NOT_A_LABEL.search, rest)):
+        in_domains = any(place.domain for place in places(f"{f}/" for f in images.tree.images).values())
+        says_more = "label" in roles or ("domain" in roles and not in_domains)
+        if "path" in roles and not says_more and all(map(NOT_A_LABEL.search, rest)):
             return Survey(grouping=grouping, others=[] if grouping else problems)
         return Survey(grouping=grouping, unclear=problems)
     except DataError:  # a faulty table is still a table, and reading it will say what is wrong

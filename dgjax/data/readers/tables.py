@@ -24,7 +24,7 @@ from dgjax.runtime.words import count, listed
 TABLE_SUFFIXES = (".txt", ".csv", ".tsv", ".tab", ".lst", ".list", ".jsonl", *WORKBOOK_SUFFIXES)
 IMAGE_ENDING = re.compile(rf"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})\b", re.IGNORECASE)
 _SEPARATORS = ",;\t|"
-_GAPS = ("n/a", "nan", "#n/a", "#ref!", "#value!", "#name?", "#div/0!", "#num!")
+_GAPS = ("n/a", "<na>", "nan", "#n/a", "#ref!", "#value!", "#name?", "#div/0!", "#num!")
 _TITLE_ROWS = 50
 _LIST_LINE = re.compile(rf'(.*{IMAGE_ENDING.pattern})"?(?:\s+(.+))?', re.IGNORECASE)
 _HEADER = "Start the file with a header row such as `path,label,domain`."
@@ -79,7 +79,7 @@ def parse(text: str, file: str, options: TableOptions, notes: Notes) -> Iterator
                 body: Iterator[_Row] = itertools.islice(_rows(text, separator, file), i + 1, None)
                 if classes:
                     notes.say(f"One column for each class: {listed((row.cells[at] for at in classes), 10)}")
-                    body = _from_one_hot(row, body, classes)
+                    body = _from_one_hot(row, body, classes, file)
                     row = next(body)
                 return _with_header(row, body, file, options, notes)
     header = max(map(_unknown_header, samples.values()), key=len)
@@ -114,15 +114,17 @@ def _rows(text: str, separator: str, file: str) -> Iterator[_Row]:
         raise DataError(f"{file}, line {reader.line_num}: {error}. Is a quotation mark left open?") from error
 
 
-def _from_one_hot(top: _Row, rows: Iterator[_Row], classes: list[int]) -> Iterator[_Row]:
+def _from_one_hot(top: _Row, rows: Iterator[_Row], classes: list[int], file: str) -> Iterator[_Row]:
     """The header and the rows, with one column of labels in place of those of the `classes`."""
-    for row in itertools.chain([top], rows):
-        marked = [
-            top.cells[at] for at in classes if at < len(row.cells) and not columns.is_off(row.cells[at])
-        ]
-        label = "label" if row.cells == top.cells else json.dumps(marked, ensure_ascii=False)
-        cells = [label, *(cell for at, cell in enumerate(row.cells) if at not in classes)]
-        yield _Row(row.line, cells, cells)
+    for line, cells, _ in itertools.chain([top], rows):
+        marks = {top.cells[at]: cells[at] for at in classes if at < len(cells)}
+        odd = [f"{name} is {cell!r}" for name, cell in marks.items() if columns.bit(cell) is None]
+        if odd and cells != top.cells:
+            raise DataError(f"{file}, line {line}: {odd[0]}, but a class's column holds 0 or 1. Correct it.")
+        marked = json.dumps([name for name, cell in marks.items() if columns.bit(cell)], ensure_ascii=False)
+        rest = [cell for at, cell in enumerate(cells) if at not in classes]
+        joined = ["label" if cells == top.cells else marked, *rest]
+        yield _Row(line, joined, joined)
 
 
 def _json_lines(text: str, file: str) -> Iterator[tuple[int, dict[str, object]]]:
@@ -227,7 +229,7 @@ def _require_whole_cells(used: dict[str, str], cells: list[str], header: list[st
 def _one_label(cell: str) -> tuple[str, str]:
     """The label in a cell, or else the fault. Tools write a list, as `["cat"]` or `{"choices": ["cat"]}`."""
     if not cell.startswith(("[", "{")):
-        return cell, ""
+        return "" if cell == "NA" else cell, ""  # R's gap, which may be a real domain
     try:
         labels = ast.literal_eval(re.sub(r"\b(true|false|null)\b", "None", cell))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

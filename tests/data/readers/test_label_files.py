@@ -64,6 +64,8 @@ LABEL_FILES = {
     "yaml": {"gt.yaml": lines("- file: {path}\n  animal: {label}")},
     "json lines": {"out.jsonl": lines('{{"ref": "s3://bucket/images/{path}", "animal": "{label}"}}')},
     "ids": {"train.csv": lines("img{i},{label},x", "picture,dx,dx_type\n")},
+    "numbers": {"t.csv": lines("{path},{n},64", "path,class_index,width\n")},
+    "domains": {"t.csv": lines("{path},{n}", "path,site\n")},
     "boxes": {"train.txt": lines("{path} 1,2,3,4,{n}")},
     "yolo": sidecars("labels", ".txt", "0 0.5 0.5 0.1 0.1"),
     "voc": sidecars("Annotations", ".xml", "<annotation><object><name>{}</name></object></annotation>"),
@@ -187,6 +189,14 @@ def test_one_hot_columns(disk, cameras, off, on):
         problem.reason.partition(" (")[0] for problem in listing.problems if problem.kind == "unusable"
     ]
     assert reasons == ["several labels: cat, dog", "no label"]
+
+
+@pytest.mark.parametrize("cell", ["n/a", "0.5", "2"])
+def test_a_one_hot_cell_that_is_neither_0_nor_1_is_named(disk, cameras, cell):
+    rows = [[path, *(int(label == name) for name in ANIMALS)] for path, label in SHOWN.items()]
+    rows[2][1] = cell
+    with pytest.raises(DataError, match=f"line 4: cat is '{cell}'"):
+        read(write_table(disk, "set/t.csv", "filename,cat,dog,fox", rows))
 
 
 def test_flags_beside_an_unknown_label_are_not_one_hot(disk, cameras):
