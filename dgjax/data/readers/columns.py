@@ -184,7 +184,7 @@ def parts_of(values: Mapping[str, int], options: TableOptions, where: str, notes
     parts = {value: part_of(value) or _WILDS_PARTS.get(loose_key(value), "") for value in values if value}
     if len({loose_key(value) == "idtest" for value, part in parts.items() if part == "test"}) == 2:
         # Images of the training domains would flatter the score of the unseen ones.
-        parts |= {value: "" for value in parts if loose_key(value) == "idtest"}
+        parts |= {value: SKIP for value in parts if loose_key(value) == "idtest"}
     parts |= {value: given[value] for value in parts if value in given}
     rows = {value: f"{value!r} ({count(values[value], 'row')})" for value in sorted(parts)}
     if known := [
@@ -192,7 +192,7 @@ def parts_of(values: Mapping[str, int], options: TableOptions, where: str, notes
     ]:
         notes.say(f"Split: {listed(known, 10)}")
     if skipped := [text for value, text in rows.items() if parts[value] == SKIP]:
-        notes.say(f"Left out, as split_names says: {listed(skipped, 10)}")
+        notes.say(f"Left out, unless split_names gives them a part: {listed(skipped, 10)}")
     if unknown := [value for value in rows if not parts[value]]:
         codes = unknown[0].isdecimal()
         example = "0=train,1=val,2=test" if codes else f"{unknown[0]}={SKIP}"

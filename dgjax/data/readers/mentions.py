@@ -44,6 +44,12 @@ class Mentions:
                 home[stem] = None if stem in home else folder
         return home
 
+    @functools.cached_property
+    def words(self) -> set[str]:
+        """The names of the images' folders, and the words in those names."""
+        levels = {level for folder in (self.name, *self.tree.images) for level in folder.split("/")}
+        return levels | {word for level in levels for word in level.split()}
+
     def _key(self, path: str) -> str:
         stem = _stem(path.rpartition("/")[2])
         return stem if stem in self._home else UPLOAD_HASH.sub("", stem)

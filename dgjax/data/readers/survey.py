@@ -1,7 +1,7 @@
 """Sorts the files among and beside a folder's images by what they say about them.
 
 One rule serves every labelling tool. A file looks like labels if it names the images and says more of them,
-if it is one of many that are each named after an image, or if it is called so and has a line for each image.
+if it is one of many that are each named after an image, or if it has an entry for each image.
 """
 
 import contextlib
@@ -24,7 +24,8 @@ from dgjax.errors import DataError
 _MAX_FILES = 500
 _GLANCE = 2**22  # bytes read of each file
 _ENOUGH = 5  # images named: a note may mention a few
-_TEXT = (*TABLE_SUFFIXES, ".json", ".ndjson", ".geojson", ".manifest", ".xml", ".yaml", ".yml")
+_MARKUP = (".json", ".ndjson", ".geojson", ".manifest", ".xml", ".yaml", ".yml")
+_TEXT = (*TABLE_SUFFIXES, *_MARKUP, ".cls", ".label", ".labels", ".dat")
 _OPAQUE = (".mat", ".npy", ".npz", ".pkl", ".h5", ".db", ".parquet", ".numbers", ".zip", ".gz", ".tar")
 _LABELS = re.compile(r"(labels?|annotations?|annos?|ground.?truth|metadata)(?![a-z]|.(map|enc|names))", re.I)
 _PROSE = re.compile(r"(read.?me|licen[cs]e|credits|attributions?|changelog|notes)(?![a-z])", re.I)
@@ -57,17 +58,30 @@ class Survey:
 def neighbours(path: str) -> list[str]:
     """The files beside `path` and in folders such as `labels/`. From `images/train`, those above too."""
     parent, name = os.path.split(path)
+    in_data_set = is_filler(name.partition(".")[0])  # the folder above `images/` is the data set's own
     files = []
-    with contextlib.suppress(OSError, DataError):
-        for entry in sorted(os.scandir(parent), key=lambda entry: entry.name):
-            if entry.path == path or is_junk(entry.name):
-                continue
-            if entry.is_file():
-                files.append(entry.path)
-            elif _LABELS.fullmatch(entry.name):
+    for entry in _entries(parent):
+        if entry.path == path:
+            continue
+        if entry.is_file():
+            files.append(entry.path)
+        elif _LABELS.fullmatch(entry.name):
+            with contextlib.suppress(DataError):
                 files += scan(entry.path).other_files
+        elif in_data_set:
+            inner = _entries(entry.path)
+            if all(each.is_file() and not is_image(each.name) for each in inner):  # no data set of its own
+                files += [each.path for each in inner]
     above = os.path.basename(parent)
-    return files + neighbours(parent) if name and (is_filler(above) or part_of(above)) else files
+    return files + neighbours(parent) if is_filler(above) or part_of(above) else files
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        entries = [e for e in os.scandir(folder) if not is_junk(e.name) and os.path.exists(e)]
+    except OSError:  # not ours to read
+        return []
+    return sorted(entries, key=lambda entry: entry.name)
 
 
 def survey(
@@ -97,7 +111,7 @@ def _is_label_sidecar(file: str) -> bool:
     """Boxes or a class, and not a caption or a camera's settings."""
     with contextlib.suppress(DataError):
         text = read_text(file, "", 2**14).strip()
-        if file.lower().endswith(".txt"):
+        if not file.lower().endswith(_MARKUP):
             return bool(text) and len(re.findall(r"[^\W\d]\w+", text.splitlines()[0])) < 3
         return bool(re.search(r"label|class|categor|annotat|object|\btags?\b", text, re.I))
     return False
@@ -112,9 +126,9 @@ def _look_at(file: str, images: Mentions, options: TableOptions, outside: bool) 
             return Survey()
         problems = [Problem(file, str(error))]
         return Survey(unread=problems) if _LABELS.search(name) else Survey(others=problems)
-    likely = IMAGE_ENDING.search(text) or _LABELS.search(name)
-    cells = _cells(text if likely else text[: 2**16])  # a folder of downloads may hold many large tables
-    named = _names_images(cells, file, images) or (not outside and _has_a_line_each(text, name, images))
+    likely = not outside or IMAGE_ENDING.search(text) or _LABELS.search(name)
+    cells = _cells(text if likely else text[: 2**16], images)  # a folder of downloads may hold many tables
+    named = _names_images(cells, file, images) or (not outside and _has_one_each(text, cells, name, images))
     if outside and not named:
         return Survey()
     if _PREDICTIONS.search(name) or _OWN_OUTPUT.match(text[:4096]):
@@ -141,17 +155,9 @@ def _as_table(text: str, file: str, images: Mentions, options: TableOptions, nam
         whole_lines = text.rpartition("\n")[0] if len(text) > _GLANCE else text
         entries = list(itertools.islice(parse(whole_lines, file, options, notes), 1000))
     except ColumnsError as error:
-        problems = [Problem(file, error.reason)]
         if not about_images:
-            return Survey(others=[] if is_text else problems)
-        roles = roles_of(error.header, options)
-        grouping = [file] if "group" in roles else []
-        rest = [column for at, column in enumerate(error.header) if column and at not in roles.values()]
-        in_domains = any(place.domain for place in places(f"{f}/" for f in images.tree.images).values())
-        says_more = "label" in roles or ("domain" in roles and not in_domains)
-        if "path" in roles and not says_more and all(map(NOT_A_LABEL.search, rest)):
-            return Survey(grouping=grouping, others=[] if grouping else problems)
-        return Survey(grouping=grouping, unclear=problems)
+            return Survey(others=[] if is_text else [Problem(file, error.reason)])
+        return _without_labels(text, file, error, images, options)
     except DataError:  # a faulty table is still a table, and reading it will say what is wrong
         is_table = about_images and (notes.columns or not is_text)
         return Survey([file], grouping=[file] if "group" in notes.columns else []) if is_table else Survey()
@@ -163,11 +169,39 @@ def _as_table(text: str, file: str, images: Mentions, options: TableOptions, nam
     return Survey(grouping=grouping, others=problems)
 
 
-def _cells(text: str) -> list[str]:
+def _without_labels(
+    text: str, file: str, error: ColumnsError, images: Mentions, options: TableOptions
+) -> Survey:
+    """A table of images that lacks a needed column is harmless if none of its columns can be a class."""
+    roles = roles_of(error.header, options)
+    in_domains = any(place.domain for place in places(f"{folder}/" for folder in images.tree.images).values())
+    harmless = {"path", "split", "domain"} if in_domains else {"path", "split"}
+    with contextlib.suppress(DataError):
+        entries = parse(text, file, dataclasses.replace(options, label_column=NONE), Notes())
+        # Without a digit in it, `lesion` or `subject` may as well be what the image shows.
+        if options.group_column or any(
+            re.search(r"\d", e.group or "") for e in itertools.islice(entries, 100)
+        ):
+            harmless.add("group")
+    known = [at for role, at in roles.items() if role in harmless]
+    rest = [column for at, column in enumerate(error.header) if column and at not in known]
+    grouping = [file] if "group" in roles else []
+    problems = [Problem(file, error.reason)]
+    if "path" in roles and all(map(NOT_A_LABEL.search, rest)):
+        return Survey(grouping=grouping, others=[] if grouping else problems)
+    return Survey(grouping=grouping, unclear=problems)
+
+
+def _cells(text: str, images: Mentions) -> list[str]:
     """The values in a text of any format: what lies between quotation marks, separators and tags."""
     text = re.sub(r"\\u([0-9a-fA-F]{4})", lambda escape: chr(int(escape[1], 16)), text)
     text = IMAGE_ENDING.sub("\\g<0>\n", text)
-    return [cell.strip() for cell in dict.fromkeys(re.split(r"[\"',;|\t\r\n<>]|: | - ", text))]
+    cells = []
+    for cell in map(str.strip, dict.fromkeys(re.split(r"[\"',;|\t\r\n<>]|: | - ", text))):
+        first, _, rest = cell.partition(" ")
+        one_path = images.knows(normal(cell)) and ("/" in first or "/" not in rest or first in images.words)
+        cells += [cell] if one_path else [first, rest.strip()]
+    return list(dict.fromkeys(cells))
 
 
 def _names_images(cells: list[str], file: str, images: Mentions) -> bool:
@@ -180,16 +214,20 @@ def _names_images(cells: list[str], file: str, images: Mentions) -> bool:
     return bool(named) and len(named) >= min(_ENOUGH, images.count / 2)
 
 
-def _has_a_line_each(text: str, name: str, images: Mentions) -> bool:
-    """Labels may follow the images' order, or give the parts of their paths, as Camelyon17's do."""
-    return bool(_LABELS.search(name)) and text.count("\n") + 1 >= min(images.count, 10_000)
+def _has_one_each(text: str, cells: list[str], name: str, images: Mentions) -> bool:
+    """Whether it has an entry for each image: by number, in their order, or by the parts of their paths."""
+    if sum(cell.isdecimal() and images.knows(cell) for cell in cells) > 0.8 * images.count:
+        return True
+    if not _LABELS.search(name) or ("metadata" in name and name.endswith(_MARKUP)):
+        return False
+    return text.count("," if name.endswith(".json") else "\n") + 1 >= min(images.count, 10_000)
 
 
 def _says_more(cells: list[str], images: Mentions) -> bool:
-    """Whether there is anything but the images' paths, their folders, a split and checksums."""
-    folders = {level for folder in images.tree.images for level in folder.split("/")}
-    rest = (cell for cell in cells if not is_image(cell) and not images.knows(normal(cell)))
+    """Whether there is anything but the images' paths or ids, their folders, a split and checksums."""
+    by_path = any(map(is_image, cells))
+    rest = (cell for cell in cells if not is_image(cell) and (by_path or not images.knows(normal(cell))))
     return any(
-        re.search(r"\w", cell) and not (cell in folders or part_of(cell) or NOT_A_LABEL.search(cell))
+        re.search(r"\w", cell) and not (cell in images.words or part_of(cell) or NOT_A_LABEL.search(cell))
         for cell in rest
     )

@@ -81,7 +81,7 @@ def test_the_split_names_of_wilds(disk, warned):
     data = load_data(file, protocol="official", target="test")
     parts = (*data.sources.train, *data.sources.validation, data.target)
     assert [{part.path(i)[-5] for i in range(len(part))} for part in parts] == [{"0"}, {"1", "2"}, {"4"}]
-    assert "'id_test' (2 rows)" in warned[0] and "2 images in no part" in warned[1]
+    assert (sum(data.record["counts"].values()), warned) == (8, [])
 
 
 def test_a_parquet_file_is_read_by_the_columns_that_are_named(disk):

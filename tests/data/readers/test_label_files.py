@@ -66,6 +66,11 @@ LABEL_FILES = {
     "ids": {"train.csv": lines("img{i},{label},x", "picture,dx,dx_type\n")},
     "numbers": {"t.csv": lines("{path},{n},64", "path,class_index,width\n")},
     "domains": {"t.csv": lines("{path},{n}", "path,site\n")},
+    "lesions": {"t.csv": lines("{path},{label}", "path,lesion\n")},
+    "label first": {"gt.txt": lines("{label} {path}")},
+    "list of ids": {"trainval.txt": lines("img{i} {n} 1")},
+    "webdataset": sidecars("images", ".cls", "{}"),
+    "in a folder of its own": {"export/result.json": json.dumps(SHOWN)},
     "boxes": {"train.txt": lines("{path} 1,2,3,4,{n}")},
     "yolo": sidecars("labels", ".txt", "0 0.5 0.5 0.1 0.1"),
     "voc": sidecars("Annotations", ".xml", "<annotation><object><name>{}</name></object></annotation>"),
@@ -80,11 +85,32 @@ def test_unread_labels_stop_the_folders(disk, cameras, tool):
         disk.write(f"set/{name}", text)
     whole = shutil.make_archive(str(disk.root / "set"), "zip", cameras)
     images = shutil.make_archive(str(cameras / "images"), "zip", cameras / "images")
-    for path in (cameras, cameras / "images", whole, *([] if tool == "labelme" else [images])):
+    for path in (
+        cameras,
+        cameras / "images",
+        whole,
+        *([] if tool in ("labelme", "webdataset") else [images]),
+    ):
         with pytest.raises(DataError, match=r"(?s)cam_a, cam_b.*--label-column=none") as refusal:
             read(path)
         assert any(name in str(refusal.value) for name in LABEL_FILES[tool])
         assert set(by_name(read(path, label_column="none")).values()) == {"cam_a", "cam_b"}
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("train.csv", lines("{i},{label},1", "id,dx,sure\n")),
+        ("labels.json", json.dumps(list(TRUTH.values()))),
+    ],
+    ids=["by number", "in order"],
+)
+def test_labels_that_name_no_file_stop_the_folders(disk, name, text):
+    for path in SHOWN:
+        disk.write(path.replace("img", ""))
+    disk.write(name, text)
+    with pytest.raises(DataError, match=f"{name}: .*--label-column=none"):
+        read(disk.root)
 
 
 def test_labels_beside_an_archive_for_each_camera(disk, cameras):
