@@ -10,7 +10,7 @@ from dgjax.data import Images, arrays, load_images
 from dgjax.data.images import with_range
 from dgjax.errors import DataError
 from dgjax.inference import doubt, passes
-from dgjax.inference.prediction import read_context
+from dgjax.inference.prediction import pixels, read_context
 from dgjax.model import Model
 from dgjax.runtime import storage
 from dgjax.runtime.console import log
@@ -54,7 +54,7 @@ def as_domains(images: Any, pixel_range: str | None = None) -> Sequence[Images]:
 def with_labels(model: Model, images: Any, labels: Any) -> Images:
     """A label that is a number is a place among the model's classes, unless those are numbers."""
     spec = model.spec
-    classes = None if all(name.isdecimal() for name in spec.classes) else spec.classes
+    classes = None if all(name.removeprefix("-").isdecimal() for name in spec.classes) else spec.classes
     return arrays.labelled(images, labels, None, classes, spec.pixel_range)[0]
 
 
@@ -92,6 +92,7 @@ def scores_and_rows(
         raise DataError("Give sets of images that have different names, and of which none is empty.")
     for domain in domains:
         check_classes(model, domain)
+        _require_visible(model, domain)
     tables = {}
     for domain in domains:
         tables[domain.name] = passes.predict(
@@ -103,6 +104,13 @@ def scores_and_rows(
     scores["domains"] = {name: _scores(model, table, least) for name, table in tables.items()}
     scores["mistakes"] = [row for row in rows if row["label"] != row["predicted"]]
     return scores | _adaptation(model, domains), rows
+
+
+def _require_visible(model: Model, images: Images) -> None:
+    """A few images stand for the set, whose files one camera wrote."""
+    if model.spec.pixel_range is None:
+        for i in range(0, len(images), len(images) // 8 + 1):
+            pixels(model, images.read(i), images.path(i))
 
 
 def _adaptation(model: Model, domains: Sequence[Images]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from dgjax.data.pixels import cache
 from dgjax.errors import ConfigError, DataError
 from dgjax.inference import doubt, passes
 from dgjax.model import Inputs, Model
-from dgjax.runtime import devices
+from dgjax.runtime import devices, ranges
 from dgjax.runtime.console import log, progress
 from dgjax.scoring.predictions import Predictions
 
@@ -151,33 +151,41 @@ def _over_files(
 
 
 def _decoded(model: Model, paths: Paths, on_error: OnError | None) -> Iterator[tuple[str, Example]]:
-    spec = model.spec
-
     def read(item: Item) -> np.ndarray | DataError:
         path, content = item
         try:
-            return cache.prepare(content(), path, spec.image_size, spec.resize, spec.pixel_range)
+            return pixels(model, content(), path)
         except DataError as error:
             return error
 
-    queue = iter(progress(items(paths, spec.pixel_range, on_error), desc="predict", unit="image"))
+    queue = iter(progress(items(paths, model.spec.pixel_range, on_error), desc="predict", unit="image"))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         while chunk := list(itertools.islice(queue, passes.batch_size(model))):
             for (path, _), result in zip(chunk, pool.map(read, chunk), strict=True):
                 if isinstance(result, DataError):
                     _report(path, result, on_error)
                 else:
-                    _warn_if_blank(path, result)
+                    if _is_blank(result):
+                        log.warning("%s is blank or nearly black, so its label means little.", path)
                     yield path, {"image": result}
 
 
-def _warn_if_blank(path: str, image: np.ndarray) -> None:
-    if image.max() <= blanks.DARK or np.ptp(image, axis=(0, 1)).max() <= blanks.BLANK:
-        log.warning(
-            "%s is blank or nearly black to this model, so its label means little. If it has more than 8 "
-            "bits, train with data.pixel_range set to their range.",
-            path,
+def pixels(model: Model, content: bytes, path: str) -> np.ndarray:
+    """A file as the model sees it. One that is blank only for want of a range is refused."""
+    spec = model.spec
+    prepare = functools.partial(cache.prepare, content, path, spec.image_size, spec.resize)
+    image = prepare(spec.pixel_range)
+    if spec.pixel_range is None and _is_blank(image) and not _is_blank(prepare(ranges.OWN)):
+        raise DataError(
+            f"{path} has more than 8 bits and fills little of their range, so this model would see it as "
+            'blank. Save it with 8 bits, or set "pixel_range" in the model\'s spec.json to the values of '
+            'black and white, such as "0,4095".'
         )
+    return image
+
+
+def _is_blank(image: np.ndarray) -> bool:
+    return bool(image.max() <= blanks.DARK or np.ptp(image, axis=(0, 1)).max() <= blanks.BLANK)
 
 
 def items(images: Any, pixel_range: str | None, on_error: OnError | None) -> Iterator[Item]:

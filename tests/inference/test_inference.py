@@ -117,6 +117,9 @@ def test_a_model_keeps_its_range_and_reads_images_by_it(model, folder, tmp_path)
     assert dgjax.predict(ranged, tmp_path / "deep")[0]["probability"] == expected["probability"]
     logits = passes.embed(ranged, load_images(tmp_path / "deep")[0]).logits
     assert softmax(logits).max() == pytest.approx(expected["probability"], abs=1e-5)
+    for call in (dgjax.predict, dgjax.evaluate):
+        with pytest.raises(DataError, match="would see it as blank"):
+            call(model, tmp_path / "deep")
 
 
 def test_predict_writes_out_control_characters_and_warns_of_blanks(model, tmp_path, capsys):
