@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from dgjax.algorithms.core.interface import Learner, Metrics, Parents, Plan, State, Validation, mean_accuracy
+from dgjax.algorithms.core.interface import Algorithm, Metrics, Parents, State, Validation, mean_accuracy
 from dgjax.data import Sources
 from dgjax.errors import TrainingError
 from dgjax.inference.passes import NotFinite
@@ -23,9 +23,11 @@ from dgjax.training import memory, steps
 from dgjax.training.checkpoints import Checkpoints
 from dgjax.training.curves import Curves, write_curves
 from dgjax.training.feed import Feed, validate
+from dgjax.training.graph import task_of
 from dgjax.training.interrupts import Interrupted, Interrupts
+from dgjax.training.programs import Program
+from dgjax.training.steps import Rows
 
-Rows = dict[str, jax.Array]
 STEPS_AHEAD = 2  # queued on the device, which keeps it busy and still lets a signal be answered soon
 HOSTS_CONFER_EVERY = 10  # steps
 
@@ -58,17 +60,18 @@ class Loop:
 
     def __init__(
         self,
-        name: str,
-        learner: Learner,
-        plan: Plan,
+        algorithm: Algorithm,
         parents: Parents,
         sources: Sources,
         seed: int,
         folder: epath.Path,
         options: Options,
     ) -> None:
-        self.name = name
-        self.learner = learner
+        task = task_of(sources)
+        plan = algorithm.plan(task)
+        assert plan is not None, "a Solver takes no steps"
+        self.name = algorithm.name
+        self.learner = learner = algorithm.learner(task)
         self.plan = plan
         self.folder = folder
         self.options = options
@@ -79,7 +82,8 @@ class Loop:
         self.shardings = steps.state_shardings(learner, self.parents, options.shard_state)
         init_key, key = jax.random.split(jax.random.fold_in(jax.random.key(seed), plan.replica))
         self.key = devices.replicate(jax.random.key_data(key))
-        self.state = steps.initial_state(learner, init_key, self.parents, self.shardings)
+        self.program = Program(algorithm, task, plan, self.shardings)
+        self.state = self.program.initial_state(init_key, self.parents)
         self.best = _without_optimizer(self.state) if plan.score else None
         self.progress = Progress()
         self.curves = Curves(folder)
@@ -87,7 +91,7 @@ class Loop:
         if restored := self.checkpoints.restore((self.state, self.best)):
             (self.state, self.best), saved = restored
             self.progress = Progress(**saved)
-            log.info("%s: resuming at step %d of %d", name, self.progress.step, plan.steps)
+            log.info("%s: resuming at step %d of %d", self.name, self.progress.step, plan.steps)
         self.readout = jax.jit(learner.readout, out_shardings=devices.replicated())
         self.watched = jax.jit(learner.watched) if learner.watched else self.readout
         first_model = self._model(self.state) if plan.cached else None
@@ -118,15 +122,14 @@ class Loop:
         """Compiles the step, checks that it fits, and returns the batches that are left."""
         batches = self.feed.batches(self.progress.step)
         first = next(batches)
-        step = steps.train_step(self.learner, self.plan, self.feed.sources.image_size, self.shardings)
-        self.step = step.lower(self.key, self.state, self.parents, first).compile()
+        self.step, self.numbers = self.program.step(self.key, self.state, self.parents, first)
         memory.check(self.name, self.step)
         return itertools.chain([first], batches)
 
     def advance(self, rows: Rows) -> dict[str, float]:
         """Queues one step. Now and then it logs, and returns the mean metrics since the last time."""
         done, last = self.progress, self.plan.steps
-        self.state, metrics = self.step(self.key, self.state, self.parents, rows)
+        self.state, metrics = self.step(self.key, self.state, self.parents, rows, numbers=self.numbers)
         done.step += 1
         self.unlogged.append(metrics)
         if len(self.unlogged) > STEPS_AHEAD:

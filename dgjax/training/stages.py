@@ -196,8 +196,7 @@ def _take_steps(
         log.warning("%s trains on cached float32 features, so precision=bfloat16 does nothing.", name)
 
     def run(algorithm: Algorithm) -> tuple[Model, Progress]:
-        learner = algorithm.learner(task)
-        return Loop(name, learner, plan, parents, data.sources, data.seed, stage.folder, options).run()
+        return Loop(algorithm, parents, data.sources, data.seed, stage.folder, options).run()
 
     lean = memory.with_remat(stage.algorithm)
     if lean != stage.algorithm:

@@ -12,6 +12,8 @@ from dgjax.data.pixels.augment import AUGMENTATIONS, augment
 from dgjax.errors import ConfigError
 from dgjax.runtime import devices
 
+Rows = dict[str, Array]  # a batch as the host reads it
+
 
 def compute_dtype(plan: Plan) -> str:
     """What the networks compute in. Weights, statistics, heads, losses and masks are always float32."""
@@ -29,11 +31,14 @@ def check_divisible(name: str, plan: Plan) -> None:
         )
 
 
-def to_batch(key: Array, rows: dict[str, Array], plan: Plan, image_size: int) -> Batch:
+def to_batch(key: Array, rows: Rows, plan: Plan, image_size: int) -> Batch:
     """Augments on the device. Each image has its own key, so the device count changes nothing."""
     inputs = {name: array for name, array in rows.items() if name not in ("label", "frame")}
-    if recipe := AUGMENTATIONS[plan.augmentation]:
-        one = functools.partial(augment, size=image_size, recipe=recipe)
+    if augmentation := AUGMENTATIONS[plan.augmentation]:
+
+        def one(key: Array, canvas: Array, frame: Array) -> Array:
+            return augment(key, canvas, frame, image_size, augmentation)
+
         keys = jax.random.split(key, rows["label"].shape)
         inputs["image"] = jax.vmap(jax.vmap(one))(keys, rows["image"], rows["frame"])
     elif "image" in rows:
@@ -44,26 +49,31 @@ def to_batch(key: Array, rows: dict[str, Array], plan: Plan, image_size: int) ->
     return Batch(inputs, rows["label"])
 
 
-def state_shardings(learner: Learner, parents: Parents, sliced: bool) -> State:
-    """Where each array of the state lives: whole on every device, or sliced over them."""
+def state_shardings(learner: Learner, parents: Parents, sliced: bool) -> Any:
+    """Where the state lives: whole on every device, or with each array sliced over them."""
+    if not sliced:
+        return devices.replicated()
     shapes = jax.eval_shape(learner.init, jax.random.key(0), parents)
-    return jax.tree.map(lambda x: devices.sliced(x.shape) if sliced else devices.replicated(), shapes)
+    return jax.tree.map(lambda x: devices.sliced(x.shape), shapes)
+
+
+def init(learner: Learner, key: Array, parents: Parents) -> State:
+    """Its arrays are copies, since the state is donated and may start as a parent's own."""
+    return jax.tree.map(lambda x: jnp.array(x, dtype=x.dtype, copy=True), learner.init(key, parents))
+
+
+def step(
+    learner: Learner, plan: Plan, image_size: int, key: Array, state: State, parents: Parents, rows: Rows
+) -> tuple[State, Metrics]:
+    batch_key, step_key = jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(key), state.step))
+    with jax.default_matmul_precision("highest"):  # for the products in a method's own loss
+        return learner.step(step_key, state, parents, to_batch(batch_key, rows, plan, image_size))
 
 
 def initial_state(learner: Learner, key: Array, parents: Parents, shardings: State) -> State:
-    def init(key: Array, parents: Parents) -> State:
-        # Copies, since the state is donated and may start as a parent's own arrays.
-        return jax.tree.map(lambda x: jnp.array(x, dtype=x.dtype, copy=True), learner.init(key, parents))
-
-    return jax.jit(init, out_shardings=shardings)(key, parents)
+    return jax.jit(functools.partial(init, learner), out_shardings=shardings)(key, parents)
 
 
 def train_step(learner: Learner, plan: Plan, image_size: int, shardings: State) -> Any:
-    """The state is donated. Parents are a separate argument, so they are never copied or compiled in."""
-
-    def step(key: Array, state: State, parents: Parents, rows: dict[str, Array]) -> tuple[State, Metrics]:
-        batch_key, step_key = jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(key), state.step))
-        with jax.default_matmul_precision("highest"):  # for the products in a method's own loss
-            return learner.step(step_key, state, parents, to_batch(batch_key, rows, plan, image_size))
-
-    return jax.jit(step, donate_argnums=1, out_shardings=(shardings, devices.replicated()))
+    one = functools.partial(step, learner, plan, image_size)
+    return jax.jit(one, donate_argnums=1, out_shardings=(shardings, devices.replicated()))

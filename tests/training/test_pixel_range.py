@@ -31,7 +31,9 @@ def load(path, **options):
 
 @pytest.mark.parametrize("algorithm", [ERM(**QUICK), Probe(backbone="tiny")], ids=["pixels", "features"])
 def test_the_range_reaches_training_and_the_model(greys, tmp_path, algorithm):
-    dgjax.fit(algorithm, load(greys / "12", pixel_range="0,65535"), tmp_path)  # fills every cache with dark images
+    dgjax.fit(
+        algorithm, load(greys / "12", pixel_range="0,65535"), tmp_path
+    )  # fills every cache with dark images
     plain = dgjax.fit(algorithm, load(greys / "8"), tmp_path)
     ranged = dgjax.fit(algorithm, load(greys / "12", pixel_range=(0, 4080)), tmp_path)
     assert_identical(ranged.params, plain.params)

@@ -171,7 +171,9 @@ class Algorithm:
 
     def __post_init__(self) -> None:
         for name, kind in setting_types(type(self)).items():
-            object.__setattr__(self, name, settings.check(f"{self.name}'s {name}", getattr(self, name), kind))
+            value = getattr(self, name)
+            if not isinstance(value, jax.core.Tracer):  # as a rate or a weight is, inside a compiled step
+                object.__setattr__(self, name, settings.check(f"{self.name}'s {name}", value, kind))
 
     def check(self, task: Task) -> None:
         """Refuses settings that cannot work on this data. It runs before any stage is trained."""
