@@ -25,8 +25,9 @@ def dense(layer: Dense, x: Array) -> Array:
     return jnp.matmul(x, layer["kernel"], precision="highest") + layer.get("bias", 0.0)
 
 
-def dropout(key: Array | None, x: Array, rate: float) -> Array:
-    if key is None or rate == 0:
+def dropout(key: Array | None, x: Array, rate: float | Array) -> Array:
+    """A traced `rate` lets a search over it compile once."""
+    if key is None or (isinstance(rate, int | float) and rate == 0):
         return x
     return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
 
