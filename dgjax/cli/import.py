@@ -3,11 +3,25 @@
   dgjax import finetuned.pth --backbone=resnet50 --classes=cat,dog --image-size=224 --out=my_model
   dgjax import transformers_folder --out=my_model
 
-A folder or a hub id brings its own architecture, classes and preprocessing.
+A folder or a hub id brings its own architecture, classes and preprocessing. Bare weights do not say how
+images were prepared, so test them on a few labelled images with --check.
 """
 
 import argparse
 from typing import Any
+
+_OPTIONS = (
+    "backbone",
+    "classes",
+    "image_size",
+    "resize",
+    "mean",
+    "std",
+    "pixel_range",
+    "network",
+    "head",
+    "check",
+)
 
 
 def _numbers(text: str) -> list[float]:
@@ -18,35 +32,63 @@ def _numbers(text: str) -> list[float]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("weights", metavar="WEIGHTS", help="safetensors, a state dict, a folder or a hub id")
+    parser.add_argument("weights", metavar="WEIGHTS", help="safetensors, a checkpoint, a folder or a hub id")
     parser.add_argument(
         "--backbone", metavar="NAME", help="such as resnet34, vit_base_patch16_224 or a hub id"
     )
-    parser.add_argument("--classes", metavar="A,B,…", help="in the order of the outputs")
+    parser.add_argument(
+        "--classes", metavar="A,B,…", help="in the order of the outputs; for one output, NEGATIVE,POSITIVE"
+    )
     parser.add_argument("--image-size", type=int, metavar="N", help="the side of its square input")
     parser.add_argument("--resize", metavar="MODE", help="squash, crop, or such as crop:0.875:bicubic")
     for name in ("mean", "std"):
         parser.add_argument(f"--{name}", type=_numbers, metavar="R,G,B", help="of its normalisation")
     parser.add_argument("--pixel-range", metavar="LOW,HIGH", help="black and white, above 8 bits")
+    parser.add_argument(
+        "--network", metavar="NAME", help="which of a checkpoint's networks, such as model_ema"
+    )
+    parser.add_argument("--head", metavar="NAME", help="which linear layer gives the classes, if in doubt")
+    parser.add_argument("--check", metavar="PATH", help="a few labelled images: stop if it scores as chance")
     parser.add_argument("--out", required=True, metavar="DIR", help="the model's folder")
     parser.add_argument("--overwrite", action="store_true", help="replace a model that is there already")
+
+
+def _check_out(args: argparse.Namespace) -> None:
+    """No file of the model may replace one that is read, even with --overwrite."""
+    from dgjax.model import saving
+    from dgjax.runtime import outputs, storage
+    from dgjax.weights import sources
+
+    inputs = [sources.split(args.weights)[0]]
+    if sources.kind(inputs[0]) == "folder":
+        inputs = [str(file) for file in sources.weight_files(inputs[0])]
+    for name in (saving.WEIGHTS, saving.SPEC, saving.CARD, "card.md"):
+        outputs.check_output(storage.resolve(args.out) / name, "model", inputs=inputs, overwrite=True)
 
 
 def run(args: argparse.Namespace) -> tuple[Any, str]:
     from dgjax.inference.importing import import_model
     from dgjax.model.saving import save
     from dgjax.nets.backbones import get_backbone
-    from dgjax.runtime.words import listed
+    from dgjax.runtime.words import count, listed
 
-    names = ("backbone", "classes", "image_size", "resize", "mean", "std", "pixel_range")
-    model = import_model(args.weights, **{name: getattr(args, name) for name in names})
+    _check_out(args)
+    model = import_model(args.weights, **{name: getattr(args, name) for name in _OPTIONS})
     save(model, args.out, overwrite=args.overwrite)
-    spec, backbone = model.spec, get_backbone(model.spec.backbone)
+    spec = model.spec
+    backbone = get_backbone(spec.backbone)
     value = {name: getattr(spec, name) for name in ("backbone", "classes", "image_size", "resize")}
+    value |= {"mean": backbone.mean, "std": backbone.std, "left_out": model.card["left_out"]}
     lines = [
         f"{spec.backbone}, with {len(spec.classes)} classes: {listed([*map(repr, spec.classes)])}",
         f"Input: {spec.image_size} px, {spec.resize}, mean {backbone.mean}, std {backbone.std}",
-        "Its sources are unknown, so dgjax cannot tell which images it has seen.",
-        f"Model: {args.out}",
     ]
-    return {"model": args.out, **value, "mean": backbone.mean, "std": backbone.std}, "\n".join(lines)
+    if args.check:
+        check = value["check"] = model.card["check"]
+        lines.append(
+            f"Check: accuracy {check['accuracy']:.1%} on {count(check['images'], 'image')}, balanced "
+            f"{check['balanced_accuracy']:.1%}; chance is {check['chance']:.1%}. If PyTorch scores more, "
+            "its input is prepared in another way."
+        )
+    lines += ["Its sources are unknown, so dgjax cannot tell which images it has seen.", f"Model: {args.out}"]
+    return {"model": args.out, **value}, "\n".join(lines)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 import flax.linen as nn
 import jax
@@ -41,7 +42,7 @@ class DenseBlock(nn.Module):
         x = jnp.einsum("nhwc,ih,jw->ncij", x, rows, columns).reshape(-1, x.shape[-1] * 36)
         for name in ("dense1", "dense2"):
             x = nn.Dropout(0.5, deterministic=not self.has_rng("dropout"))(x)
-            x = nn.relu(Dense(4096, name=name)(x))
+            x = nn.relu(Dense(AlexNet.width, name=name)(x))
         return x
 
 
@@ -60,6 +61,8 @@ def alexnet() -> Chain:
 @dataclass(frozen=True)
 class AlexNet:
     """A family of one. Calling it builds the network."""
+
+    width: ClassVar[int] = 4096  # the number of features
 
     def __call__(self) -> Chain:
         return alexnet()

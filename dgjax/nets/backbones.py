@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from dgjax.errors import ConfigError, unknown
-from dgjax.nets import families, layers, ops, resnet
+from dgjax.nets import configs, families, layers, ops, resnet
 from dgjax.nets.alexnet import AlexNet
 from dgjax.nets.families import HALF, IMAGENET_MEAN, IMAGENET_STD, Colour, Design
 from dgjax.nets.layers import Chain, Tree
@@ -145,7 +145,7 @@ def get_backbone(name: str) -> Backbone:
             "timm/resnet34.a1_in1k. For a network of your own, call dgjax.register_backbone first, in "
             "every process that trains or loads the model: --plugin=FILE.py runs a file that does."
         )
-    define(name, families.from_files(name, lambda file: hub.download(name, file, "choose another backbone.")))
+    define(name, configs.design(name, functools.partial(hub.find, name)))
     return _defined[name]
 
 

@@ -67,6 +67,11 @@ class ResNet:
     lengths: tuple[int, ...]  # the residual units in each stage
     bottleneck: bool = False
 
+    @property
+    def width(self) -> int:
+        """The number of features."""
+        return 32 * 2 ** len(self.lengths) * (4 if self.bottleneck else 1)
+
     def __call__(self) -> Chain:
         stages = [
             (f"layer{i + 1}", partial(Stage, 64 * 2**i, length, 2 if i else 1, self.bottleneck))

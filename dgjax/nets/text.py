@@ -15,7 +15,7 @@ class TextTower(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        """`tokens` is `[N, length]`. Each row is padded with the token that ends a text."""
+        """`tokens` is `[N, length]`. For CLIP, each row is padded with the token that ends a text."""
         vit, zeros = self.layers, nn.initializers.zeros
         words = self.param("words", zeros, (vit.width, self.vocabulary))
         x = jnp.take(words, tokens, 1).transpose(1, 2, 0)

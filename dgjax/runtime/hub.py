@@ -1,41 +1,93 @@
-"""Files from the Hugging Face hub, which keeps its own cache of them."""
+"""Files from the Hugging Face hub, through its own client: its cache, retries and token."""
 
+import contextlib
+import os
 import pathlib
 import re
+from collections.abc import Iterator
+from typing import Any
 
 from dgjax.errors import WeightsError
 
-_TIMEOUT = 10
-_FILES = (".safetensors", ".pth", ".pt", ".bin")
+_TIMEOUT = 10  # seconds in which the hub must answer at all
+_FILES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".pkl", ".tar", ".json")
 
 
 def is_id(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not name.endswith(_FILES)
 
 
+def client(name: str, file: str, **where: Any) -> Any:
+    """The hub's client, once the hub has given any answer. Offline, the client would retry for long."""
+    from huggingface_hub import HfApi, errors, hf_hub_url
+
+    api = HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
+    with contextlib.suppress(errors.HfHubHTTPError):
+        api.get_hf_file_metadata(url=hf_hub_url(name, file, endpoint=api.endpoint, **where), timeout=_TIMEOUT)
+    return api
+
+
 def cached(name: str, file: str) -> pathlib.Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    return pathlib.Path(path) if isinstance(path := try_to_load_from_cache(name, file), str) else None
+    path = try_to_load_from_cache(name, file)
+    return pathlib.Path(path) if isinstance(path, str) else None
 
 
-def download(name: str, file: str, otherwise: str) -> pathlib.Path:
-    """`otherwise` ends the message of a failure."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+def find(name: str, *files: str) -> pathlib.Path | None:
+    """The first of `files` that the model has, or None. What the cache knows needs no network."""
+    from huggingface_hub import try_to_load_from_cache
 
-    if path := cached(name, file):
-        return path
+    for file in files:
+        path = cached(name, file)
+        if path and path.exists():
+            return path
+    for file in files:
+        with _fetching(name, file):
+            if try_to_load_from_cache(name, file) is None:  # otherwise it is known to be absent
+                return pathlib.Path(client(name, file).hf_hub_download(name, file))
+    return None
+
+
+def refresh(name: str) -> None:
+    """Moves the cache on to the model's latest revision, if the hub can be reached."""
+    if cached(name, "config.json"):
+        with contextlib.suppress(WeightsError), _fetching(name, "config.json"):
+            client(name, "config.json").hf_hub_download(name, "config.json")
+
+
+@contextlib.contextmanager
+def _fetching(name: str, file: str) -> Iterator[None]:
+    """A file that the model lacks is no error."""
+    from huggingface_hub.errors import RepositoryNotFoundError
+
     try:
-        # One request with no retries, so that being offline is an error in seconds.
-        get_hf_file_metadata(hf_hub_url(name, file), timeout=_TIMEOUT)
-        return pathlib.Path(hf_hub_download(name, file))
+        yield
     except Exception as error:  # The hub's HTTP library, and so its errors, differ between its versions.
-        raise WeightsError(
-            f"Cannot get {file} of {name} from the Hugging Face hub ({reason(error)}). "
-            f"Check the name and the connection, or {otherwise}"
-        ) from error
+        if _status(error) != 404 or isinstance(error, RepositoryNotFoundError):
+            raise WeightsError(
+                f"Cannot get {file} of {name} from the Hugging Face hub: {reason(error)} "
+                "You can also download the model on another machine, and give its folder."
+            ) from error
+
+
+def _status(error: BaseException | None) -> int | None:
+    if error is None:
+        return None
+    return getattr(getattr(error, "response", None), "status_code", None) or _status(error.__cause__)
 
 
 def reason(error: Exception) -> str:
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    return f"HTTP {status}" if status else str(error).partition("\n")[0] or type(error).__name__
+    """Why a request to the hub failed, in its client's words, and what to do."""
+    from huggingface_hub.errors import GatedRepoError
+
+    status = _status(error)
+    cause = error.__cause__ if status and not hasattr(error, "response") else error
+    said = " ".join(str(cause).split()).rstrip(".") or type(error).__name__
+    if isinstance(error, GatedRepoError):
+        return f"{said}. Accept its terms on its page of the hub, then set HF_TOKEN or run `hf auth login`."
+    if status in (401, 403, 404):
+        return f"{said}. Check the name. For a private repository, set HF_TOKEN or run `hf auth login`."
+    if status:
+        return f"{said}. Try again later. The hub allows more requests with HF_TOKEN set."
+    return f"{said}. Check the connection and the space on the disk."

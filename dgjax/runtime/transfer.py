@@ -1,4 +1,4 @@
-"""Downloads one file over HTTP, with resumption and a checksum."""
+"""Downloads one file from outside the hub, with resumption and a checksum."""
 
 import hashlib
 import http.client
@@ -33,7 +33,11 @@ def fetch(remote: Remote, file: pathlib.Path) -> None:
             if partial.stat().st_size <= reached:
                 raise
             reached = partial.stat().st_size
-    if fault := _fault(partial, remote.sha256):
+    keep_if_sound(partial, file, remote.sha256)
+
+
+def keep_if_sound(partial: pathlib.Path, file: pathlib.Path, sha256: str) -> None:
+    if fault := _fault(partial, sha256):
         partial.unlink()
         raise ValueError(fault)
     partial.rename(file)

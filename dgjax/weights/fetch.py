@@ -1,47 +1,42 @@
-"""From a hub id, an address or a path to named NumPy arrays."""
+"""From a source of weights to named NumPy arrays."""
 
 import contextlib
-import os
+import json
 import pathlib
 import re
 import tempfile
 import urllib.parse
-import urllib.request
-from collections.abc import Iterator
 
-import numpy as np
-import safetensors.numpy
+import safetensors
 
 from dgjax.errors import WeightsError
-from dgjax.runtime import hub, storage, transfer
+from dgjax.runtime import storage, transfer
 from dgjax.runtime.console import log
-from dgjax.weights import pth
+from dgjax.weights import pth, sources
+from dgjax.weights.pth import Checkpoint
 
-_BY_HAND = "download the file on another machine and give its path as the weights."
+_FROM_PYTORCH = "Give the PyTorch weights of a timm, torchvision or transformers network"
+# What else people take for weights, by how the file starts.
+_OTHER_FILES = {
+    rb"version https://git-lfs": "a Git LFS pointer, and not the weights. Run `git lfs pull`",
+    rb"(?i)\s*<(!doctype|html)": "a web page. Download the file that the page links to",
+    rb"\x89HDF": f"an HDF5 file, as Keras saves. {_FROM_PYTORCH}",
+    rb"\x08[\x01-\x20]\x12.[ -~]{4}": f"an ONNX model. {_FROM_PYTORCH}",
+    rb"\x1f\x8b\x08": "compressed with gzip. Unpack it",
+}
 
 
-@contextlib.contextmanager
-def fetched(kind: str, source: str) -> Iterator[pathlib.Path]:
-    """A local file that holds the weights, for as long as the context lasts."""
-    if kind == "url":
+def read(source: str) -> Checkpoint:
+    """All that a hub id, a file, a folder or an https address holds."""
+    if sources.kind(source) == "url":
         with tempfile.TemporaryDirectory(dir=storage.cache_dir("weights"), prefix=".") as folder:
-            yield _from_url(source, pathlib.Path(folder, "download"))
-    else:
-        yield pathlib.Path(_from_hub(source) if kind == "hub" else os.path.expanduser(source))
-
-
-def _from_hub(name: str) -> pathlib.Path:
-    if path := hub.cached(name, "model.safetensors") or hub.cached(name, "pytorch_model.bin"):
-        return path
-    log.info("Downloading %s from the Hugging Face hub", name)
-    other = name.removesuffix(".tv_in1k") + ".a1_in1k"
-    hint = f" The same network with newer ImageNet weights is {other}." if name.endswith(".tv_in1k") else ""
-    try:
-        return hub.download(name, "model.safetensors", _BY_HAND + hint)
-    except WeightsError as error:
-        if "HTTP 404" not in str(error):
-            raise
-    return hub.download(name, "pytorch_model.bin", _BY_HAND + hint)  # older models, such as OpenAI's CLIP
+            return read_file(_from_url(source, pathlib.Path(folder, "download")), source)
+    whole = Checkpoint({}, {})
+    for file in sources.weight_files(source):
+        shard = read_file(file, str(file))
+        whole.tensors.update(shard.tensors)
+        whole.notes.update(shard.notes)
+    return whole
 
 
 def _from_url(url: str, path: pathlib.Path) -> pathlib.Path:
@@ -56,20 +51,40 @@ def _from_url(url: str, path: pathlib.Path) -> pathlib.Path:
         transfer.fetch(transfer.Remote(url, promised[1] if promised else ""), path)
     except transfer.ERRORS as error:
         raise WeightsError(
-            f"Cannot download {url} ({hub.reason(error)}). Check the address and connection, or {_BY_HAND}"
+            f"Cannot download {url} ({error}). Check the address and the connection, or download the file "
+            "on another machine and give its path as the weights."
         ) from error
     return path
 
 
-def read_tensors(path: pathlib.Path, source: str) -> dict[str, np.ndarray]:
-    """Reads safetensors or a PyTorch state dict, whichever the content is."""
-    with path.open("rb") as file:
-        start = file.read(9)
+def read_file(path: pathlib.Path, name: str) -> Checkpoint:
+    """Reads safetensors or what `torch.save` wrote, whichever the content is."""
+    with storage.reading(path), path.open("rb") as file:
+        start = file.read(64)
     try:
-        return safetensors.numpy.load_file(path) if start[8:] == b"{" else pth.read(path)
-    except (ValueError, TypeError, safetensors.SafetensorError) as error:
+        if start[8:9] == b"{":
+            return _read_safetensors(path)
+        for pattern, what in _OTHER_FILES.items():
+            if re.match(pattern, start, re.DOTALL):
+                raise pth.Unreadable(what)
+        return pth.read(path)
+    except pth.Unreadable as error:
+        raise WeightsError(f"{name} is {error}.") from error
+    except (ValueError, safetensors.SafetensorError) as error:
         raise WeightsError(
-            f"{source} is damaged, or is neither safetensors nor a plain PyTorch state dict ({error}). "
-            "Fetch it again, or convert a model that you trust in PyTorch: "
-            "safetensors.torch.save_model(model, 'weights.safetensors')."
+            f"{name} is damaged, or is neither safetensors nor a file of torch.save ({error}). "
+            "Copy or fetch it again."
         ) from error
+
+
+def _read_safetensors(path: pathlib.Path) -> Checkpoint:
+    found = Checkpoint({}, {})
+    with safetensors.safe_open(path, "numpy") as file:
+        try:
+            found.tensors.update({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
+        except (TypeError, AttributeError) as error:
+            raise pth.Unreadable("quantised. Save the network in 16 or 32 bits") from error
+        for name, text in (file.metadata() or {}).items():
+            with contextlib.suppress(ValueError):
+                found.notes[name] = json.loads(text)
+    return found

@@ -1,223 +1,250 @@
-"""From the names and layouts of torchvision, timm and transformers to those of `dgjax.nets`."""
+"""Finds a network among a checkpoint's tensors, under any prefix, and lays it out as `dgjax.nets` does."""
 
+import collections
 import functools
 import re
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from dgjax.errors import WeightsError
-from dgjax.nets.alexnet import AlexNet
+from dgjax.nets import families, layers
 from dgjax.nets.backbones import get_backbone
+from dgjax.nets.families import Network
+from dgjax.nets.resnet import ResNet
 from dgjax.nets.vit import ViT
+from dgjax.runtime.words import count, listed
+from dgjax.weights import layouts
 
-# Substitutions, in order, that turn a dotted path of ours into the upstream name.
-_LEAVES = {r"\.(kernel|scale)$": ".weight", r"\.(mean|var)$": r".running_\1"}
-_RESNET = {r"^stem\.": "", "unit": "", "conv_shortcut": "downsample.0", "bn_shortcut": "downsample.1"}
-_TRANSFORMERS_RESNET = {
-    r"^stem\.(conv|bn)1": r"embedder.embedder.\1",
-    r"^layer(\d)\.unit": lambda found: f"encoder.stages.{int(found[1]) - 1}.layers.",
-    r"(conv|bn)(\d)": lambda found: f"layer.{int(found[2]) - 1}.{found[1]}",
-    r"(conv|bn)_shortcut": r"shortcut.\1",
-    r"\.conv\.": ".convolution.",
-    r"\.bn\.": ".normalization.",
-}
-_ALEXNET = {
-    "stem.conv": "features.0",
-    "layer1.conv": "features.3",
-    "layer2.conv": "features.6",
-    "layer3.conv": "features.8",
-    "layer4.conv": "features.10",
-    "dense.dense1": "classifier.1",
-    "dense.dense2": "classifier.4",
-}
-_TRANSFORMER = {
-    "^stem.projection": "embeddings.patch_embeddings.projection",
-    "^stem": "embeddings",
-    r"^layer(\d+)": r"encoder.layer.\1",
-    "(query|key|value)": r"attention.attention.\1",
-    r"\.out\.": ".attention.output.dense.",
-    "^pool.norm": "layernorm",
-}
-_DINOV2 = _TRANSFORMER | {"fc": "mlp.fc", r"(layer_scale\d)": r"\1.lambda1"}
-# A state dict of transformers 5 has other names than the files that it saves.
-_DINOV2_IN_MEMORY = _DINOV2 | {
-    r"attention\.(q|k|v|o)(uery|ey|alue|utput\.dense)": r"\1_proj",
-    r"\.o_": ".attention.o_",
-}
-_VIT = _TRANSFORMER | {
-    "norm1": "layernorm_before",
-    "norm2": "layernorm_after",
-    "fc1": "intermediate.dense",
-    "fc2": "output.dense",
-}
-_SIGLIP = {
-    "^stem.projection": "embeddings.patch_embedding",
-    "^stem.position_embeddings": "embeddings.position_embedding.weight",
-    r"^(layer\d+)\.(query|key|value|out)": r"\1.self_attn.\2_proj",
-    "(q)uery_|(k)ey_|(v)alue_": r"\1\2\3_",
-    r"^(layer\d+)\.norm": r"\1.layer_norm",
-    r"^layer(\d+)": r"encoder.layers.\1",
-    r"^pool\.norm\.": "post_layernorm.",
-    "^pool.norm2": "head.layernorm",
-    "^pool.out": "head.attention.out_proj",
-    "^pool": "head",
-    "fc": "mlp.fc",
-}
-_CLIP = {
-    "^stem.cls_token": "embeddings.class_embedding",
-    "^stem.norm": "pre_layrnorm",  # as transformers spells it
-    "^pool.projection": "visual_projection",
-} | _SIGLIP
-TEXT_TOWER = {
-    "^words": "embeddings.token_embedding.weight",
-    "^positions": "embeddings.position_embedding.weight",
-    "^norm": "final_layer_norm",
-    **_SIGLIP,
-    "^": "text_model.",
-    "^text_model.projection": "text_projection",
-}
-_TIMM_VIT = {
-    "^stem.projection": "patch_embed.proj",
-    "^stem.position_embeddings": "pos_embed",
-    r"^stem\.": "",
-    r"^layer(\d+)": r"blocks.\1",
-    "(query|key|value)": r"attn.\1",
-    r"\.out\.": ".attn.proj.",
-    "fc": "mlp.fc",
-    r"layer_scale(\d)": r"ls\1.gamma",
-    r"^pool\.": "",
-}
-_TORCHVISION_VIT = {
-    "^stem.projection": "conv_proj",
-    "^stem.position_embeddings": "encoder.pos_embedding",
-    "^stem.cls_token": "class_token",
-    r"^layer(\d+)": r"encoder.layers.encoder_layer_\1",
-    "(query|key|value)": r"self_attention.\1",
-    r"\.out\.": ".self_attention.out_proj.",
-    r"norm(\d)": r"ln_\1",
-    "fc1": "mlp.0",
-    "fc2": "mlp.3",
-    "^pool.norm": "encoder.ln",
-}
-# A state dict of transformers 5 has other names than the files that it saves.
-_VIT_IN_MEMORY = {
-    "^stem.projection": "embeddings.patch_embeddings.projection",
-    "^stem": "embeddings",
-    r"^layer(\d+)": r"layers.\1",
-    r"\.(q|k|v|o)(uery|ey|alue|ut)\.": r".attention.\1_proj.",
-    "norm1": "layernorm_before",
-    "norm2": "layernorm_after",
-    "fc": "mlp.fc",
-    "^pool.norm": "layernorm",
-}
-# What wrappers put before every name.
-_PREFIX = re.compile(r"^(module\.|_orig_mod\.|model\.|backbone\.)*(vit\.|dinov2\.|resnet\.|vision_model\.)?")
+Tensors = Mapping[str, np.ndarray]
+
 # What pretraining alone used, text towers, and counters.
-_UNUSED = re.compile(
-    r"pooler\.dense\..*|(embeddings\.)?mask_token|.*\.(num_batches_tracked|position_ids)"
-    r"|text_(model|projection)\..*|logit_(scale|bias)"
+_IDLE = re.compile(
+    r"(.*\.)?(mask_token|num_batches_tracked|position_ids|text_(model|projection)\..*|logit_(scale|bias))"
 )
-_JOINED = re.compile(r"(.*?)(?:attention\.(?<=head\.attention\.))?(?:qkv\.|in_proj_)(weight|bias)")
+# Names that show why a network's usual tensors are not all there.
+_CAUSES = {
+    r"lora_|\.base_layer\.": "it holds LoRA adapters. Merge them first, as merge_and_unload() does",
+    r"reg(ister)?_token|dist(illation)?_token": "it has register or distillation tokens, which dgjax lacks",
+    r"fc_norm\.": "it takes the mean of its tokens, and dgjax takes the class token",
+    r"zero_point|_packed_params": "it is quantised. Save the network in 16 or 32 bits",
+    r"weight_(orig|g)$|parametrizations\.": "it is pruned or reparametrised. Make that permanent first",
+}
 
 
-@functools.cache
-def shapes(backbone: str) -> dict[str, Any]:
-    """The shapes of the backbone's `params` and `stats`."""
-    network = get_backbone(backbone)
-    if network.design is None:
+class Place(NamedTuple):
+    """Where a network may be: its tensors' names are `prefix` and then those that `layout` gives."""
+
+    prefix: str
+    layout: layouts.Layout
+    shapes: dict[str, tuple[int, ...]]  # by full name, as upstream has them
+
+    @property
+    def name(self) -> str:
+        return self.prefix.removesuffix(".") or "."
+
+
+class Found(NamedTuple):
+    weights: dict[str, Any]  # `params` and `stats`
+    place: Place
+    rest: dict[str, np.ndarray]  # the other tensors that go with it, such as its head
+    others: list[str]  # the file's other networks, and its copies of this one
+
+    def left_out(self, used: Iterable[str] = ()) -> str:
+        unused = sorted(self.rest.keys() - set(used))
+        return listed([*self.others, *unused], 12)
+
+
+def network_of(backbone: str) -> Network:
+    design = get_backbone(backbone).design
+    if design is None:
         raise WeightsError(
             f"No file of weights fits the backbone {backbone!r}: leave its weights unset. A network of your "
             "own brings them through register_backbone(weights=…), and otherwise trains from scratch."
         )
-    params, stats = jax.eval_shape(lambda: network.init(jax.random.key(0), 8 * network.min_size))
+    return design.network
+
+
+@functools.cache
+def shapes(network: Network) -> dict[str, Any]:
+    """The shapes of the network's `params` and `stats`."""
+    size = 8 * network.patch if isinstance(network, ViT) else 256
+    params, stats = jax.eval_shape(lambda: layers.init(network(), jax.random.key(0), size))
     return {"params": params, "stats": stats}
 
 
-def plain_names(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Without the prefixes of wrappers, and with each joined projection of attention as three."""
-    found: dict[str, np.ndarray] = {}
-    for name, tensor in tensors.items():
-        plain = _PREFIX.sub("", name)
-        if joined := _JOINED.fullmatch(plain):
-            names = (f"{joined[1]}{layer}.{joined[2]}" for layer in ("query", "key", "value"))
-            found.update(zip(names, np.array_split(tensor, 3), strict=True))
-        else:
-            found[plain] = tensor
-    return found
+def port(backbone: str, tensors: Tensors, source: str) -> dict[str, Any]:
+    """The backbone's `params` and `stats`."""
+    return find(network_of(backbone), tensors, source, backbone).weights
 
 
-def _renames(network: object, names: Collection[str]) -> Mapping[str, Any]:
-    """The layout is told by a name that it alone has."""
-
-    def has(part: str) -> bool:
-        return any(part in name for name in names)
-
-    if isinstance(network, AlexNet):
-        return _ALEXNET
-    if not isinstance(network, ViT):
-        return _TRANSFORMERS_RESNET if has("embedder.") else _RESNET
-    if network.siglip or network.clip:
-        return _CLIP if network.clip else _SIGLIP
-    if has("patch_embed.") or has("conv_proj."):
-        return _TIMM_VIT if has("patch_embed.") else _TORCHVISION_VIT
-    if network.layer_scale:
-        return _DINOV2_IN_MEMORY if has("q_proj") else _DINOV2
-    return _VIT_IN_MEMORY if has("q_proj") else _VIT
-
-
-def upstream_name(renames: Mapping[str, Any], path: tuple[Any, ...]) -> str:
-    """The state dict's name for the leaf of `shapes(backbone)` at `path`."""
-    name = ".".join(part.key for part in path[1:])
-    for pattern, replacement in {**renames, **_LEAVES}.items():
-        name = re.sub(pattern, replacement, name)
-    return name
-
-
-def _misfit(source: str, backbone: str, problem: str) -> WeightsError:
-    return WeightsError(
-        f"The weights {source} do not fit {backbone}: {problem}. Choose the backbone of these, or give "
-        "weights laid out as in timm, torchvision or transformers, with at most one linear layer on top."
-    )
+def find(
+    network: Network,
+    tensors: Tensors,
+    source: str,
+    what: str,
+    chosen: str | None = None,
+    option: str = "--network=",
+) -> Found:
+    """`what` names the network in messages. Of several, `chosen` picks one: users give it after `option`."""
+    tensors = layouts.plain_names(tensors)
+    places = _places(network, tensors)
+    fitting = [place for place in places if not _fault(network, place, tensors)]
+    if not fitting:
+        raise _misfit(source, what, _cause(network, places, tensors))
+    picked = _picked(fitting, chosen) if chosen else fitting
+    if not picked or not all(_same(picked[0], other, tensors) for other in picked[1:]):
+        names = [place.name for place in picked or fitting]
+        problem = "holds several networks" if picked else f"has no {what} under {chosen!r}, but under"
+        raise WeightsError(f"{source} {problem}: {listed(names, 10)}. Choose one, as in {option}{names[-1]}")
+    place = picked[0]
+    whole = [each for each in places if each.shapes.keys() <= tensors.keys()]
+    others = [each for each in whole if each not in picked]
+    in_networks = {name for each in whole for name in each.shapes}
+    rest = {
+        name: tensor
+        for name, tensor in tensors.items()
+        if name not in in_networks
+        and not _is_idle(network, picked, name)
+        and _closeness(name, picked) >= _closeness(name, others)
+    }
+    names = [f"the network {each.name}" for each in others] + [f"its copy {each.name}" for each in picked[1:]]
+    weights = fill(shapes(network), tensors, place.layout, source, what, place.prefix)
+    return Found(weights, place, rest, names)
 
 
 def fill(
-    wanted: Mapping[str, Any], left: dict[str, np.ndarray], renames: Mapping[str, Any], source: str, what: str
+    wanted: Mapping[str, Any],
+    tensors: Tensors,
+    layout: layouts.Layout,
+    source: str,
+    what: str,
+    prefix: str = "",
 ) -> dict[str, Any]:
-    """An array for each of the `wanted` shapes, taken out of `left`."""
+    """An array for each of the `wanted` shapes."""
 
     def take(path: tuple[Any, ...], wanted: jax.ShapeDtypeStruct) -> np.ndarray:
-        name = upstream_name(renames, path)
-        if name not in left:
-            raise _misfit(source, what, f"{name} is missing")
-        tensor = left.pop(name)
+        name = prefix + layouts.upstream_name(layout, path)
+        if problem := _tensor_fault(name, _upstream_shape(wanted.shape), tensors):
+            raise _misfit(source, what, problem)
+        tensor = tensors[name]
         # [out, in, height, width] becomes [height, width, in, out], and [out, in] becomes [in, out].
-        ported = tensor.transpose({4: (2, 3, 1, 0), 2: (1, 0)}.get(tensor.ndim, range(tensor.ndim)))
-        if ported.shape != wanted.shape:
-            raise _misfit(source, what, f"{name} has the shape {tensor.shape}")
-        ported = np.ascontiguousarray(ported, np.float32)
+        axes = {4: (2, 3, 1, 0), 2: (1, 0)}.get(tensor.ndim, range(tensor.ndim))
+        ported = np.ascontiguousarray(tensor.transpose(axes), np.float32)
         if not np.isfinite(ported).all():
-            raise _misfit(source, what, f"{name} is not finite")
+            raise WeightsError(
+                f"In {source}, {name} is not finite. Take a checkpoint from before it diverged."
+            )
         return ported
 
     return jax.tree.map_with_path(take, wanted)
 
 
-def port(backbone: str, tensors: Mapping[str, np.ndarray], source: str) -> dict[str, Any]:
-    """Fills `shapes(backbone)`, and adds the linear `head` that came with them, if any.
+def _upstream_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    axes = {4: (3, 2, 0, 1), 2: (1, 0)}.get(len(shape), range(len(shape)))
+    return tuple(shape[axis] for axis in axes)
 
-    Every tensor must be used: ResNet-34's include all of ResNet-18's.
-    """
-    wanted, network, left = shapes(backbone), get_backbone(backbone).module, plain_names(tensors)
-    weights = fill(wanted, left, _renames(network, left), source, backbone)
-    pooling = "head." if isinstance(network, ViT) and network.mean_pool else None  # SigLIP's own, left idle
-    extra = sorted(n for n in left if not _UNUSED.fullmatch(n) and not (pooling and n.startswith(pooling)))
-    layer = next((name.removesuffix("weight") for name in extra if left[name].ndim == 2), "no layer")
-    if strangers := [name for name in extra if name not in (f"{layer}weight", f"{layer}bias")]:
-        raise _misfit(source, backbone, f"it has no place for {strangers[0]}")
-    head = {
-        "bias" if n.endswith("bias") else "kernel": np.array(left[n].T, np.float32, order="C") for n in extra
-    }
-    return weights | ({"head": head} if head else {})
+
+def _places(network: Network, tensors: Tensors) -> list[Place]:
+    """Each prefix under which a good part of a layout's names is found, the fullest first."""
+    places = []
+    for layout in layouts.of(network):
+        leaves = jax.tree.leaves_with_path(shapes(network))
+        wanted = {layouts.upstream_name(layout, path): _upstream_shape(leaf.shape) for path, leaf in leaves}
+        prefixes = collections.Counter(
+            name[:start] for name in tensors for start in range(len(name)) if name[start:] in wanted
+        )
+        for prefix, found in prefixes.items():
+            if found > len(wanted) / 4:
+                places.append(Place(prefix, layout, {prefix + name: each for name, each in wanted.items()}))
+    return sorted(places, key=lambda place: len(place.shapes.keys() - tensors.keys()))
+
+
+def _picked(places: Sequence[Place], chosen: str) -> list[Place]:
+    """Those whose name is `chosen`, or else starts with it, or else has it inside."""
+    part = layouts.unwrapped(chosen.removesuffix(".") + ".")
+    exact = [place for place in places if chosen == place.name or part == place.prefix]
+    starting = [place for place in places if place.prefix.startswith(part)]
+    return exact or starting or [place for place in places if f".{part}" in place.prefix]
+
+
+def _same(first: Place, second: Place, tensors: Tensors) -> bool:
+    pairs = zip(first.shapes, second.shapes, strict=True)
+    return all(np.array_equal(tensors[one], tensors[other], equal_nan=True) for one, other in pairs)
+
+
+def _closeness(name: str, places: Sequence[Place]) -> int:
+    """The most parts that a name shares with the prefix of one of `places`."""
+    starts = [name[: dot.end()] for dot in re.finditer(r"\.", name)]
+    return sum(any(place.prefix.startswith(start) for place in places) for start in starts)
+
+
+def _is_idle(network: Network, places: Sequence[Place], name: str) -> bool:
+    pools_by_mean = isinstance(network, ViT) and network.mean_pool  # so SigLIP's own pooling never runs
+    in_pooling = name.startswith(tuple(f"{place.prefix}head." for place in places))
+    return bool(_IDLE.fullmatch(name)) or (pools_by_mean and in_pooling)
+
+
+def _tensor_fault(name: str, shape: tuple[int, ...], tensors: Tensors) -> str:
+    if name not in tensors:
+        return f"{name} is missing"
+    found = tensors[name].shape
+    if found == shape:
+        return ""
+    if len(found) == 4 and shape[1:2] == (3,) and found[1] != 3:
+        return f"{name} takes images of {count(found[1], 'channel')}, and dgjax gives it red, green and blue"
+    if tensors[name].dtype.kind in "iu":
+        return f"{name} is quantised. Save the network in 16 or 32 bits"
+    return f"{name} has the shape {found}, where {shape} is needed"
+
+
+def _fault(network: Network, place: Place, tensors: Tensors) -> str:
+    """Why the network is not at this place. Its layers must have no more: ResNet-34's include ResNet-18's."""
+    for name, shape in place.shapes.items():
+        if problem := _tensor_fault(name, shape, tensors):
+            return problem
+    own = {name.removeprefix(place.prefix).partition(".")[0] for name in place.shapes} - {"classifier"}
+    for name, tensor in tensors.items():
+        if not name.startswith(place.prefix) or name in place.shapes or _is_idle(network, [place], name):
+            continue
+        part, _, below = name.removeprefix(place.prefix).partition(".")
+        is_token = not below and tensor.ndim == 3 and tensor.size > 3
+        if part in own or is_token or part == "norm_pre":  # the last two are in variants of timm's ViT
+            return f"it has no place for {name}, so the network was changed or is a variant"
+    return ""
+
+
+def _cause(network: Network, places: Sequence[Place], tensors: Tensors) -> str:
+    """Why no place fits."""
+    if not tensors:
+        return "it holds no named tensors. Save the network's state_dict()"
+    for pattern, cause in _CAUSES.items():
+        if any(re.search(pattern, name) for name in tensors):
+            return cause
+    held = _resnet_held(tensors)
+    if held and families.RESNETS[held] != network:
+        return f"its layers are those of the backbone {held}"
+    if places:
+        return _fault(network, places[0], tensors)
+    return (
+        f"it holds another kind of network, with tensors such as {listed(tensors, 3)}. {families.SUPPORTED}"
+    )
+
+
+def _resnet_held(tensors: Tensors) -> str | None:
+    lengths: dict[int, int] = {}
+    for name in tensors:
+        if found := re.search(r"layer(\d)\.(\d+)\.bn1\.weight$", name):
+            stage = int(found[1])
+            lengths[stage] = max(lengths.get(stage, 0), int(found[2]) + 1)
+    bottleneck = any(name.endswith("layer1.0.conv3.weight") for name in tensors)
+    held = ResNet(tuple(lengths[stage] for stage in sorted(lengths)), bottleneck)
+    return next((name for name, each in families.RESNETS.items() if each == held), None)
+
+
+def _misfit(source: str, what: str, problem: str) -> WeightsError:
+    if re.search(r"-\d+-of-\d+\.\w+$", source):
+        problem = "it is one shard of several. Give the folder"
+    return WeightsError(f"The weights {source} do not fit {what}: {problem.removesuffix('.')}.")

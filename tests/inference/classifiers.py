@@ -40,6 +40,16 @@ def write(name, folder):
     return np.array(case["probabilities"])
 
 
+def shard(folder):
+    """Splits a folder's weights in two, as transformers does with a large model's."""
+    tensors = load_file(folder / "model.safetensors")
+    files = {name: f"model-0000{i % 2 + 1}-of-00002.safetensors" for i, name in enumerate(tensors)}
+    for file in set(files.values()):
+        save_file({name: each for name, each in tensors.items() if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "model.safetensors").unlink()
+
+
 def record():
     import timm
     import torch
@@ -92,6 +102,16 @@ def record():
             at,
             hf.Dinov2Config(**small, image_size=48),
             hf.BitImageProcessorPil(size={"shortest_edge": 37}, crop_size=square),
+        ),
+        "square_then_crop": lambda at: from_transformers(
+            at,
+            hf.ViTConfig(**small, image_size=32, intermediate_size=24),
+            hf.DeiTImageProcessorPil(size={"height": 39, "width": 39}, crop_size=square, resample=1),
+        ),
+        "part_of_a_patch": lambda at: from_transformers(
+            at,
+            hf.SiglipConfig(vision_config=dict(**small, image_size=30, intermediate_size=24)),
+            hf.SiglipImageProcessorPil(size={"height": 30, "width": 30}, resample=0),
         ),
         "siglip": lambda at: from_transformers(
             at,

@@ -9,12 +9,13 @@ from scipy.special import softmax
 import dgjax
 from dgjax.algorithms import DISPEL, ERM, GlobalMask, Refit
 from dgjax.errors import ConfigError, DgjaxError, WeightsError
+from dgjax.main import main
 from dgjax.nets.backbones import get_backbone
 from dgjax.runtime import hub
 from dgjax.weights import load_weights
 from tests.experiments.records import command
-from tests.inference.classifiers import LABELS, pictures, write
-from tests.support import CLASSES, ROOT, python
+from tests.inference.classifiers import LABELS, pictures, shard, write
+from tests.support import CLASSES, ROOT, assert_identical, python
 
 BARE = dict(backbone="resnet18", classes=LABELS, image_size=32)
 
@@ -23,7 +24,10 @@ def probabilities(model, images):
     return softmax(dgjax.embed(model, images)["logits"], -1)
 
 
-@pytest.mark.parametrize("name", ["torchvision", "timm", "resnet", "vit", "dinov2", "siglip"])
+@pytest.mark.parametrize(
+    "name",
+    ["torchvision", "timm", "resnet", "vit", "dinov2", "siglip", "square_then_crop", "part_of_a_patch"],
+)
 def test_probabilities_are_pytorchs_with_its_own_preprocessing(name, tmp_path):
     expected = write(name, tmp_path)
     assert abs(expected[0] - expected[1]).max() > 1e-3, "the images must matter"
@@ -143,7 +147,6 @@ def test_a_hub_id_brings_its_architecture_weights_and_input(saved, folder, tmp_p
         ({"model_type": "vit", "hidden_act": "relu"}, "hidden_act='relu'"),
         ({"architecture": "resnet50d", "pretrained_cfg": {}}, "resnet50d"),
         ({"architecture": "resnet50", "pretrained_cfg": {}, "global_pool": "max"}, "global_pool"),
-        ({"architecture": "resnet50", "pretrained_cfg": {}, "model_args": {"act_layer": "silu"}}, "silu"),
     ],
 )
 def test_another_family_is_refused_by_name(config, named, tmp_path, monkeypatch):
@@ -151,3 +154,110 @@ def test_another_family_is_refused_by_name(config, named, tmp_path, monkeypatch)
     monkeypatch.setattr(hub, "cached", lambda name, file: tmp_path / file)
     with pytest.raises(ConfigError, match=f"{named}.*resnet, vit, dinov2, siglip and clip"):
         get_backbone("some/other")
+
+
+def edit(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "change", "message"),
+    [
+        ("resnet", "config", dict(downsample_in_first_stage=True), "downsample_in_first_stage=True"),
+        ("vit", "config", dict(rope_theta=100), "rope_theta=100, which dgjax does not know"),
+        ("vit", "config", dict(problem_type="regression"), "does regression"),
+        ("siglip", "config", dict(vision_config={"window": 3}), "window=3"),
+        ("timm", "config", dict(model_args={"no_embed_class": True}), "no_embed_class"),
+        ("vit", "preprocessor_config", dict(do_flip_channel_order=True), "do_flip_channel_order"),
+        ("vit", "preprocessor_config", dict(do_resize=False), "do_resize=False"),
+        ("vit", "preprocessor_config", dict(size={"height": 32, "width": 48}), "48"),
+        ("vit", "preprocessor_config", dict(size={"shortest_edge": 32}), "no centre crop"),
+        ("vit", "preprocessor_config", dict(do_center_crop=True, crop_size=40), "40 px from 32"),
+        ("vit", "preprocessor_config", dict(image_processor_type="DonutImageProcessor"), "Donut"),
+    ],
+)
+def test_a_setting_that_may_change_the_answer_is_refused(name, file, change, message, tmp_path):
+    write(name, tmp_path)
+    edit(tmp_path / f"{file}.json", **change)
+    with pytest.raises(ConfigError, match=message):
+        dgjax.import_model(tmp_path)
+
+
+def test_resizing_that_is_refused_can_be_replaced(tmp_path):
+    write("vit", tmp_path)
+    edit(tmp_path / "preprocessor_config.json", do_resize=False, image_mean=0.25)
+    spec = dgjax.import_model(tmp_path, resize="crop").spec
+    assert (spec.resize, spec.image_size) == ("crop:whole", 32)
+    assert get_backbone(spec.backbone).mean == (0.25, 0.25, 0.25)
+
+
+def test_shards_a_nested_processor_and_a_file_beside_its_config_give_the_same_model(tmp_path):
+    write("dinov2", tmp_path)
+    expected = dgjax.import_model(tmp_path)
+    assert dgjax.import_model(tmp_path / "model.safetensors").spec == expected.spec
+    shard(tmp_path)
+    old = tmp_path / "preprocessor_config.json"
+    (tmp_path / "processor_config.json").write_text(
+        json.dumps({"image_processor": json.loads(old.read_text())})
+    )
+    old.unlink()
+    found = dgjax.import_model(tmp_path)
+    assert found.spec == expected.spec
+    assert_identical(found.params, expected.params)
+    with pytest.raises(WeightsError, match="one shard of several"):
+        dgjax.import_model(tmp_path / "model-00001-of-00002.safetensors", **BARE)
+    (tmp_path / "model-00002-of-00002.safetensors").unlink()
+    with pytest.raises(WeightsError, match="lacks model-00002-of-00002"):
+        dgjax.import_model(tmp_path)
+
+
+def test_a_trainers_folder_names_its_checkpoints(tmp_path):
+    (tmp_path / "checkpoint-1").mkdir()
+    write("vit", tmp_path / "checkpoint-1")
+    with pytest.raises(WeightsError, match=r"Give one of these: \S+checkpoint-1"):
+        dgjax.import_model(tmp_path)
+
+
+@pytest.mark.parametrize("flags", [[], ["--overwrite"]])
+def test_the_input_is_never_replaced(flags, bare, tmp_path, capsys):
+    (tmp_path / "weights.safetensors").hardlink_to(bare)
+    (tmp_path / "card.md").write_text("mine")
+    arguments = [
+        f"{tmp_path}/weights.safetensors",
+        "--backbone=resnet18",
+        "--image-size=32",
+        "--classes=a,b,c",
+    ]
+    assert main(["import", *arguments, f"--out={tmp_path}", *flags]) == 2
+    assert "is an input" in capsys.readouterr().err
+    assert (tmp_path / "weights.safetensors").samefile(bare)
+    assert (tmp_path / "card.md").read_text() == "mine"
+
+
+def test_a_file_of_the_users_is_not_replaced_and_the_card_holds_no_path(saved, tmp_path):
+    (tmp_path / "card.md").write_text("mine")
+    assert main(["import", str(saved), f"--out={tmp_path}"]) == 2
+    assert (tmp_path / "card.md").read_text() == "mine"
+    assert str(saved.parent) not in (saved / "model" / "card.json").read_text()
+
+
+def test_the_check_prints_the_accuracy_and_stops_at_chance(saved, folder, tmp_path, capsys):
+    images = sorted(folder.glob("d/*/*.png"))
+    truth = np.eye(3)[[LABELS.index(path.parent.name) for path in images]]
+    features = dgjax.embed(dgjax.load(saved / "model"), images)["features"]
+    kernel = np.linalg.lstsq(features, truth)[0].astype("f")
+    write("vit", tmp_path)
+    flags = [str(tmp_path), f"--check={folder / 'd'}", f"--out={tmp_path / 'model'}"]
+
+    def with_head(weight):
+        head = {"classifier.weight": weight.copy(), "classifier.bias": np.zeros(3, "f")}
+        save_file(load_file(saved / "model.safetensors") | head, tmp_path / "model.safetensors")
+
+    for wrong in (np.roll(kernel.T, 1, 0), 0 * kernel.T):  # the classes in another order, and one answer
+        with_head(wrong)
+        assert main(["import", *flags]) == 2
+        assert "cannot be told from chance (33.3%)" in capsys.readouterr().err
+        assert not (tmp_path / "model").exists()
+    with_head(kernel.T)
+    accuracy = np.mean((features @ kernel).argmax(1) == truth.argmax(1))
+    assert f"accuracy {accuracy:.1%} on 30 images" in command(capsys, "import", *flags)

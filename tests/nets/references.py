@@ -3,6 +3,8 @@
 To record it again, with the `torch` extra installed: python -m tests.nets.references
 """
 
+import argparse
+import collections
 import json
 import pathlib
 import zlib
@@ -72,9 +74,9 @@ def record():
 
     x = {name: torch.tensor(images).permute(0, 3, 1, 2) for name, images in IMAGES.items()}
     found = {}
-    for name in ("resnet18", "resnet50"):
-        model = timm.create_model(f"{name}.a1_in1k", pretrained=True, num_classes=0)
-        found[f"{name}.a1_in1k"] = model.eval()(x[name])
+    for name in ("resnet18.a1_in1k", "resnet50.a1_in1k", "resnet18.tv_in1k", "resnet50.tv_in1k"):
+        model = timm.create_model(name, pretrained=True, num_classes=0)
+        found[name] = model.eval()(x["resnet18"])
 
     for depth in (18, 50):
         model = transformers.ResNetModel.from_pretrained(f"microsoft/resnet-{depth}")
@@ -113,6 +115,11 @@ def record():
     found["unet.gradient"] = x["unet"].grad.permute(0, 2, 3, 1)
     found["unet.mean"], found["unet.var"] = unet["down2"].bn2.running_mean, unet["down2"].bn2.running_var
     np.savez_compressed(FOLDER / "activations.npz", **{k: v.detach().numpy() for k, v in found.items()})
+    record_checkpoints()
+
+
+def record_checkpoints():
+    import torch
 
     tensors = torch.nn.Module().state_dict()
     grid = torch.arange(12.0).reshape(3, 4)
@@ -121,11 +128,23 @@ def record():
     torch.save(tensors, FOLDER / "zip.pth")
     torch.save(tensors, FOLDER / "legacy.pth", _use_new_zipfile_serialization=False)
 
-    network = {"weight": torch.tensor([[1.0, 2.0]])}
-    optimiser = torch.optim.Adam(network.values()).state_dict()
-    checkpoint = {"epoch": 3, "state_dict": network, "optimizer_state_dict": optimiser}
-    torch.save(checkpoint, FOLDER / "checkpoint.pth")
-    torch.save(checkpoint | {"state_dict_ema": network}, FOLDER / "two_networks.pth")
+    network = torch.nn.Sequential(torch.nn.Linear(2, 1, bias=False))
+    network.load_state_dict({"0.weight": torch.tensor([[1.0, 2.0]])})
+    optimiser = torch.optim.Adam(network.parameters(), lr=0)
+    network(torch.ones(2)).backward()
+    optimiser.step()
+    checkpoint = {
+        "state_dict": network.state_dict(),
+        "whole": network,
+        "optimizer": optimiser.state_dict(),
+        "lr_schedulers": [torch.optim.lr_scheduler.MultiStepLR(optimiser, [5]).state_dict()],
+        "args": argparse.Namespace(root=pathlib.Path("data"), class_names=np.array(["cat", "chien à poils"])),
+        "idx_to_class": {np.int64(i): name for i, name in enumerate(np.array(["cat", "dog"]))},
+        "others": [{1}, frozenset([2]), collections.deque([3]), torch.device("cpu"), np.float64(0.5), b"x"],
+    }
+    for protocol in (2, 5):
+        torch.save(checkpoint, FOLDER / f"checkpoint{protocol}.pth", pickle_protocol=protocol)
+    torch.save(checkpoint, FOLDER / "checkpoint_legacy.pth", _use_new_zipfile_serialization=False)
 
 
 if __name__ == "__main__":

@@ -57,15 +57,21 @@ def server(file):
 @pytest.mark.parametrize(
     "name, source, reference",
     [
-        ("resnet18", "timm/resnet18.a1_in1k", "resnet18.a1_in1k"),
-        ("resnet50", "timm/resnet50.a1_in1k", "resnet50.a1_in1k"),
+        ("resnet18", get_backbone("resnet18").weights, "resnet18.tv_in1k"),
+        pytest.param(
+            "resnet50", get_backbone("resnet50").weights, "resnet50.tv_in1k", marks=pytest.mark.full
+        ),
+        pytest.param("resnet18", "timm/resnet18.a1_in1k", "resnet18.a1_in1k", marks=pytest.mark.full),
+        pytest.param("resnet50", "timm/resnet50.a1_in1k", "resnet50.a1_in1k", marks=pytest.mark.full),
         ("resnet18", "microsoft/resnet-18", "microsoft/resnet-18"),
-        ("resnet50", "microsoft/resnet-50", "microsoft/resnet-50"),
-        ("dinov2_small", "facebook/dinov2-small", "dinov2_small"),
+        pytest.param("resnet50", "microsoft/resnet-50", "microsoft/resnet-50", marks=pytest.mark.full),
+        pytest.param("dinov2_small", "facebook/dinov2-small", "dinov2_small", marks=pytest.mark.full),
         ("dinov2_small_concat", "facebook/dinov2-small", "dinov2_small_concat"),
-        ("dinov2_base_concat", "facebook/dinov2-base", "dinov2_base_concat"),
+        pytest.param(
+            "dinov2_base_concat", "facebook/dinov2-base", "dinov2_base_concat", marks=pytest.mark.full
+        ),
         pytest.param("dinov2_large_concat", "facebook/dinov2-large", "dinov2_large_concat", marks=LARGE),
-        ("vit_b16", "google/vit-base-patch16-224", "vit_b16"),
+        pytest.param("vit_b16", "google/vit-base-patch16-224", "vit_b16", marks=pytest.mark.full),
         pytest.param("siglip_b16", "google/siglip-base-patch16-224", "siglip_b16", marks=LARGE),
     ],
 )
@@ -73,8 +79,8 @@ def test_pretrained_features_agree_with_timm_and_transformers(name, source, refe
     try:
         params, stats = load_weights(name, source)
     except WeightsError as error:
-        refused = "(HTTP " in str(error)
-        if "Cannot get" not in str(error) or (refused and source in ON_EVERY_MIRROR):
+        refused = "Check the name" in str(error)
+        if not (refused or "Cannot get" in str(error)) or (refused and source in ON_EVERY_MIRROR):
             raise
         pytest.skip(f"{'this mirror lacks the model' if refused else 'the hub is unreachable'}: {error}")
     features, _ = jax.jit(get_backbone(name).apply)(params, stats, IMAGES[name])
@@ -121,8 +127,8 @@ def test_an_address_is_checked_and_then_never_needed_again(file, server):
         ("resnet18", "{server}/", "sent a web page"),
         ("resnet18", "file://{file}", "must start with https"),
         ("resnet18", "weights/absent.pth", "no weights file"),
-        ("resnet50", "{file}", "do not fit resnet50"),
-        ("alexnet", "{file}", "do not fit alexnet.*is missing"),
+        ("resnet50", "{file}", "do not fit resnet50.*backbone resnet18"),
+        ("alexnet", "{file}", "do not fit alexnet.*backbone resnet18"),
         ("small", "{file}", "trains from scratch"),
     ],
 )
@@ -164,24 +170,28 @@ def python(program, *args, **environment):
     return subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.PIPE, text=True)
 
 
-MISSING_FROM_HUB = """
+NAMING_ALONE = """
 import sys
-from dgjax import errors, weights
-name = weights.weights_identity("timm/resnet18.tv_in1k")
+from dgjax import weights
+weights.weights_identity("timm/resnet18.tv_in1k")
 print({"jax", "orbax", "huggingface_hub"} & set(sys.modules))
-try:
-    weights.load_weights("resnet18", name)
-except errors.WeightsError as error:
-    print(error)
 """
 
 
-def test_weights_missing_from_the_hub_suggest_others(server, tmp_path):
-    hub = dict(HF_ENDPOINT=server, HF_HUB_CACHE=str(tmp_path), HF_HUB_DISABLE_IMPLICIT_TOKEN="1")
-    printed, _ = python(MISSING_FROM_HUB, HF_HUB_OFFLINE="0", **hub).communicate(timeout=120)
-    imported_early, message = printed.splitlines()
-    assert imported_early == "set()"
-    assert "HTTP 404" in message and "timm/resnet18.a1_in1k" in message
+def test_naming_weights_imports_nothing_slow():
+    assert python(NAMING_ALONE).communicate(timeout=120)[0] == "set()\n"
+
+
+def test_training_takes_one_network_of_a_checkpoint_and_a_folder(tensors, tmp_path):
+    averaged = tensors | {"bn1.bias": np.ones(64, "f")}
+    both = {f"model.{name}": each for name, each in tensors.items()}
+    both |= {f"ema.{name}": each for name, each in averaged.items()}
+    (tmp_path / "run").mkdir()
+    save_file(both, tmp_path / "run" / "model.safetensors")
+    with pytest.raises(WeightsError, match=r"several networks.*as in \S+run#"):
+        load_weights("resnet18", f"{tmp_path}/run")
+    assert (load_weights("resnet18", f"{tmp_path}/run#ema")[0]["stem"]["bn1"]["bias"] == 1).all()
+    assert weights_identity(f"{tmp_path}/run#ema") != weights_identity(f"{tmp_path}/run#model")
 
 
 ONE_OF_TWO = """
@@ -198,6 +208,7 @@ print(float(params["stem"]["bn1"]["bias"][0]))
 """
 
 
+@pytest.mark.full
 def test_processes_of_one_job_load_without_waiting_for_each_other(file, tensors, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

@@ -1,17 +1,15 @@
 """Fetches a benchmark from its public source into the cache. A download that breaks off is resumed."""
 
-import json
 import os
 import pathlib
-import urllib.error
-import urllib.request
+import tempfile
 from collections.abc import Callable
 from typing import NamedTuple
 
 from dgjax.errors import DataError
-from dgjax.runtime import storage
+from dgjax.runtime import hub, storage, transfer
 from dgjax.runtime.console import log
-from dgjax.runtime.transfer import ERRORS, TIMEOUT, Remote, fetch
+from dgjax.runtime.transfer import Remote
 
 VERSION = 1
 _PACS_SHA256 = "4fc041ee92eec6043fe6e2859e8bdd138e5f958bc621afd153879812cbe65ff5"
@@ -20,37 +18,45 @@ _DOMAINNET = "http://csr.bu.edu/ftp/visda/2019/multi-source"
 
 
 class Source(NamedTuple):
-    files: Callable[[], list[Remote]] | None  # None if no host is known to serve scripts
+    fetch: Callable[[pathlib.Path], None] | None  # into a folder. None if no host is known to serve scripts
     by_hand: str
 
 
-def _hub() -> str:
-    return os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
+def _from_hub(name: str, revision: str, folder: pathlib.Path, checksums: dict[str, str] | None) -> None:
+    """The files that have `checksums`, or else the parquet files that the hub lists with theirs."""
+    where = {"repo_type": "dataset", "revision": revision}
+    try:
+        api = hub.client(name, "README.md", **where)
+        if checksums is None:
+            files = api.list_repo_tree(name, recursive=True, **where)
+            checksums = {file.path: file.lfs.sha256 for file in files if file.path.endswith(".parquet")}
+        for file, checksum in checksums.items():
+            kept = folder / pathlib.PurePath(file).name
+            if not kept.exists():
+                with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
+                    fetched = api.hf_hub_download(name, file, local_dir=scratch, **where)
+                    transfer.keep_if_sound(pathlib.Path(fetched), kept, checksum)
+    except Exception as error:  # The hub's HTTP library, and so its errors, differ between its versions.
+        raise OSError(hub.reason(error)) from error
 
 
-def _pacs() -> list[Remote]:
-    folder = f"{_hub()}/datasets/flwrlabs/pacs/resolve/394113073258ead631f617d2e13bb377c0715c4b"
-    return [Remote(f"{folder}/data/train-00000-of-00001.parquet", _PACS_SHA256)]
+def _pacs(folder: pathlib.Path) -> None:
+    checksums = {"data/train-00000-of-00001.parquet": _PACS_SHA256}
+    _from_hub("flwrlabs/pacs", "394113073258ead631f617d2e13bb377c0715c4b", folder, checksums)
 
 
-def _office_home() -> list[Remote]:
-    """The hub lists the files of the pinned revision with their checksums."""
-    name, revision = "datasets/flwrlabs/office-home", "2a083645e3177afbd91ba4fa2651238f8994d335"
-    with urllib.request.urlopen(
-        f"{_hub()}/api/{name}/tree/{revision}?recursive=true", timeout=TIMEOUT
-    ) as reply:
-        files = [file for file in json.load(reply) if file["path"].endswith(".parquet")]
-    return [
-        Remote(f"{_hub()}/{name}/resolve/{revision}/{file['path']}", file["lfs"]["oid"]) for file in files
-    ]
+def _office_home(folder: pathlib.Path) -> None:
+    _from_hub("flwrlabs/office-home", "2a083645e3177afbd91ba4fa2651238f8994d335", folder, None)
 
 
-def _terra() -> list[Remote]:
-    return [Remote(f"{_TERRA}/eccv_18_{name}.tar.gz") for name in ("annotations", "all_images_sm")]
+def _terra(folder: pathlib.Path) -> None:
+    for file in ("eccv_18_annotations.tar.gz", "eccv_18_all_images_sm.tar.gz"):
+        transfer.fetch(Remote(f"{_TERRA}/{file}"), folder / file)
 
 
-def _domainnet() -> list[Remote]:
-    return [Remote(f"{_DOMAINNET}/{path}", checksum) for path, checksum in _DOMAINNET_FILES.items()]
+def _domainnet(folder: pathlib.Path) -> None:
+    for path, checksum in _DOMAINNET_FILES.items():
+        transfer.fetch(Remote(f"{_DOMAINNET}/{path}", checksum), folder / pathlib.PurePath(path).name)
 
 
 # The checksums are those that TensorFlow Datasets records for the same addresses.
@@ -106,29 +112,24 @@ def download(name: str) -> str:
 
 
 def _download_all(name: str, folder: pathlib.Path) -> None:
-    list_files, by_hand = SOURCES[name]
+    fetch, by_hand = SOURCES[name]
     advice = (
         f"Fetch {by_hand}. Put that in any folder, packed or not, and set --config.data.root to the folder."
     )
-    if list_files is None:
+    if fetch is None:
         raise DataError(f"{name} has no source that dgjax can download from. {advice}")
     if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
         raise DataError(f"{name} is not in the cache, and HF_HUB_OFFLINE forbids downloads. {advice}")
     partial = folder.with_name(f".{folder.name}.partial")
     log.info("Downloading %s to %s, once. To use a copy that you have, set data.root.", name, folder)
-    place = "its list of files"
     try:
         partial.mkdir(exist_ok=True)
-        remotes = list_files()
-        if not remotes:
-            raise ValueError("it is empty")
-        for remote in remotes:
-            place = remote.url
-            fetch(remote, partial / pathlib.PurePath(remote.url).name)
+        fetch(partial)
+        if not any(partial.iterdir()):
+            raise OSError("its source lists no files")
         partial.rename(folder)
-    except (*ERRORS, KeyError, TypeError) as error:
-        reason = error.reason if type(error) is urllib.error.URLError else error
+    except transfer.ERRORS as error:
         raise DataError(
-            f"Cannot download {name} ({place}): {reason}. Run the command again to resume, or do it by hand. "
-            f"{advice}"
+            f"Cannot download {name}: {str(error).rstrip('.')}. Run the command again to resume, "
+            f"or do it by hand. {advice}"
         ) from error

@@ -14,6 +14,7 @@ from dgjax.data import benchmarks, load_data, load_images
 from dgjax.data.benchmarks import download
 from dgjax.data.pixels.decode import decode
 from dgjax.errors import DataError
+from tests.hub import serving
 
 PACS = ["art_painting", "cartoon", "photo", "sketch"]
 HOME = ["Art", "Clipart", "Product", "Real World"]
@@ -184,7 +185,6 @@ def server(disk, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.cuts, server.starts, server.ranges = {}, [], [], True
         server.url = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setenv("HF_ENDPOINT", server.url)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
         monkeypatch.setattr(download, "_TERRA", server.url)
@@ -199,34 +199,40 @@ def downloads(disk):
 
 
 @pytest.fixture
-def pacs(disk, server, monkeypatch):
+def hub(tmp_path, monkeypatch):
+    with serving(monkeypatch, tmp_path / "hub") as hub:
+        yield hub
+
+
+@pytest.fixture
+def pacs(disk, hub, monkeypatch):
     files = disk.fill(domains=PACS, classes=("dog", "horse"))
-    content = server.files["train-00000-of-00001.parquet"] = parquet_bytes(
-        disk, list(files), ["dog", "horse"]
-    )
+    content = parquet_bytes(disk, list(files), ["dog", "horse"])
+    hub.files["flwrlabs/pacs/data/train-00000-of-00001.parquet"] = content
     monkeypatch.setattr(download, "_PACS_SHA256", hashlib.sha256(content).hexdigest())
     return load_data("pacs", root=disk.root).record
 
 
-@pytest.mark.parametrize("ranges", [True, False])
-def test_a_download_resumes_appears_whole_and_happens_once(disk, server, pacs, ranges):
-    server.cuts, server.ranges = [1000, 500, 0] if ranges else [1000, 500], ranges
-    with pytest.raises(DataError, match=r"closed early.*again to resume.*data\.root"):
+def test_a_download_from_the_hub_sends_the_token_outlasts_a_429_and_happens_once(hub, pacs, monkeypatch):
+    hub.token = "made-up"
+    with pytest.raises(DataError, match=r"gated.*HF_TOKEN.*data\.root"):
         load_data("pacs")
-    assert downloads(disk) == []
-    assert load_data("pacs").record == load_data("pacs").record == pacs
-    assert server.starts == ([0, 1000, 1500, 1500] if ranges else [0, 0, 0])
+    monkeypatch.setenv("HF_TOKEN", "made-up")
+    hub.failures = {"GET": [429], "HEAD": [429]}
+    assert load_data("pacs").record == pacs
+    hub.tokens.clear()
+    assert load_data("pacs").record == pacs
+    assert hub.tokens == []
 
 
-@pytest.mark.parametrize(
-    ("content", "message"), [(b"PAR1", "checksum"), (b"<html>Quota", "web page"), (None, "404")]
-)
-def test_a_wrong_download_is_not_kept(disk, server, pacs, content, message):
-    right, server.files = server.files, dict.fromkeys(server.files, content)
+@pytest.mark.parametrize(("content", "message"), [(b"PAR1", "checksum"), (b"<html>Quota", "web page")])
+def test_a_wrong_download_is_not_kept(disk, hub, pacs, content, message):
+    right = hub.files
+    hub.files = dict.fromkeys(right, content)
     with pytest.raises(DataError, match=message):
         load_data("pacs")
     assert downloads(disk) == []
-    server.files = right
+    hub.files = right
     assert load_data("pacs").record == pacs
 
 
@@ -239,23 +245,26 @@ def test_official_lists_apply_to_the_download(disk, pacs):
     assert sources.validation[0].read(1) == disk.picture(("art_painting", "horse", 4))
 
 
-def test_office_home_download(disk, server):
+def test_office_home_download(disk, hub):
     files = disk.fill(domains=HOME)
-    content = server.files["train-0.parquet"] = parquet_bytes(disk, list(files), ["cat", "dog"])
-    listed = [
-        {"path": "README.md"},
-        {"path": "data/train-0.parquet", "lfs": {"oid": hashlib.sha256(content).hexdigest()}},
-    ]
-    server.files["2a083645e3177afbd91ba4fa2651238f8994d335?recursive=true"] = json.dumps(listed).encode()
+    hub.files["flwrlabs/office-home/README.md"] = b"Office-Home"
+    hub.files["flwrlabs/office-home/data/train-0.parquet"] = parquet_bytes(disk, list(files), ["cat", "dog"])
     assert disk.labelled(load_images("office_home")) == disk.expected(files)
 
 
-def test_terra_download(disk, server):
+@pytest.mark.parametrize("ranges", [True, False])
+def test_terra_download_resumes_and_appears_whole(disk, server, ranges):
     expected = write_terra(disk)
     for name, folder in dict(annotations="annotation_files", all_images_sm="all_images_sm").items():
         shutil.make_archive(str(disk.root / name), "gztar", disk.root / "cct", f"eccv_18_{folder}")
         server.files[f"eccv_18_{name}.tar.gz"] = (disk.root / f"{name}.tar.gz").read_bytes()
+    server.ranges = ranges
+    server.cuts = [100, 50, 0] if ranges else [100, 50]
+    with pytest.raises(DataError, match=r"closed early.*again to resume.*data\.root"):
+        load_images("terra_incognita")
+    assert downloads(disk) == []
     assert disk.labelled(load_images("terra_incognita")) == expected
+    assert server.starts == ([0, 100, 150, 150, 0] if ranges else [0, 0, 0, 0])
 
 
 def test_domainnet_download(disk, server, monkeypatch):
@@ -270,10 +279,10 @@ def test_domainnet_download(disk, server, monkeypatch):
     assert disk.labelled(load_images("domainnet")) == expected
 
 
-def test_what_cannot_be_downloaded_says_what_to_fetch(server, monkeypatch):
+def test_what_cannot_be_downloaded_says_what_to_fetch(disk, hub, monkeypatch):
     with pytest.raises(DataError, match=r"VLCS\.tar\.gz.*data\.root"):
         load_data("vlcs")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     with pytest.raises(DataError, match=r"HF_HUB_OFFLINE.*flwrlabs/pacs"):
         load_data("pacs")
-    assert server.starts == []
+    assert hub.tokens == []
