@@ -26,7 +26,8 @@ def source_distance(study: Study) -> Finding:
         for a, b in progress(list(itertools.combinations(study.sources, 2)), desc="source pairs", unit="pair")
     ]
     labels = [" / ".join(map(drawing.short, entry["domains"])) for entry in entries]
-    figure, summary = _draw(study, entries, labels), _summary(study, entries)
+    figure = _draw(study, entries, labels)
+    summary = _summary(study, entries)
     return Finding("Proxy A-distance between sources", figure, {"pairs": entries}, study.sources, summary)
 
 
@@ -40,16 +41,17 @@ def target_distance(study: Study) -> Finding:
         "search": "exhaustive" if divergence.is_exhaustive(len(study.sources)) else "local",
     }
     title = "Proxy A-distance from the target to its closest mixture of sources"
-    figure = _draw(study, entries, list(map(_recipe, entries)))
+    figure = _draw(study, entries, list(map(_mixture_label, entries)))
     return Finding(title, figure, numbers, list(study.samples), _summary(study, entries))
 
 
 def _distinct(study: Study, domain: str) -> dict[str, np.ndarray]:
-    """A domain's views without copies of an image, which could fall on both sides of the SVM's split."""
-    first = np.sort(np.unique(study.samples[domain].digests, return_index=True)[1])[:MOST_IMAGES]
+    """A domain's views with one image of each group. A patient or a copy could fall in both halves."""
+    first = np.sort(np.unique(study.samples[domain].groups, return_index=True)[1])[:MOST_IMAGES]
     if len(first) < divergence.FEWEST:
         raise NotApplicableError(
-            f"it needs {divergence.FEWEST} distinct images of each domain, and {domain} has {len(first)}"
+            f"it needs {divergence.FEWEST} distinct images of each domain, and {domain} has {len(first)} "
+            "when a group counts once"
         )
     return {view: features[first] for view, features in study.views([domain]).items()}
 
@@ -71,7 +73,7 @@ def _to_closest_mixture(study: Study, target: str) -> Entry:
     return {"target": target, "mixture": weights} | measured
 
 
-def _recipe(entry: Entry) -> str:
+def _mixture_label(entry: Entry) -> str:
     parts = [f"{weight:g}×{drawing.short(name, 16)}" for name, weight in entry["mixture"].items() if weight]
     return f"{drawing.short(entry['target'])} /\n{textwrap.fill(' + '.join(parts), 45)}"
 
@@ -86,10 +88,12 @@ def _draw(study: Study, entries: Sequence[Entry], labels: Sequence[str]) -> Figu
     shown = sorted(np.argsort([-entry["model"]["pad"] for entry in entries], kind="stable")[:MOST_ROWS])
     lines = max(label.count("\n") + 1 for label in labels)
     figure = drawing.canvas(7.5, 0.9 + len(shown) * max(0.4, 0.2 * lines + 0.1))
-    axes, rows = figure.subplots(), np.arange(len(shown))
+    axes = figure.subplots()
+    rows = np.arange(len(shown))
     for i, (view, caption) in enumerate(study.captions.items()):
         pad, low, high = np.array([[entries[k][view]["pad"], *entries[k][view]["interval"]] for k in shown]).T
-        y, colour = rows + 0.3 * (i - (len(study.captions) - 1) / 2), "C0" if view == "model" else "#666666"
+        y = rows + 0.3 * (i - (len(study.captions) - 1) / 2)
+        colour = "C0" if view == "model" else "#666666"
         axes.hlines(y, low, high, color=colour)
         axes.plot(pad, y, "o" if view == "model" else "s", color=colour, label=caption)
     axes.set_yticks(rows, [labels[k] for k in shown])

@@ -52,7 +52,8 @@ def proxy_a_distance(first: np.ndarray, second: np.ndarray) -> Distance:
     penalty = cross_validate(*train).penalty
     margins = _margins(train, test, [penalty])[0]
     test_of_errors = binomtest(int(np.sum(margins <= 0)), len(margins))
-    error, (low, high) = float(test_of_errors.statistic), test_of_errors.proportion_ci(method="wilson")
+    error = float(test_of_errors.statistic)
+    low, high = test_of_errors.proportion_ci(method="wilson")
     return Distance(_pad(error), (_pad(high), _pad(low)), error, len(margins), penalty)
 
 
@@ -62,7 +63,8 @@ def _pad(error: float) -> float:
 
 def cross_validate(first: np.ndarray, second: np.ndarray) -> Fit:
     """The best SVM over two folds. They take alternate rows, so each keeps a mixture's proportions."""
-    even, odd = (first[::2], second[::2]), (first[1::2], second[1::2])
+    even = (first[::2], second[::2])
+    odd = (first[1::2], second[1::2])
     margins = np.hstack([_margins(even, odd, PENALTIES), _margins(odd, even, PENALTIES)])
     return min(map(Fit, (margins <= 0).mean(1), np.maximum(1 - margins, 0).mean(1), PENALTIES))
 
@@ -71,12 +73,16 @@ def _margins(
     train: Sequence[np.ndarray], test: Sequence[np.ndarray], penalties: Sequence[float]
 ) -> np.ndarray:
     """For each penalty, how far each test row lies on the right side of the SVM's plane."""
-    x, unseen = np.concatenate(train, dtype=np.float64), np.concatenate(test)
+    x = np.concatenate(train, dtype=np.float64)
+    unseen = np.concatenate(test)
     y, unseen_y = (np.repeat([-1, 1], [len(side) for side in pair]) for pair in (train, test))
     # One scale for all features: scaling each by itself would undo a mask.
-    centre, scale = x.mean(0), np.sqrt(x.var(0).sum()) or 1.0
-    x, unseen = (x - centre) / scale, (unseen - centre) / scale
-    gram, across = x @ x.T, unseen @ x.T
+    centre = x.mean(0)
+    scale = np.sqrt(x.var(0).sum()) or 1.0
+    x = (x - centre) / scale
+    unseen = (unseen - centre) / scale
+    gram = x @ x.T
+    across = unseen @ x.T
     machines = (SVC(C=penalty, kernel="precomputed").fit(gram, y) for penalty in penalties)
     scores = np.array([machine.decision_function(across) for machine in machines])
     return unseen_y * np.where(scores == 0, 1e-12, scores)  # a row on the plane goes to one side
@@ -112,7 +118,8 @@ def closest_mixture(sources: Sequence[np.ndarray], target: np.ndarray) -> Tenths
 
     @functools.cache
     def difficulty(tenths: Tenths) -> tuple[float, float]:
-        mixture, unseen = halves(mix(sources, tenths))[0], halves(target)[0]
+        mixture = halves(mix(sources, tenths))[0]
+        unseen = halves(target)[0]
         # A far target is told from every mixture without error. Then the nearest mean decides.
         return cross_validate(mixture, unseen).error, -float(np.linalg.norm(mixture.mean(0) - unseen.mean(0)))
 

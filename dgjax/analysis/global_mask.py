@@ -13,7 +13,8 @@ from dgjax.model import Model
 from dgjax.model.importance import keep_important, permutation_importance
 
 SHARES = tuple(tenth / 10 for tenth in range(10))
-BATCH, SHUFFLES = 256, 20
+BATCH = 256
+SHUFFLES = 20
 
 _permutation_importance = jax.jit(permutation_importance)
 _classify = jax.jit(Model.classify)
@@ -22,13 +23,15 @@ _classify = jax.jit(Model.classify)
 def importance(study: Study) -> np.ndarray:
     """Each unmasked feature's permutation importance, averaged over batches of source images."""
     study.require_sources(1)
-    rows, rng = study.rows(study.sources), np.random.default_rng(study.seed)
+    rows = study.rows(study.sources)
+    rng = np.random.default_rng(study.seed)
     known = np.flatnonzero(rows.labels >= 0)
     if len(known) < 2:
         raise NotApplicableError("it needs at least 2 source images of the model's classes")
 
     def shuffle(number: int) -> jax.Array:
-        at, key = rng.permutation(known)[:BATCH], jax.random.fold_in(jax.random.key(study.seed), number)
+        at = rng.permutation(known)[:BATCH]
+        key = jax.random.fold_in(jax.random.key(study.seed), number)
         inputs = {"context": rows.context[at]}
         return _permutation_importance(key, _head(study.model), rows.features[at], rows.labels[at], inputs)
 
@@ -73,14 +76,18 @@ def _curve(model: Model, rows: Rows, keeps: list[np.ndarray]) -> dict[str, Any]:
 
 def _draw(study: Study, domains: dict[str, dict[str, Any]]) -> Figure:
     figure = drawing.canvas(7.5, 3.4)
-    axes, named = figure.subplots(), [*study.targets, *study.sources][:12]
-    colours, legend = drawing.colours(named), []
+    axes = figure.subplots()
+    named = [*study.targets, *study.sources][:12]
+    colours = drawing.colours(named)
+    legend = []
     for name, curve in domains.items():
-        look: dict[str, Any] = dict(lw=2.2, marker=".") if name in study.targets else dict(lw=1, ls="--")
+        style: dict[str, Any] = dict(lw=2.2, marker=".") if name in study.targets else dict(lw=1, ls="--")
         colour = colours.get(name, drawing.GREY)
-        (line,) = axes.plot(100 * np.array(SHARES), 100 * np.array(curve["accuracy"]), color=colour, **look)
-        legend += [(line, f"{drawing.short(name)} ({study.role(name)})")] if name in named else []
-        if own := curve["own_mask"]:
+        (line,) = axes.plot(100 * np.array(SHARES), 100 * np.array(curve["accuracy"]), color=colour, **style)
+        if name in named:
+            legend.append((line, f"{drawing.short(name)} ({study.role(name)})"))
+        own = curve["own_mask"]
+        if own:
             axes.plot(100 * own["share"], 100 * own["accuracy"], "*", color=colour, ms=11)
     if study.model.spec.masks:
         legend.append((axes.plot([], [], "k*", ms=9)[0], "the model's own mask"))

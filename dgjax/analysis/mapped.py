@@ -22,7 +22,8 @@ def before_and_after(model: Model, inputs: Inputs) -> tuple[Array, Array]:
 def mapped(study: Study) -> Finding:
     if study.model.spec.mapper is None:
         raise NotApplicableError("the model has no mapping network")
-    model, members = study.model.members[0], len(study.model.members)
+    model = study.model.members[0]
+    members = len(study.model.members)
     pairs = {
         name: passes.gather(before_and_after, model, study.samples[name].take(slice(MEASURED)))
         for name in (*study.targets, *study.sources)

@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 from dgjax.analysis import drawing, global_mask
 from dgjax.analysis.study import Finding, NotApplicableError, Rows, Study, within_class_share
 
-MOST_CLASSES, PER_CLASS = 12, 8
+MOST_CLASSES = 12
+PER_CLASS = 8
 
 
 def has_instance_masks(study: Study) -> bool:
@@ -41,7 +42,8 @@ def _dropped(keep: np.ndarray) -> list[int]:
 
 
 def _one_mask(study: Study) -> Finding:
-    keep, figure = np.asarray(study.model.mask({})), drawing.canvas(9, 0.8)
+    keep = np.asarray(study.model.mask({}))
+    figure = drawing.canvas(9, 0.8)
     axes = figure.subplots()
     _strip(axes, keep)
     axes.set_xlabel("feature (dark: dropped)")

@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 from dgjax.analysis import drawing
 from dgjax.analysis.study import Finding, Study
 
-MOST_CLASSES, MOST_DOMAINS = 25, 12
+MOST_CLASSES = 25
+MOST_DOMAINS = 12
 
 Counts = collections.Counter[tuple[str, str]]  # of (true class, predicted class)
 
@@ -87,7 +88,8 @@ def _images(cell: dict[str, Any]) -> int:
 
 def _draw_confusion(counts: Counts, classes: list[str]) -> Figure:
     matrix = np.array([[counts[true, taken] for taken in classes] for true in classes])
-    sizes, names = _sizes(counts), list(map(drawing.short, classes))
+    sizes = _sizes(counts)
+    names = list(map(drawing.short, classes))
     totals = np.array([[sizes[name]] for name in classes])
     elsewhere = totals - matrix.sum(1, keepdims=True)
     matrix, columns = (

@@ -1,5 +1,7 @@
 """`analyze`: runs the analyses that apply to a model, and writes their figures and numbers to one folder."""
 
+import os
+import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +16,7 @@ from dgjax.data.images import join
 from dgjax.errors import ConfigError, DataError, unknown
 from dgjax.inference.evaluation import Labelled, as_domains, check_classes
 from dgjax.model import Model, saving
-from dgjax.runtime import storage
+from dgjax.runtime import outputs, storage
 from dgjax.runtime.console import log, show_logs
 
 ANALYSIS_VERSION = 1
@@ -43,6 +45,7 @@ def analyze(
     only: str | Sequence[str] | None = None,
     images_per_domain: int | None = 400,
     seed: int = 0,
+    overwrite: bool = False,
 ) -> Record:
     """Writes NAME.png and NAME.svg for each analysis, and returns what it writes to analysis.json.
 
@@ -50,12 +53,13 @@ def analyze(
         model: The model to look at. Domains that it was not trained on are the targets.
         images: A path to labelled images, what `load_data` returns, or one or more sets of images.
         baseline: The model to compare features with. A masked model's default is itself, unmasked.
-        out: The folder to write to. By default, `analysis` in the model's folder.
+        out: The folder to write to. By default, `MODEL-analysis` beside the model's folder.
         only: The analyses to run, as names or one text with commas. By default, all that apply.
         images_per_domain: The size of each domain's random sample, or None for all its images.
         seed: Seeds that sample and everything after it.
+        overwrite: Replaces files that have a figure's name and are not from an earlier analysis.
     """
-    names, folder = check_options(model, baseline, out, only, images_per_domain, seed)
+    names, folder = check_options(model, baseline, out, only, images_per_domain, seed, overwrite)
     show_logs()
     domains = _domains(model, images)
     samples = {each.name: sample(each, images_per_domain, seed) for each in domains}
@@ -67,7 +71,8 @@ def analyze(
     )
     if model.card.get("unknown_sources"):
         log.warning("The model's sources are unknown, so it may have seen the domains that count as targets.")
-    results, skipped = earlier.get("results", {}), earlier.get("skipped", {})
+    results = earlier.get("results", {})
+    skipped = earlier.get("skipped", {})
     record = _write(folder, about, results, skipped)  # an unwritable folder shows before any work is done
     for name in names:
         try:
@@ -85,6 +90,7 @@ def check_options(
     only: Any,
     images_per_domain: Any,
     seed: Any,
+    overwrite: bool,
 ) -> tuple[list[str], epath.Path]:
     """The analyses to run and the folder to write to."""
     if not isinstance(model, Model) or not isinstance(baseline, Model | None):
@@ -100,8 +106,32 @@ def check_options(
     if not (_is_whole(seed) and 0 <= seed < 2**32):
         raise ConfigError(f"seed must be a whole number from 0 to {2**32 - 1}, not {seed!r}.")
     if not out and model.path is None:
-        raise ConfigError("This model has no folder to hold its analysis. Pass out=FOLDER.")
-    return _chosen(only), storage.resolve(out or f"{model.path}/analysis")
+        raise ConfigError("This model has no folder to put its analysis beside. Pass out=FOLDER.")
+    names = _chosen(only)
+    folder = storage.resolve(out or f"{model.path}-analysis")
+    _check_outside(folder, [each.path for each in (model, baseline) if each is not None and each.path])
+    drawn = _stored(folder).get("results", {})
+    for name in sorted(set(names) - drawn.keys()):
+        for kind in drawing.FORMATS:
+            outputs.check_output(folder / f"{name}.{kind}", "figure", overwrite=overwrite)
+    return names, folder
+
+
+def _check_outside(folder: epath.Path, models: Sequence[str]) -> None:
+    """Figures show real images and the record names domains, and a model's folder gets handed on."""
+    real = pathlib.Path(os.path.realpath(folder))
+    if saving.holds_a_model(folder) or any(real.is_relative_to(os.path.realpath(path)) for path in models):
+        raise ConfigError(
+            f"{folder} is in a model's folder, which must hold no images. Choose a folder outside it."
+        )
+
+
+def _stored(folder: epath.Path) -> Record:
+    return (
+        storage.read_record(folder / RECORD, "analysis", ANALYSIS_VERSION)
+        if (folder / RECORD).exists()
+        else {}
+    )
 
 
 def _is_whole(value: Any) -> bool:
@@ -148,7 +178,8 @@ def _about(study: Study, domains: Sequence[Images]) -> Record:
         }
 
     def sampled(whole: Images) -> Record:
-        part, role = study.samples[whole.name], study.role(whole.name)
+        part = study.samples[whole.name]
+        role = study.role(whole.name)
         facts = {"role": role, "images": len(part), "of": len(whole), "fingerprint": part.fingerprint}
         adapts = role == "target" and any(m and m.spec.head.adapts for m in (study.model, study.baseline))
         return facts | ({"context": "its own sample, unlabelled"} if adapts else {})
@@ -164,10 +195,8 @@ def _about(study: Study, domains: Sequence[Images]) -> Record:
 
 def _earlier(folder: epath.Path, about: Record) -> Record:
     """The folder's analysis if it is of the same models and images. Another one's figures are removed."""
-    if not (folder / RECORD).exists():
-        return {}
-    record = storage.read_record(folder / RECORD, "analysis", ANALYSIS_VERSION)
-    if all(record.get(key) == value for key, value in about.items()):
+    record = _stored(folder)
+    if not record or all(record.get(key) == value for key, value in about.items()):
         return record
     log.info("replacing the analysis in %s, which was of other images or models", folder)
     try:

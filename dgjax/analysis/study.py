@@ -45,7 +45,8 @@ def sample(images: Images, count: int | None, seed: int) -> Images:
 
 def embed(model: Model, images: Images) -> Rows:
     """Runs the model. DA-ERM takes the context of a domain that is not a source from these very images."""
-    prototypes, sources = model.spec.head.prototypes(model.params), model.spec.sources
+    prototypes = model.spec.head.prototypes(model.params)
+    sources = model.spec.sources
     if prototypes is not None and images.name in sources:
         context: np.ndarray | None = np.asarray(prototypes[sources.index(images.name)])
     else:
@@ -138,7 +139,8 @@ def within_class_share(values: np.ndarray, classes: np.ndarray) -> float | None:
 
     Both estimates are unbiased. Otherwise a sample with few images a class would look tightly clustered.
     """
-    values, names = values.astype(np.float64), np.unique(classes)
+    values = values.astype(np.float64)
+    names = np.unique(classes)
     if len(names) == len(values) or not np.ptp(values, axis=0).any():
         return None
     members = (values[classes == name] for name in names)

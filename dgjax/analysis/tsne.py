@@ -13,7 +13,8 @@ from dgjax.analysis.masks import has_instance_masks
 from dgjax.analysis.study import Finding, NotApplicableError, Study, within_class_share
 from dgjax.runtime.console import progress
 
-FEWEST_POINTS, MOST_POINTS = 8, 2000
+FEWEST_POINTS = 8
+MOST_POINTS = 2000
 MOST_COLOURS = 10
 
 
@@ -25,7 +26,8 @@ def tsne(study: Study) -> Finding:
 
 def tsne_target(study: Study) -> Finding:
     study.require_target()
-    views, used = study.views(study.targets), study.targets
+    views = study.views(study.targets)
+    used = study.targets
     if has_instance_masks(study) and study.sources:
         masked = study.rows(study.targets).features * global_mask.matching(study)
         views = {"baseline": views["baseline"], "global_mask": masked, "model": views["model"]}
@@ -54,7 +56,8 @@ def within_class_variance(points: np.ndarray, classes: np.ndarray) -> float | No
 def _finding(
     study: Study, title: str, domains: list[str], views: dict[str, np.ndarray], used: list[str]
 ) -> Finding:
-    rows, captions = study.rows(domains), study.captions | {"global_mask": "global mask"}
+    rows = study.rows(domains)
+    captions = study.captions | {"global_mask": "global mask"}
     # Shuffled, so that no domain is painted over the others.
     at = np.random.default_rng(study.seed).permutation(len(rows.truth))[:MOST_POINTS]
     if len(at) < FEWEST_POINTS:
@@ -97,11 +100,11 @@ def _draw(study: Study, panels: list[tuple[str, np.ndarray]], groupings: dict[st
             drawing.short(name) + (f" ({study.role(name)})" if kind == "domain" else "") for name in colours
         ]
         others = len(np.unique(names)) - len(colours)
-        keys = [
-            row[-1].plot([], [], "o", color=c)[0]
-            for c in [*colours.values(), *(["#dddddd"] if others > 0 else [])]
-        ]
-        labels += [f"{others} more"] if others > 0 else []
+        dots = list(colours.values())
+        if others > 0:
+            dots.append("#dddddd")
+            labels.append(f"{others} more")
+        keys = [row[-1].plot([], [], "o", color=colour)[0] for colour in dots]
         row[-1].legend(
             keys, labels, title=f"by {kind}", alignment="left", loc="upper left", bbox_to_anchor=(1, 1)
         )
@@ -111,7 +114,8 @@ def _draw(study: Study, panels: list[tuple[str, np.ndarray]], groupings: dict[st
 
 
 def _scatter(axes: Axes, points: np.ndarray, names: np.ndarray, colours: dict[str, Any]) -> None:
-    named, size = np.isin(names, list(colours)), float(np.clip(5000 / len(points), 5, 30))
+    named = np.isin(names, list(colours))
+    size = float(np.clip(5000 / len(points), 5, 30))
     x, y = points.T
     axes.scatter(x[~named], y[~named], s=size, color="#dddddd", linewidths=0)
     axes.scatter(x[named], y[named], s=size, color=[colours[name] for name in names[named]], linewidths=0)

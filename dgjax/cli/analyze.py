@@ -27,12 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="a model to compare with (default for a masked model: itself, unmasked)",
     )
-    parser.add_argument("--out", metavar="DIR", help="default: the folder analysis in the model's folder")
+    parser.add_argument("--out", metavar="DIR", help="default: MODEL-analysis, beside the model's folder")
     parser.add_argument("--only", metavar="NAME,…", help="the analyses to run (default: all that apply)")
     parser.add_argument(
         "--images-per-domain", type=_count, default=400, metavar="N", help="a number, or all (default: 400)"
     )
     parser.add_argument("--seed", type=int, default=0, help="seeds the sample and t-SNE (default: 0)")
+    parser.add_argument("--overwrite", action="store_true", help="replace other files with a figure's name")
     parser.add_argument("--skip-unreadable", action="store_true", help="leave out files that cannot be read")
     options.add_tables(parser)
 
@@ -48,6 +49,7 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
         only=args.only,
         images_per_domain=args.images_per_domain,
         seed=args.seed,
+        overwrite=args.overwrite,
     )
     check_options(model, **chosen)  # before the images are indexed, which can take minutes
     record = analyze(model, options.load_labelled(args, model), **chosen)

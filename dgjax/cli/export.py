@@ -22,7 +22,8 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
     from dgjax.inference.exporting import export
 
     model = options.load_model(args)
-    files, size = export(model, args.out, overwrite=args.overwrite), model.spec.image_size
+    files = export(model, args.out, overwrite=args.overwrite)
+    size = model.spec.image_size
     inputs = ["images", "context"] if model.spec.head.adapts else ["images"]
     if args.out.lower().endswith(".onnx"):
         feed = ", ".join(f"{name!r}: {name}" for name in inputs)

@@ -1,21 +1,27 @@
 """Scores a stage's model after it has adapted to the target, as a result beside the model's own."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 from etils import epath
 
 from dgjax.data import Data, Images
+from dgjax.data.folds import group_folds
 from dgjax.data.images import join
+from dgjax.errors import DataError
 from dgjax.experiments import run
-from dgjax.experiments.results import RESULT_VERSION, Result
+from dgjax.experiments.records import RESULT_VERSION, Result
 from dgjax.inference import passes
 from dgjax.model import Model
 from dgjax.runtime import devices, storage
+from dgjax.scoring.predictions import Predictions
 from dgjax.site import adapting
 from dgjax.training.features import cached_reader
 from dgjax.training.graph import Stage
 from dgjax.training.stages import load_stage
+
+OF_THE_PLAIN_RESULT = ("format", "version", "model", "mean_mask", "expected")
 
 
 def name(shots: int) -> str:
@@ -45,49 +51,69 @@ def wrapped(record: Result, shots: int) -> Result:
 
 def is_scored(stage: Stage, data: Data, shots: int, folder: epath.Path) -> bool:
     result = storage.sound_record(folder / result_name(stage, data, shots), "result", RESULT_VERSION)
-    return bool(result and result["model_sha256"] == stage.checksum()) and run.is_scored(stage, data, folder)
+    if not result or result["model_sha256"] != stage.checksum():
+        return False
+    grouped = any(len(np.unique(images.groups)) < len(np.unique(images.digests)) for images in data.targets)
+    if shots and grouped and result["version"] == 1:  # whose halves divided groups
+        return False
+    return run.is_scored(stage, data, folder)
 
 
 def score(stage: Stage, data: Data, shots: int, folder: epath.Path, plain: Result) -> Result:
     """`plain` is the result of the stage itself."""
     model = load_stage(stage)
     adapting.check(model, "auto")
+    method = "shift" if adapting.has_class_means(model) else "prototypes"
     holdouts = data.target_holdouts or [images.take([]) for images in data.targets]
     targets = {}
     for images, spare in zip(data.targets, holdouts, strict=True):
-        logits = _with_labels(model, images, spare, shots, data.seed) if shots else _without(model, images)
-        targets[images.name] = run.scored(model, images, logits)
+        if shots:
+            predictions = _with_labels(model, images, spare, shots, data.seed)
+        else:
+            predictions = predict(adapting.adapted(model, images, method), images)
+        kept_out = {"kept_out": data.kept_out.get(images.name, 0)}
+        targets[images.name] = run.target_record(images, predictions) | kept_out
     scores = run.pooled(targets)
-    seen = (
-        f"{shots} labelled target images a class, none of them scored"
-        if shots
-        else "unlabelled target images"
-    )
-    own = {name: value for name, value in plain.items() if name not in ("model", "mean_mask", "expected")}
-    result = (
-        wrapped(own, shots) | scores | run.against(scores, plain) | {"uses_target": f"it adapts to {seen}"}
-    )
+
+    seen = f"unlabelled target images, by {method}"
+    if shots:
+        seen = f"{shots} labelled target images a class, none of them scored"
+    own = {name: value for name, value in plain.items() if name not in OF_THE_PLAIN_RESULT}
+    result = wrapped(own, shots) | scores | run.against(scores, plain)
+    result["uses_target"] = f"it adapts to {seen}"
     if devices.is_leader():
         storage.write_record(folder / result_name(stage, data, shots), "result", RESULT_VERSION, result)
-    return result
+    return {"format": "dgjax.result", "version": RESULT_VERSION} | result
 
 
-def _without(model: Model, images: Images) -> np.ndarray:
-    return _logits(adapting.adapted(model, images, adapting.without_labels(model)), images)
-
-
-def _with_labels(model: Model, images: Images, spare: Images, shots: int, seed: int) -> np.ndarray:
-    """Each half of the target is scored by a model whose labels came from the other half, or were spare."""
+def _with_labels(model: Model, images: Images, spare: Images, shots: int, seed: int) -> Predictions:
+    """Each half of the target is scored by a model whose labels came from groups outside that half."""
+    halves = group_folds(images.groups, images.labels, 2, seed)
+    if not halves.any():
+        raise DataError(
+            f"All images of {images.name} are of one group, so none can lend a label. Leave out --adapt."
+        )
     random = np.random.default_rng(seed)
-    logits = np.zeros((len(images), len(model.spec.classes)), np.float32)
-    by_class = np.lexsort((random.random(len(images)), images.labels))
-    for half, other in ((by_class[::2], by_class[1::2]), (by_class[1::2], by_class[::2])):
-        scored, pool = images.take(half), join([images.take(other), spare])
-        labels = np.where(np.isin(pool.digests, scored.digests), -1, passes.labels_for(model, pool))
-        drawn = [random.permutation(np.flatnonzero(labels == k))[:shots] for k in range(logits.shape[1])]
-        logits[half] = _logits(adapting.adapted(model, pool.take(np.concatenate(drawn)), "labels"), scored)
-    return logits
+    predictions = predict(model, images)
+    logits = np.zeros_like(predictions.logits)
+    for half in (halves == 0, halves == 1):
+        scored = images.take(half)
+        pool = join([images, spare])
+        pool = pool.take(~np.isin(pool.groups, scored.groups))
+        labelled = pool.take(_draw(passes.labels_for(model, pool), pool.groups, shots, random))
+        logits[half] = predict(adapting.adapted(model, labelled, "labels"), scored).logits
+    return dataclasses.replace(predictions, logits=logits)
 
 
-def _logits(model: Model, images: Images) -> np.ndarray:
-    return passes.judge(model, images, cached_reader(model, model.spec.depths, [images])).logits
+def _draw(labels: np.ndarray, groups: np.ndarray, shots: int, random: np.random.Generator) -> list[int]:
+    """So many images of each known class. A group gives a second only once every group has given one."""
+    drawn: list[int] = []
+    for label in np.unique(labels[labels >= 0]):
+        rows = random.permutation(np.flatnonzero(labels == label))
+        first_of_group = np.isin(np.arange(len(rows)), np.unique(groups[rows], return_index=True)[1])
+        drawn += [*rows[first_of_group], *rows[~first_of_group]][:shots]
+    return drawn
+
+
+def predict(model: Model, images: Images) -> Predictions:
+    return passes.predict(model, images, cached_reader(model, model.spec.depths, [images]))

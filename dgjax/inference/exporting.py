@@ -1,8 +1,9 @@
 """`export`: a model as a `jax.export` function or an ONNX graph, either of which runs without dgjax."""
 
+import contextlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -14,9 +15,10 @@ from jax import Array
 from dgjax.errors import ConfigError, StorageError
 from dgjax.inference import onnx
 from dgjax.model import Model, saving
+from dgjax.model.card import public
 from dgjax.nets import ops
 from dgjax.nets.backbones import get_backbone
-from dgjax.runtime import storage
+from dgjax.runtime import outputs, storage
 
 EXPORT_VERSION = 1
 PLATFORMS = ("cpu", "cuda", "tpu")
@@ -32,11 +34,18 @@ def export(model: Model, path: storage.PathLike, *, overwrite: bool = False) -> 
     """
     file = os.fspath(storage.resolve(path))
     as_onnx = _ending(file) == ".onnx"
-    files = {"function": file} | ({} if as_onnx else {"weights": f"{file}.safetensors"})
-    files |= {"description": f"{file}.json"}
-    files |= {"context": f"{file}.context"} if model.spec.head.adapts else {}
-    about: dict[str, Any] = _describe(model) | ({"platforms": ["onnx"]} if as_onnx else {})
-    _check_free(files, about["fingerprint"], overwrite)
+    about = _describe(model)
+    files = {"function": file}
+    if as_onnx:
+        about["platforms"] = ["onnx"]
+    else:
+        files["weights"] = f"{file}.safetensors"
+    files["description"] = f"{file}.json"
+    if model.spec.head.adapts:
+        files["context"] = f"{file}.context"
+    earlier = _description(files["description"])
+    _check_free(model, files, earlier.get("fingerprint") == about["fingerprint"], overwrite)
+
     metadata = {"format": "dgjax.export", "version": str(EXPORT_VERSION), "spec": json.dumps(about["spec"])}
     if as_onnx:
         contents = _as_onnx(model, metadata | {"classes": json.dumps(about["classes"])})
@@ -46,6 +55,8 @@ def export(model: Model, path: storage.PathLike, *, overwrite: bool = False) -> 
     storage.write_record(files["description"], "export", EXPORT_VERSION, about)
     for role, content in contents.items():
         storage.write_bytes(files[role], content)
+    if "context" in earlier.get("inputs", ()) and "context" not in files:
+        storage.resolve(f"{file}.context").unlink(missing_ok=True)
     return files
 
 
@@ -80,7 +91,8 @@ def _functions(model: Model, *, one_by_one: bool) -> dict[str, tuple[Callable[..
 
     size = model.spec.image_size
     images = {"images": np.random.default_rng(0).integers(0, 256, (3, size, size, 3), np.uint8)}
-    if (prototypes := model.spec.head.prototypes(model.params)) is None:
+    prototypes = model.spec.head.prototypes(model.params)
+    if prototypes is None:
         return {"function": (probabilities, images)}
     return {
         "function": (probabilities, images | {"context": np.asarray(prototypes[0])}),
@@ -89,23 +101,35 @@ def _functions(model: Model, *, one_by_one: bool) -> dict[str, tuple[Callable[..
 
 
 def _as_jax(model: Model) -> dict[str, bytes]:
-    contents, batch = {}, jax.export.symbolic_shape("batch")
+    contents = {}
+    batch = jax.export.symbolic_shape("batch")
     for role, (function, inputs) in _functions(model, one_by_one=True).items():
         images, *others = inputs.values()
         shape = jax.ShapeDtypeStruct((*batch, *images.shape[1:]), images.dtype)
-        with ops.stock():
+        with ops.stock(), _without_source_paths():
             contents[role] = bytes(
                 jax.export.export(jax.jit(function), platforms=PLATFORMS)(shape, *others).serialize()
             )
     return contents
 
 
+@contextlib.contextmanager
+def _without_source_paths() -> Iterator[None]:
+    """JAX notes beside each operation the files and lines that called it, up to the user's own program."""
+    wanted = {"jax_include_full_tracebacks_in_locations": True, "jax_traceback_in_locations_limit": 0}
+    with contextlib.ExitStack() as restore:
+        for name, value in wanted.items():
+            restore.callback(jax.config.update, name, getattr(jax.config, name))
+            jax.config.update(name, value)
+        yield
+
+
 def _as_onnx(model: Model, metadata: dict[str, str]) -> dict[str, bytes]:
     if sum(leaf.nbytes for leaf in jax.tree.leaves(model)) > onnx.MOST_BYTES:
         raise ConfigError("An ONNX file holds 2 GiB, and this model is larger. Export it as .jax.")
-    outputs = {"function": "probabilities", "context": "context"}
+    names = {"function": "probabilities", "context": "context"}
     functions = _functions(model, one_by_one=False)
-    return {role: onnx.serialize(*each, outputs[role], metadata) for role, each in functions.items()}
+    return {role: onnx.serialize(*each, names[role], metadata) for role, each in functions.items()}
 
 
 def _describe(model: Model) -> dict[str, Any]:
@@ -123,23 +147,19 @@ def _describe(model: Model) -> dict[str, Any]:
         "spec": spec.as_dict(),
         "normalisation": {name: {"mean": each.mean, "std": each.std} for name, each in backbones.items()},
         "fingerprint": storage.digest([spec.as_dict(), saving.fingerprint(model)]),
-        "card": dict(model.card),
+        "card": public(model.card),
     }
 
 
-def _check_free(files: dict[str, str], fingerprint: str, overwrite: bool) -> None:
-    taken = [path for path in map(storage.resolve, files.values()) if storage.exists(path)]
-    if folder := next((path for path in taken if path.is_dir()), None):
-        raise StorageError(f"{folder} is a folder. Name the file to write, such as {folder / 'model.jax'}.")
-    if taken and not overwrite and _exported(files["description"]) != fingerprint:
-        raise StorageError(
-            f"{taken[0]} exists, and is no export of this model. Choose another name, or replace it with "
-            "--overwrite (overwrite=True in Python)."
-        )
+def _check_free(model: Model, files: dict[str, str], is_own: bool, overwrite: bool) -> None:
+    inputs = [f"{model.path}/{name}" for name in saving.FILES] if model.path else []
+    for file in files.values():
+        outputs.check_output(file, "export", is_own=lambda _: is_own, inputs=inputs, overwrite=overwrite)
 
 
-def _exported(description: str) -> str | None:
+def _description(file: str) -> dict[str, Any]:
+    """That of an earlier export, if there is one."""
     try:
-        return storage.read_record(description, "export", EXPORT_VERSION).get("fingerprint")
+        return storage.read_record(file, "export", EXPORT_VERSION)
     except StorageError:
-        return None
+        return {}

@@ -1,9 +1,13 @@
-"""A model's card as Markdown, for people. Programs read `card.json`."""
+"""A model's card: the part that may be handed on, and its Markdown. Programs read `card.json`."""
 
 import json
+import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from dgjax.nets.backbones import BUILT_IN, REGISTERED
+from dgjax.runtime import hub
 from dgjax.runtime.words import listed, markdown_table, markdown_text
 
 Card = Mapping[str, Any]
@@ -21,8 +25,41 @@ DETAILS = {
     "Settings": "settings",
     "Versions": "versions",
     "Hardware": "hardware",
-    "Command": "command",
 }
+LEFT_OUT = "(path left out)"
+PRIVATE = ("command", "original", "labelled")  # in stored cards: a command line, a path, and images' hashes
+NAMES = ("classes", "sources", "validation", "targets", "expected", "tables", "descriptions", "prompt")
+PUBLIC_WEIGHTS = {"default", "none", REGISTERED, *(backbone.weights for backbone in BUILT_IN.values())}
+_PATH_KEY = re.compile(r"(^|_)(pretrained|weights|base|path|file|folder|dir|root)$")
+_PATH_START = re.compile(r"[/\\~]|\.\.?[/\\]|[A-Za-z]:[/\\]|\w+://")
+_HASH = re.compile(r"(sha256:)?[0-9a-f]{16,}")
+
+
+def public(card: Card) -> dict[str, Any]:
+    """The card with no path, command line or image's hash. Every card that is written passes through this."""
+    kept = {key: value for key, value in card.items() if key not in PRIVATE}
+    if "adapted" in card:
+        kept["adapted"] = {key: value for key, value in card["adapted"].items() if key not in PRIVATE}
+    return _without_paths(kept, "")
+
+
+def _without_paths(value: Any, key: str) -> Any:
+    if key in NAMES:
+        return value
+    if isinstance(value, Mapping):
+        return {name: _without_paths(each, str(name)) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_paths(each, key) for each in value]
+    return LEFT_OUT if isinstance(value, str) and _is_path(value, key) else value
+
+
+def _is_path(text: str, key: str) -> bool:
+    """`folder/name` is a hub id, unless there is such a file."""
+    if not text or text in PUBLIC_WEIGHTS or _HASH.fullmatch(text):
+        return False
+    if _PATH_START.match(text) or (re.search(r"[/\\]|\.[A-Za-z]", text) and os.path.exists(text)):
+        return True
+    return bool(_PATH_KEY.search(key)) and (key == "base" or not hub.is_id(text))
 
 
 def markdown(card: Card) -> str:
@@ -32,19 +69,21 @@ def markdown(card: Card) -> str:
 def _blocks(card: Card) -> Iterator[str]:
     yield f"# Image classifier: {markdown_text(str(card.get('algorithm', 'made with dgjax')))}"
     shown = FACTS | (STEPS if card.get("steps") else {})
-    if facts := [
-        [title, _words(card[key])] for title, key in shown.items() if card.get(key) not in (None, [])
-    ]:
+    facts = [[title, _words(card[key])] for title, key in shown.items() if card.get(key) not in (None, [])]
+    if facts:
         yield markdown_table([["Fact", "Value"], *facts])
     yield "## Accuracy"
-    yield from map(markdown_text, outlook(card))
-    if scores := [
+    yield from map(markdown_text, estimate_sentences(card))
+    scores = [
         *_scores(card, "validation", "a source's validation images"),
         *_scores(card, "targets", "unseen"),
-    ]:
+    ]
+    if scores:
         yield markdown_table([["Domain", "Role", "Images", "Accuracy"], *scores])
+    if card.get("trained_on_validation"):
+        yield "The validation scores are those of a twin. This model was fitted on those images too."
     if not card.get("targets") and "expected" not in card:
-        yield "It was scored on no unseen domain, so this card does not say how it does on one."
+        yield "This card has no score on an unseen domain. Measure one with dgjax evaluate."
     if card.get("unknown_sources"):
         yield "Its sources are unknown, so it may have been trained on any image that it is scored on."
     if card.get("uses_target"):
@@ -56,11 +95,12 @@ def _blocks(card: Card) -> Iterator[str]:
             yield f"## {title}\n\n" + "\n".join(f"    {line}" for line in text.splitlines())
 
 
-def outlook(card: Card) -> Iterator[str]:
+def estimate_sentences(card: Card) -> Iterator[str]:
     """Sentences on a new domain, from a card or a result of the recipe."""
     if "expected" not in card:
         return
-    if (expected := card["expected"]) is None:
+    expected = card["expected"]
+    if expected is None:
         yield (
             "With one source, the recipe cannot estimate its accuracy on a new domain, calibrate for one, or "
             "abstain. Add images from a second site, camera or period, as another domain."
@@ -69,10 +109,10 @@ def outlook(card: Card) -> Iterator[str]:
     each = listed(f"{name} {own['accuracy']:.0%}" for name, own in expected["held_out"].items())
     before = ", before adapting" if "adapted" in card else ""
     yield (
-        f"Expected accuracy on a new domain{before}: {expected['accuracy']:.0%}, in a range of "
-        f"{expected['low']:.0%} to {expected['high']:.0%}, or {expected['balanced_accuracy']:.0%} balanced. "
-        f"Each source was held out in turn ({each}). A new domain like them falls outside that range up to "
-        f"2 times in {len(expected['held_out']) + 1}, and one that differs more will do worse."
+        f"Expected accuracy on a new domain{before}: {expected['accuracy']:.0%} (range {expected['low']:.0%} "
+        f"to {expected['high']:.0%}), or {expected['balanced_accuracy']:.0%} balanced. Each source was held "
+        f"out in turn ({each}). With few sources this is a rough guide. Label some images of the new site "
+        "to measure it."
     )
     if not expected["beats_guessing"]:
         yield (
@@ -81,6 +121,9 @@ def outlook(card: Card) -> Iterator[str]:
             "dgjax adapt with about five labelled images of each class from that site, more sources, "
             "descriptions of the classes, or fine-tuning with algorithm=erm."
         )
+
+
+outlook = estimate_sentences
 
 
 def _words(value: Any) -> str:

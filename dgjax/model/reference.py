@@ -1,68 +1,158 @@
-"""What a model remembers of its sources, so that it can doubt an image and adapt without them."""
+"""What a model remembers of its sources, so that it can doubt an image and adapt without them.
+
+It holds statistics alone, each of several distinct images, so that a model can be handed to a stranger.
+"""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
+from flax import traverse_util
 
+from dgjax.model.gaussian import Gaussian
 from dgjax.model.heads import unit
 from dgjax.model.linear import Examples
 
-NEAR = 0.95  # a source's radius holds this share of its own images
-SHIFTED = 0.8  # a set has shifted if its median image is farther than this share of each source's
+LEAST_IMAGES = 5  # that differ, behind any mean
+LEAST_FOR_A_REGION = 16  # sources with fewer share one
+LEAST_FOR_A_SITE = 64  # one with fewer reaches no farther than a source
+LEAST_A_CLASS_FOR_A_SITE = 10  # on average
+MOST_IMAGES = 1200  # for one Gaussian
+FOLDS = 5
+INSIDE = 0.95  # a region's radius holds this share of its domain's images
+SHIFTED = 0.8  # a set has shifted if its median image is farther than this share of each domain's
 LEAST_FOR_A_SHIFT = 10  # images
 MAX_ERROR = 0.05  # by default
+ERROR_RATES = np.concatenate([np.arange(100) / 1000, np.arange(10, 101) / 100])
 
 
 class Trial(NamedTuple):
-    """Predictions on sources that were held out of training."""
-
     confidence: np.ndarray
     right: np.ndarray
 
-    def least_confidence(self, max_error: float) -> float:
-        """The lowest at which those answered err at most so often, counting one imagined mistake more."""
-        order = np.argsort(-self.confidence, kind="stable")
-        confidence, answered = self.confidence[order], np.arange(1, len(order) + 1)
-        errors = (np.cumsum(~self.right[order]) + 1) / (answered + 1)
+
+class Thresholds(NamedTuple):
+    """For each of `ERROR_RATES`, the least confidence that kept to it on held-out sources."""
+
+    rates: np.ndarray
+    confidences: np.ndarray
+
+    @classmethod
+    def of(cls, confidence: np.ndarray, correct: np.ndarray) -> Thresholds:
+        """The error among the answered counts one imagined mistake more."""
+        order = np.argsort(-confidence, kind="stable")
+        confidence = confidence[order].astype(np.float64)
+        answered = np.arange(1, len(order) + 1)
+        errors = (np.cumsum(~correct[order]) + 1) / (answered + 1)
         last_of_its_value = np.append(confidence[1:] < confidence[:-1], True)
-        return float(np.min(confidence[(errors <= max_error) & last_of_its_value], initial=np.inf))
+        least = [confidence[last_of_its_value & (errors <= rate)].min(initial=np.inf) for rate in ERROR_RATES]
+        return cls(ERROR_RATES, np.array(least))
+
+    def least_confidence(self, max_error: float) -> float:
+        """A rate between two that are kept gets the stricter one's threshold."""
+        return float(self.confidences[self.rates <= max_error][-1])
+
+
+class Region(NamedTuple):
+    """Where one domain's features lie, once scaled to length 1."""
+
+    gaussian: Gaussian
+    radius: float  # each has its own, since sketches lie closer together than paintings
+    shifted: float  # as a share of the radius
+
+    @classmethod
+    def of(cls, train: np.ndarray, validation: np.ndarray | None = None) -> Region:
+        """Validation images may be few, and training images may be overfitted. The farther of them count."""
+        rows = unit(_thinned(train))
+        gaussian = Gaussian.fit(rows)
+        fold = np.arange(len(rows)) % FOLDS
+        unseen = [Gaussian.fit(rows[fold != i]).distances(rows[fold == i]) for i in range(FOLDS)]
+        samples = [np.concatenate(unseen)]
+        if validation is not None and len(validation):
+            samples.append(gaussian.distances(unit(validation)))
+        typical, radius = np.max([np.quantile(d, [SHIFTED, INSIDE], method="higher") for d in samples], 0)
+        radius += 1e-9  # for rounding
+        return cls(gaussian, float(radius), float(typical / radius))
+
+    def distances(self, features: np.ndarray) -> np.ndarray:
+        return self.gaussian.distances(unit(features)) / self.radius
+
+    def moved_to(self, features: np.ndarray) -> Region:
+        return self._replace(gaussian=self.gaussian._replace(mean=unit(features).mean(0)))
+
+
+class Classes(NamedTuple):
+    """The mean features of each class that has enough images, and their shared scatter about those."""
+
+    labels: np.ndarray
+    means: np.ndarray
+    scatter: Gaussian
+
+    @classmethod
+    def of(cls, examples: Examples) -> Classes | None:
+        features, labels = (column[~_is_rare(examples.labels)] for column in examples)
+        if not len(labels):
+            return None
+        known, places = np.unique(labels, return_inverse=True)
+        means = np.stack([features[labels == label].mean(0) for label in known]).astype(np.float32)
+        return cls(known, means, Gaussian.fit(_thinned(features - means[places])))
+
+    def sample(self, per_class: int, random: np.random.Generator) -> Examples:
+        means = np.repeat(self.means, per_class, axis=0)
+        return Examples(means + self.scatter.sample(len(means), random), np.repeat(self.labels, per_class))
 
 
 @dataclass(frozen=True, eq=False)
 class Reference:
-    """An image is familiar if some image of the bank has it within its radius, in cosine distance."""
+    """An image is familiar if it lies in some domain's region."""
 
-    bank: Examples  # some training images, as the head reads them
-    radii: np.ndarray  # each has its source's, since sketches lie closer together than paintings
-    shifted: float
-    trial: Trial | None = None
+    regions: tuple[Region, ...]
+    classes: Classes | None
+    thresholds: Thresholds | None = None  # without them, the model cannot abstain
 
-    @classmethod
+    @staticmethod
     def of(
-        cls, train: Sequence[Examples], validation: Sequence[np.ndarray], trial: Trial | None
-    ) -> Reference:
-        radii = [_radius(own.features, held) for own, held in zip(train, validation, strict=True)]
-        bank = Examples(*map(np.concatenate, zip(*train, strict=True)))
-        found = cls(bank, np.repeat(radii, [len(own.labels) for own in train]), 0.0, trial)
-        shifted = max(np.quantile(found.distances(z), SHIFTED, method="higher") for z in validation)
-        return replace(found, shifted=max(float(shifted), 0.5))  # validation images may repeat training ones
+        train: Sequence[Examples], validation: Sequence[np.ndarray], thresholds: Thresholds | None = None
+    ) -> Reference | None:
+        """From each source's features, as the head reads them. None if there are too few to hide one."""
+        if isinstance(thresholds, Trial):
+            thresholds = Thresholds.of(*thresholds)
+        train = _without_lone_images([_distinct(source) for source in train])
+        small = [i for i, source in enumerate(train) if len(source.labels) < LEAST_FOR_A_REGION]
+        pools = [[i] for i in range(len(train)) if i not in small]
+        if sum(len(train[i].labels) for i in small) >= LEAST_IMAGES:
+            pools.append(small)
+        if not pools:
+            return None
+        pooled = [_joined([train[i] for i in pool]) for pool in pools]
+        held_out = [np.concatenate([validation[i] for i in pool]) for pool in pools]
+        regions = tuple(Region.of(own.features, held) for own, held in zip(pooled, held_out, strict=True))
+        return Reference(regions, Classes.of(_distinct(_joined(pooled))), thresholds)
 
     def with_site(self, features: np.ndarray) -> Reference:
-        """The same, but familiar with a new site too. Its images get no class."""
-        labels = np.append(self.bank.labels, np.full(len(features), -1))
-        radii = np.append(self.radii, np.full(len(features), max(np.median(self.radii), _spread(features))))
-        return replace(
-            self, bank=Examples(np.concatenate([self.bank.features, features]), labels), radii=radii
-        )
+        """The same, but familiar with a new site too, if it has enough images to describe.
+
+        A few images of several classes lie so far apart that their own region would take in anything. If it
+        is wider than every source's, they get the source's that fits them best, moved to their mean.
+        """
+        rows = np.unique(features, axis=0)
+        if len(rows) < LEAST_IMAGES:
+            return Reference(self.regions, self.classes, self.thresholds)
+        site = Region.of(rows)
+        classes = len(self.classes.labels) if self.classes else 0
+        few = len(rows) < max(LEAST_FOR_A_SITE, LEAST_A_CLASS_FOR_A_SITE * classes)
+        if few and site.radius > max(region.radius for region in self.regions):
+            moved = (region.moved_to(rows) for region in self.regions)
+            site = min(moved, key=lambda region: float(np.median(region.distances(rows))))
+        return Reference((*self.regions, site), self.classes, self.thresholds)
 
     def distances(self, features: np.ndarray) -> np.ndarray:
-        """From each row to the bank, in radii."""
-        return ((1 - unit(features) @ self._directions.T) / self.radii).min(1)
+        """From each row to the nearest region, in radii."""
+        nearest = np.min([region.distances(features) for region in self.regions], 0)
+        return np.where(np.isnan(nearest), np.inf, nearest)
 
     def unfamiliar(self, distances: np.ndarray) -> np.ndarray:
         return distances > 1
@@ -70,32 +160,58 @@ class Reference:
     def has_shifted(self, distances: Sequence[float] | np.ndarray) -> bool:
         return len(distances) >= LEAST_FOR_A_SHIFT and bool(np.median(distances) > self.shifted)
 
-    @functools.cached_property
-    def _directions(self) -> np.ndarray:
-        return unit(self.bank.features)
+    @property
+    def shifted(self) -> float:
+        """The median distance beyond which a set has shifted."""
+        return max(0.5, *(region.shifted for region in self.regions))
+
+    @property
+    def trial(self) -> Thresholds | None:
+        return self.thresholds
 
     def as_arrays(self) -> dict[str, np.ndarray]:
-        trial = self.trial._asdict() if self.trial else {}
-        return self.bank._asdict() | trial | {"radii": self.radii, "shifted": np.array([self.shifted])}
+        tree: dict[str, Any] = {"regions": {}}
+        for i, region in enumerate(self.regions):
+            limits = np.array([region.radius, region.shifted])
+            tree["regions"][str(i)] = {"gaussian": region.gaussian._asdict(), "limits": limits}
+        if self.classes:
+            tree["classes"] = self.classes._asdict() | {"scatter": self.classes.scatter._asdict()}
+        if self.thresholds:
+            tree["thresholds"] = self.thresholds._asdict()
+        return traverse_util.flatten_dict(tree, sep="/")
 
-    @classmethod
-    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> Reference:
-        trial = Trial(arrays["confidence"], arrays["right"]) if "right" in arrays else None
-        bank = Examples(arrays["features"], arrays["labels"])
-        return cls(bank, arrays["radii"], arrays["shifted"].item(), trial)
+    @staticmethod
+    def from_arrays(arrays: dict[str, np.ndarray]) -> Reference:
+        tree = traverse_util.unflatten_dict(arrays, sep="/")
+        stored = (tree["regions"][i] for i in sorted(tree["regions"], key=int))
+        regions = tuple(Region(Gaussian(**each["gaussian"]), *each["limits"].tolist()) for each in stored)
+        classes = None
+        if "classes" in tree:
+            classes = Classes(**tree["classes"] | {"scatter": Gaussian(**tree["classes"]["scatter"])})
+        return Reference(regions, classes, Thresholds(**tree["thresholds"]) if "thresholds" in tree else None)
 
 
-def _radius(train: np.ndarray, validation: np.ndarray) -> float:
-    """Validation images may be few, and training images may repeat or be overfitted. The larger counts."""
-    return max(_reach(unit(validation) @ unit(train).T), _spread(train))
+def _distinct(examples: Examples) -> Examples:
+    first = np.unique(examples.features, axis=0, return_index=True)[1]
+    return Examples(examples.features[first], examples.labels[first])
 
 
-def _spread(features: np.ndarray) -> float:
-    """How far each of some images lies from its nearest among the others."""
-    cosines = unit(features) @ unit(features).T
-    np.fill_diagonal(cosines, -1)
-    return _reach(cosines) if len(features) > 1 else 0.0
+def _joined(parts: Sequence[Examples]) -> Examples:
+    return Examples(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _reach(cosines: np.ndarray) -> float:
-    return float(np.quantile(1 - cosines.max(1), NEAR, method="higher")) + 1e-6  # for rounding
+def _thinned(rows: np.ndarray) -> np.ndarray:
+    return rows[np.linspace(0, len(rows) - 1, min(len(rows), MOST_IMAGES)).round().astype(int)]
+
+
+def _is_rare(labels: np.ndarray) -> np.ndarray:
+    return np.bincount(labels)[labels] < LEAST_IMAGES
+
+
+def _without_lone_images(sources: Sequence[Examples]) -> Sequence[Examples]:
+    """Drops rare classes, if few images in all. The domains' means less the classes' would be theirs."""
+    labels = _joined(sources).labels
+    rare = labels[_is_rare(labels)]
+    if len(rare) >= LEAST_IMAGES:
+        return sources
+    return [Examples(*(column[~np.isin(source.labels, rare)] for column in source)) for source in sources]

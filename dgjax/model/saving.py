@@ -1,7 +1,10 @@
 """A model's folder: its weights, its reference if it has one, its card, and `spec.json`, written last."""
 
+import contextlib
 import hashlib
-from collections.abc import Mapping
+import pathlib
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,22 +14,23 @@ from etils import epath
 from flax import traverse_util
 
 from dgjax.errors import ConfigError, StorageError
-from dgjax.model import Mask, Model, Spec
-from dgjax.model.card import markdown
+from dgjax.model import Mask, Model, Spec, first_reference
+from dgjax.model.card import markdown, public
 from dgjax.model.reference import Reference
-from dgjax.model.spec import LATER
 from dgjax.nets.backbones import BUILT_IN, define, get_backbone
 from dgjax.nets.families import Design
 from dgjax.nets.unet import UNet
-from dgjax.runtime import ranges, resizing, storage
-from dgjax.runtime.settings import RESIZE_MODES
+from dgjax.runtime import outputs, ranges, resizing, storage
 
-# Version 2 added designs, more ways to resize and the later fields of a spec. A model with none is written as
-# version 1. A reference changes no prediction, so either may have one.
-MODEL_VERSION = 2
+MODEL_VERSION = 2  # version 1 has no designs, fewer ways to resize and fewer fields in its spec
 CARD_VERSION = 1
-WEIGHTS, CARD, SPEC = "weights.safetensors", "card.json", "spec.json"
-REFERENCE, REFERENCE_VERSION = "reference.safetensors", 1
+REFERENCE_VERSION = 2
+WEIGHTS = "weights.safetensors"
+REFERENCE = "reference.safetensors"
+CARD = "card.json"
+CARD_TEXT = "card.md"
+SPEC = "spec.json"
+FILES = (SPEC, WEIGHTS, REFERENCE, CARD_TEXT, CARD)
 
 
 def named_arrays(model: Model) -> dict[str, np.ndarray]:
@@ -45,31 +49,134 @@ def fingerprint(tree: Any) -> str:
 
 
 def save(model: Model, path: storage.PathLike, *, overwrite: bool = False) -> None:
-    """Writes a self-contained folder. A different model that is already there stays, unless `overwrite`."""
+    """Writes a self-contained folder, which holds no image, no image's features or hash, and no path.
+
+    Another model that is there already stays, and so does any other file with the name of one of a model's,
+    unless `overwrite`.
+    """
     folder = storage.resolve(path)
     weights = safetensors.numpy.save(named_arrays(model))
-    checksum = hashlib.sha256(weights).hexdigest()
-    if not overwrite and (folder / SPEC).exists():
-        there = storage.read_record(folder / SPEC, "model", MODEL_VERSION)
-        if there["sha256"] != checksum or _parse_spec(there["spec"]) != model.spec:
-            raise StorageError(f"{folder} holds another model. Choose a new folder, or pass overwrite=True.")
-    storage.write_bytes(folder / WEIGHTS, weights)
-    save_card(folder, model.card)
+    if overwrite or _holds(folder, model, weights):
+        _write(model, folder, weights)
+    else:
+        with claiming(folder):
+            _write(model, folder, weights)
+
+
+def check_free(
+    folder: epath.Path, *, inputs: Sequence[storage.PathLike] = (), overwrite: bool = False
+) -> None:
+    """Raises a StorageError unless a new model may go in `folder`. None of the `inputs` is ever replaced."""
+    if storage.exists(folder) and not folder.is_dir():
+        raise StorageError(f"{folder} is a file. Give the name of a folder for the model.")
+    is_a_model = holds_a_model(folder)
+    for name in FILES:
+        outputs.check_output(
+            folder / name, "model", is_own=lambda _: is_a_model, inputs=inputs, overwrite=overwrite
+        )
+    if is_a_model and not overwrite:
+        raise StorageError(
+            f"{folder} holds another model. Choose a new folder, or replace it with --overwrite "
+            "(overwrite=True in Python)."
+        )
+
+
+@contextlib.contextmanager
+def claiming(folder: epath.Path) -> Iterator[None]:
+    """Takes a free folder for one writer. Of two that find it free at once, only one can create its card."""
+    check_free(folder)
+    if not storage.is_remote(folder):
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            pathlib.Path(folder / CARD).touch(exist_ok=False)
+        except FileExistsError as error:
+            raise StorageError(
+                f"Another command is writing a model to {folder}, or was killed while it did. Choose a new "
+                "folder, or replace it with --overwrite (overwrite=True in Python)."
+            ) from error
+        except OSError as error:
+            raise storage.cannot_write(folder, error) from error
+    try:
+        yield
+    except BaseException:
+        _remove(folder, FILES)
+        raise
+
+
+def holds_a_model(folder: epath.Path) -> bool:
+    return _has_record(folder / SPEC, "model")
+
+
+def _holds(folder: epath.Path, model: Model, weights: bytes) -> bool:
+    """Whether the model there is this one. Adapting may change nothing but the reference and the card."""
+    if not holds_a_model(folder):
+        return False
+    there = storage.read_record(folder / SPEC, "model", MODEL_VERSION)
+    if there["sha256"] != _checksum(weights) or _parse_spec(there["spec"]) != model.spec:
+        return False
+    card = storage.sound_record(folder / CARD, "card", CARD_VERSION)
+    if "adapted" not in model.card and not (card and "adapted" in card["card"]):
+        return True
+    reference = _load_reference(folder, there["reference"]) if "reference" in there else None
+    same_card = card and public(card["card"]).get("adapted") == public(model.card).get("adapted")
+    return bool(same_card) and _reference_file(reference) == _reference_file(model.reference)
+
+
+def _has_record(file: epath.Path, kind: str) -> bool:
+    return storage.exists(file) and not file.is_dir() and bool(storage.sound_record(file, kind, sys.maxsize))
+
+
+def _write(model: Model, folder: epath.Path, weights: bytes) -> None:
     fields = {"spec": model.spec.as_dict(), "normalisation": _normalisation(model.spec)}
     if designs := _designs(model.spec):
         fields["designs"] = designs
-    if model.reference:
-        content = safetensors.numpy.save(model.reference.as_arrays())
-        storage.write_bytes(folder / REFERENCE, content)
-        fields["reference"] = {"version": REFERENCE_VERSION, "sha256": hashlib.sha256(content).hexdigest()}
-    later = designs or fields["spec"].keys() & LATER or model.spec.resize not in RESIZE_MODES
-    version = MODEL_VERSION if later else 1
-    storage.write_record(folder / SPEC, "model", version, fields | {"sha256": checksum})
+    save_card(folder, model.card)
+    storage.write_bytes(folder / WEIGHTS, weights)
+    if reference := _reference_file(model.reference):
+        storage.write_bytes(folder / REFERENCE, reference)
+        fields["reference"] = {"version": REFERENCE_VERSION, "sha256": _checksum(reference)}
+    storage.write_record(folder / SPEC, "model", MODEL_VERSION, fields | {"sha256": _checksum(weights)})
+    if not reference:
+        _remove(folder, [REFERENCE])
+    _remove_stored_analysis(folder / "analysis")
+
+
+def _remove_stored_analysis(folder: epath.Path) -> None:
+    """A stored model's folder may hold the figures of `analyze`, and some of those show real images."""
+    if not folder.is_dir() or not _has_record(folder / "analysis.json", "analysis"):
+        return
+    drawn = storage.read_record(folder / "analysis.json", "analysis", sys.maxsize).get("results", {})
+    figures = [
+        file.name for file in folder.iterdir() if file.stem in drawn and file.suffix in (".png", ".svg")
+    ]
+    _remove(folder, [*figures, "analysis.json"])
+    if not storage.is_remote(folder) and not any(folder.iterdir()):
+        folder.rmdir()
+
+
+def _remove(folder: epath.Path, names: Sequence[str]) -> None:
+    try:
+        for name in names:
+            if storage.exists(folder / name):
+                (folder / name).unlink()
+    except OSError as error:
+        raise storage.cannot_write(folder, error) from error
+
+
+def _reference_file(reference: Reference | None) -> bytes:
+    arrays = reference.as_arrays() if reference else {}
+    ordered = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    return safetensors.numpy.save(ordered) if ordered else b""
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def save_card(folder: storage.PathLike, card: Mapping[str, Any]) -> None:
-    storage.write_record(storage.resolve(folder) / CARD, "card", CARD_VERSION, {"card": dict(card)})
-    storage.write_bytes(storage.resolve(folder) / "card.md", markdown(card).encode(errors="backslashreplace"))
+    card = public(card)
+    storage.write_record(storage.resolve(folder) / CARD, "card", CARD_VERSION, {"card": card})
+    storage.write_bytes(storage.resolve(folder) / CARD_TEXT, markdown(card).encode(errors="backslashreplace"))
 
 
 def load_card(folder: storage.PathLike) -> dict[str, Any]:
@@ -86,12 +193,13 @@ def load(path: storage.PathLike) -> Model:
         )
     record = storage.read_record(folder / SPEC, "model", MODEL_VERSION)
     try:
-        spec, checksum, normalisation = _parse_spec(record["spec"]), record["sha256"], record["normalisation"]
+        spec = _parse_spec(record["spec"])
+        normalisation = record["normalisation"]
         designs = {name: Design.from_dict(each) for name, each in record.get("designs", {}).items()}
         weights = (folder / WEIGHTS).read_bytes()
     except (KeyError, TypeError, ValueError, OSError, ConfigError) as error:
         raise StorageError(f"The model in {folder} is incomplete ({error}). Copy it again.") from error
-    if hashlib.sha256(weights).hexdigest() != checksum:
+    if _checksum(weights) != record.get("sha256"):
         raise StorageError(f"{folder / WEIGHTS} does not match its checksum. Copy the model again.")
     for name, design in designs.items():
         define(name, design)
@@ -107,19 +215,21 @@ def load(path: storage.PathLike) -> Model:
     return model
 
 
-def _load_reference(folder: epath.Path, about: Mapping[str, Any]) -> Reference:
+def _load_reference(folder: epath.Path, about: Mapping[str, Any]) -> Reference | None:
     if about["version"] > REFERENCE_VERSION:
         raise StorageError(f"{folder / REFERENCE} has a later format. Upgrade dgjax to open it.")
     with storage.reading(folder / REFERENCE):
         content = (folder / REFERENCE).read_bytes() if storage.exists(folder / REFERENCE) else b""
-    if hashlib.sha256(content).hexdigest() != about["sha256"]:
+    if _checksum(content) != about["sha256"]:
         raise StorageError(f"{folder / REFERENCE} is missing or damaged. Copy the model again.")
-    return Reference.from_arrays(safetensors.numpy.load(content))
+    arrays = safetensors.numpy.load(content)
+    return first_reference.migrate(arrays) if about["version"] == 1 else Reference.from_arrays(arrays)
 
 
 def _mismatch(model: Model) -> str:
     """Why the spec, which people edit to rename classes, cannot describe these weights."""
-    spec, size = model.spec, model.spec.image_size
+    spec = model.spec
+    size = spec.image_size
     if not all(isinstance(name, str) for name in spec.classes) or len(set(spec.classes)) < len(spec.classes):
         return "its classes must be texts that all differ"
     if not isinstance(size, int) or size < 1 or not resizing.PATTERN.fullmatch(str(spec.resize)):
@@ -128,13 +238,15 @@ def _mismatch(model: Model) -> str:
         return ""
     if missing := spec.parts - model.params.keys():
         return f"the weights have no {', '.join(sorted(missing))}"
-    features, domain = jax.ShapeDtypeStruct((1, spec.width), np.float32), np.zeros(1, np.int32)
+    features = jax.ShapeDtypeStruct((1, spec.width), np.float32)
     try:
-        outputs = jax.eval_shape(Model.classify, model, features, {"domain": domain}).shape[-1]
+        predicted = jax.eval_shape(Model.classify, model, features, {"domain": np.zeros(1, np.int32)}).shape[
+            -1
+        ]
     except (TypeError, ValueError, KeyError):
         return f"the weights' head does not take the {spec.width} features of {spec.backbone}"
-    if outputs != len(spec.classes):
-        return f"it names {len(spec.classes)} classes, and the weights predict {outputs}"
+    if predicted != len(spec.classes):
+        return f"it names {len(spec.classes)} classes, and the weights predict {predicted}"
     return ""
 
 

@@ -9,7 +9,7 @@ from dgjax.nets import chains, gumbel
 from dgjax.nets.backbones import get_backbone
 from dgjax.nets.unet import UNet
 
-LATER = ("pixel_range", "grey", "cosine", "branches")  # than version 1 of the format
+OPTIONAL = ("pixel_range", "grey", "cosine", "branches")
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,9 @@ class Spec:
     branches: Literal["norms", "chains"] | None = None  # what the encoder has one of for each source
 
     def as_dict(self) -> dict[str, Any]:
-        """The fields, to store or hash. Later ones are left out where unset, as in the first models."""
+        """The fields, to store or hash. Unset optional ones are left out, so that stored hashes hold."""
         fields = dataclasses.asdict(self)
-        return {name: value for name, value in fields.items() if name not in LATER or value}
+        return {name: value for name, value in fields.items() if name not in OPTIONAL or value}
 
     @property
     def head(self) -> LinearHead | ContextHead:

@@ -7,23 +7,20 @@ import jax
 import numpy as np
 
 from dgjax.data import Images
-from dgjax.data.batches import Reader, evaluation_batches, prefetch
 from dgjax.data.images import with_range
 from dgjax.errors import ConfigError, DataError
-from dgjax.inference import passes
-from dgjax.model import Model
+from dgjax.inference import labels_seen, passes
+from dgjax.model import Model, linear
+from dgjax.model.card import public
 from dgjax.model.linear import Examples, Head
 from dgjax.runtime import settings
 from dgjax.runtime.console import log, show_logs
 from dgjax.runtime.words import count, listed
-from dgjax.site import images as site
-from dgjax.site import methods
+from dgjax.site import batch_norm, heads, inputs
 from dgjax.training.features import cached_reader
-from dgjax.training.solving import BANK
 
 Method = Literal["auto", "unlabelled", "shift", "prototypes", "batch_norm", "labels"]
 LEAST_UNLABELLED = 16
-NORM_BATCH = 32
 OF_THE_ORIGINAL = ("validation", "validation_accuracy", "last_validation_accuracy", "targets")
 
 
@@ -42,35 +39,34 @@ def adapt(
         model: The model to start from, which stays as it is.
         images: Images of the site, in any form that `predict` or `evaluate` takes.
         labels: The class of each image in memory, as in `evaluate`.
-        method: "auto" is "labels" if the images have any, as class folders, tables and `data.target` do.
-            "unlabelled" ignores them: it is "shift", or "prototypes" for a model that keeps no features of
-            its sources. "batch_norm" takes the site's statistics.
+        method: "auto" is "labels" if the images have any, as class folders, tables and `data.target` do, and
+            otherwise "unlabelled", which makes the site familiar and changes no prediction. "shift",
+            "prototypes" and "batch_norm" change weights without labels, and can do harm.
         skip_unreadable: Leaves out files that cannot be read, instead of stopping.
         **tables: `lists` and the options for tables, as in `load_data`.
     """
     show_logs()
     check(model, settings.check("method", method, Method))
-    wants_labels = method in ("auto", "labels")
-    if not wants_labels and (labels is not None or any(tables.values())):
+    if method in ("auto", "labels"):
+        found = inputs.labelled(model, images, labels, skip_unreadable, **tables)
+        if found is not None:
+            log.info("Adapting to %s and their labels.", count(len(found), "image"))
+            new = adapted(model, found, "labels")
+            labels_seen.remember(new, with_range(found, model.spec.pixel_range).digests)
+            return new
+    elif labels is not None or any(tables.values()):
         raise ConfigError(
             f"The method {method} reads no labels, lists or tables. Leave out one or the other."
         )
-    if wants_labels and (found := site.labelled(model, images, labels, skip_unreadable, **tables)):
-        log.info("Adapting to %s and their labels.", count(len(found), "image"))
-        return adapted(model, found, "labels")
     if method == "labels":
         raise DataError(
             f"These images have no labels. Put them in folders named {listed(model.spec.classes)}."
         )
-    found = site.unlabelled(model, images, skip_unreadable)
-    how = without_labels(model) if method in ("auto", "unlabelled") else method
-    why = ", since none were given and no folder in it is named after a class" if method == "auto" else ""
-    log.info("Adapting to %s by %s, without labels%s.", count(len(found), "image"), how, why)
-    return adapted(model, found, how)
 
-
-def without_labels(model: Model) -> str:
-    return "shift" if model.reference else "prototypes"
+    found = inputs.unlabelled(model, images, skip_unreadable)
+    why = ", since no table gives any and no folder is named after a class" if method == "auto" else ""
+    log.info("Adapting to %s without labels%s.", count(len(found), "image"), why)
+    return adapted(model, found, "unlabelled" if method == "auto" else method)
 
 
 def check(model: Model, method: str) -> None:
@@ -80,84 +76,100 @@ def check(model: Model, method: str) -> None:
         raise ConfigError("A DA-ERM model adapts by itself. Give it the site's images as --context.")
     if "adapted" in model.card:
         raise ConfigError("This model has been adapted already. Adapt the original, with all the images.")
-    if method == "shift" and not model.reference:
-        raise ConfigError("This model keeps no features of its sources to shift from. Choose prototypes.")
+    if method == "shift" and not has_class_means(model):
+        raise ConfigError("This model keeps no statistics of its sources to shift from. Choose prototypes.")
     if method == "batch_norm" and not model.stats.get("encoder"):
         raise ConfigError(f"{model.spec.backbone} has no batch norm. Leave out the method.")
 
 
+def has_class_means(model: Model) -> bool:
+    return bool(model.reference and model.reference.classes)
+
+
 def adapted(model: Model, images: Images, method: str) -> Model:
+    """`adapt`, once the images are read and the method is not "auto"."""
     images = with_range(images, model.spec.pixel_range)
     labels = _known_labels(model, images) if method == "labels" else None
     least = len(model.spec.classes) if method == "labels" else max(LEAST_UNLABELLED, len(model.spec.classes))
-    if (distinct := len(set(images.digests.tolist()))) < least:
+    distinct = len(np.unique(images.digests))
+    if distinct < least:
         raise DataError(f"Too few images to adapt to: {distinct} that differ. Give at least {least}.")
-    new = (
-        _with_statistics(model, images)
-        if method == "batch_norm"
-        else _with_head(model, images, labels, method)
-    )
-    return dataclasses.replace(new, card=_card(model, images, method), path=None)
+
+    z = features(model, images)
+    before = linear.logits(_head(model), z).argmax(1)
+    if method == "unlabelled":
+        new = _with_site(model, z)
+    elif method != "labels" and _looks_like_the_sources(model, z):
+        log.info("These images have not shifted from the training images, so %s has nothing to undo.", method)
+        new = _with_site(model, z)
+    elif method == "batch_norm":
+        new = batch_norm.with_site_statistics(model, images)
+        z = features(new, images)
+    else:
+        new = _with_head(_with_site(model, z), z, labels, method)
+
+    logits = linear.logits(_head(new), z)
+    if not np.isfinite(logits).all():
+        raise DataError("Adapting gave weights that are not finite numbers. Check the images and the model.")
+    about = {"method": method, "images": len(images), "changed": int(np.sum(logits.argmax(1) != before))}
+    return dataclasses.replace(new, card=_card(model, about), path=None)
+
+
+def features(model: Model, images: Images) -> np.ndarray:
+    return passes.features(model, images, cached_reader(model, model.spec.depths, [images]))
+
+
+def _head(model: Model) -> Head:
+    return {"bias": np.zeros(len(model.spec.classes), np.float32)} | jax.device_get(model.params["head"])
+
+
+def _looks_like_the_sources(model: Model, z: np.ndarray) -> bool:
+    return model.reference is not None and not model.reference.has_shifted(model.reference.distances(z))
 
 
 def _known_labels(model: Model, images: Images) -> np.ndarray:
-    labels, classes = passes.labels_for(model, images), model.spec.classes
-    if strangers := sorted({images.classes[k] for k in images.labels[labels < 0]}):
+    classes = model.spec.classes
+    labels = passes.labels_for(model, images)
+    strangers = sorted({images.classes[k] for k in images.labels[labels < 0]})
+    if strangers:
+        renames = [
+            f"{name} to {meant}" for name in strangers if (meant := inputs.similar_class(name, classes))
+        ]
         raise DataError(
-            f"The model has no class {listed(strangers)}: it has {listed(classes)}. Rename or remove those, "
-            "or ignore all labels with --method=unlabelled."
+            f"The model has no class {listed(strangers)}: it has {listed(classes)}. "
+            f"Rename {listed(renames) or 'or remove those'}. {inputs.WITHOUT_LABELS}"
         )
-    if absent := [name for k, name in enumerate(classes) if k not in labels]:
-        if not model.reference or len(absent) > len(classes) - 2:
-            raise DataError(f"Too few images to adapt to: none is labelled {listed(absent)}. Add some.")
+    absent = [name for k, name in enumerate(classes) if k not in labels]
+    if absent and (not has_class_means(model) or len(absent) > len(classes) - 2):
+        raise DataError(f"Too few images to adapt to: none is labelled {listed(absent)}. Add some.")
+    if absent:
         log.warning("No image is labelled %s, so the model learns little of how those look.", listed(absent))
     return labels
 
 
-def _with_head(model: Model, images: Images, labels: np.ndarray | None, method: str) -> Model:
-    z = passes.gather(
-        passes.verdict, model, images, cached_reader(model, model.spec.depths, [images])
-    ).features
-    head: Head = {"bias": np.zeros(len(model.spec.classes), np.float32)} | jax.device_get(
-        model.params["head"]
-    )
+def _with_site(model: Model, z: np.ndarray) -> Model:
+    return dataclasses.replace(model, reference=model.reference.with_site(z)) if model.reference else model
+
+
+def _with_head(model: Model, z: np.ndarray, labels: np.ndarray | None, method: str) -> Model:
     reference = model.reference
+    classes = reference.classes if reference else None
     if labels is not None:
-        head = methods.with_labels(head, reference.bank if reference else None, Examples(z, labels))
-    elif reference and method == "shift":
-        head = methods.shift(head, reference.bank, z)
+        head = heads.with_labels(_head(model), classes, Examples(z, labels))
+    elif classes and method == "shift":
+        head = heads.shift(_head(model), classes, z)
     else:
-        head = methods.prototypes(head, z)
-    if reference:  # a shift alone leaves the head as sure as the trial's were
-        reference = reference.with_site(z[np.argsort(images.digests)[:BANK]])
-        reference = dataclasses.replace(reference, trial=reference.trial if method == "shift" else None)
+        head = heads.prototypes(_head(model), z)
+    if reference and method != "shift":  # only a shift leaves the head as sure as it was on held-out sources
+        reference = dataclasses.replace(reference, thresholds=None)
     head = {name: np.asarray(array, np.float32) for name, array in head.items()}
     return dataclasses.replace(model, params=model.params | {"head": head}, reference=reference)
 
 
-def _with_statistics(model: Model, images: Images) -> Model:
-    """Features change with the statistics, so the reference is lost."""
-    size = min(NORM_BATCH, len(images))
-    shuffled = images.take(np.argsort(images.digests)[: len(images) // size * size])
-    batches = evaluation_batches(
-        shuffled, Reader(model.spec.image_size, model.spec.resize), size, slice(None)
-    )
-    weights = jax.device_put(model)
-    measured = [
-        jax.device_get(methods.batch_statistics(weights, each["image"])) for each in prefetch(batches)
-    ]
-
-    def mix(old: np.ndarray, *new: np.ndarray) -> np.ndarray:
-        return old + methods.SITE_SHARE * (np.mean(new, 0) - old)
-
-    stats = model.stats | {"encoder": jax.tree.map(mix, model.stats["encoder"], *measured)}
-    return dataclasses.replace(model, stats=stats, reference=None)
-
-
-def _card(model: Model, images: Images, method: str) -> dict[str, Any]:
-    about: dict[str, Any] = {"method": method, "images": len(images), "original": model.path}
-    if method == "labels":  # so that `evaluate` can tell when it scores one of them
-        about["labelled"] = [f"{digest:016x}" for digest in sorted(images.digests.tolist())]
-    kind = "labelled" if method == "labels" else "unlabelled"
-    kept = {name: value for name, value in model.card.items() if name not in OF_THE_ORIGINAL}
-    return kept | {"adapted": about, "uses_target": f"it was adapted to {len(images):,} {kind} images of it"}
+def _card(model: Model, about: dict[str, Any]) -> dict[str, Any]:
+    kind = "labelled" if about["method"] == "labels" else "unlabelled"
+    kept = {name: value for name, value in public(model.card).items() if name not in OF_THE_ORIGINAL}
+    return kept | {
+        "adapted": about,
+        "uses_target": f"it was adapted to {about['images']:,} {kind} images of it",
+    }

@@ -1,8 +1,8 @@
 """A trained model's card: how it was made, on what, and how it scored on the sources."""
 
 import importlib.metadata
-import shlex
-import sys
+import os
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import dgjax
@@ -13,6 +13,7 @@ from dgjax.runtime import devices
 from dgjax.training.graph import Stage, describe, task_of
 from dgjax.training.loop import Progress, as_validation
 from dgjax.training.steps import compute_dtype
+from dgjax.weights import weights_identity
 
 
 def precision_of(algorithm: Algorithm, task: Task) -> str:
@@ -24,20 +25,15 @@ def precision_of(algorithm: Algorithm, task: Task) -> str:
 
 
 def card_of(stage: Stage, data: Data, progress: Progress, parents: dict[str, Any]) -> dict[str, Any]:
-    task, models = task_of(data.sources), {role: p for role, p in parents.items() if isinstance(p, Model)}
-    seconds = {key: s for model in models.values() for key, s in model.card.get("stage_seconds", {}).items()}
-    inherited = {source for model in models.values() for source in model.card.get("pretrained", ())}
-    unknown = any(model.card.get("unknown_sources") for model in models.values())
-    adapted = {
-        k: m.card[k] for m in models.values() if "adapted" in m.card for k in ("adapted", "uses_target")
-    }
-    return ({"unknown_sources": True} if unknown else {}) | {
-        **adapted,
+    task = task_of(data.sources)
+    cards = {role: parent.card for role, parent in parents.items() if isinstance(parent, Model)}
+    seconds = {key: s for card in cards.values() for key, s in card.get("stage_seconds", {}).items()}
+    pretrained = {source for card in cards.values() for source in card.get("pretrained", ())}
+    pretrained |= {_named(each.source) for each in stage.parents.values() if isinstance(each, Pretrained)}
+    return _inherited(cards.values()) | {
         "algorithm": stage.algorithm.name,
         "settings": describe(stage.algorithm),
-        "pretrained": sorted(
-            inherited | {p.source for p in stage.parents.values() if isinstance(p, Pretrained)}
-        ),
+        "pretrained": sorted(pretrained),
         "classes": task.classes,
         "sources": task.sources,
         "dataset": data.name,
@@ -50,10 +46,25 @@ def card_of(stage: Stage, data: Data, progress: Progress, parents: dict[str, Any
         "validation": progress.selected,
         "validation_accuracy": progress.selected and mean_accuracy(as_validation(progress.selected)),
         "last_validation_accuracy": progress.last and mean_accuracy(as_validation(progress.last)),
-        "tables": stage.algorithm.tables(task, {role: model.card for role, model in models.items()}),
+        "tables": stage.algorithm.tables(task, cards),
         "stage_seconds": seconds | {stage.folder.name: round(progress.seconds, 1)},
         "hardware": devices.describe() | {"precision": precision_of(stage.algorithm, task)},
         "versions": {"dgjax": dgjax.__version__}
         | {name: importlib.metadata.version(name) for name in ("jax", "flax", "optax")},
-        "command": shlex.join(["python", *sys.orig_argv[1:]]),
     }
+
+
+def _named(source: str) -> str:
+    """A file of weights is known by its hash, since a card holds no path."""
+    return weights_identity(source) if os.path.isfile(os.path.expanduser(source)) else source
+
+
+def _inherited(cards: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """What a model may have seen because a model that it rests on has."""
+    found: dict[str, Any] = {}
+    for card in cards:
+        if card.get("unknown_sources"):
+            found["unknown_sources"] = True
+        if "adapted" in card:
+            found |= {"adapted": card["adapted"], "uses_target": card["uses_target"]}
+    return found

@@ -168,6 +168,8 @@ def test_a_given_baseline_is_compared_with_and_none_is_made_up(domains, numbers)
 def test_copies_of_an_image_count_once_in_a_distance(domains, numbers):
     doubled = [images.take(np.tile(np.arange(40), 2)) for images in domains]
     assert numbers("source_distance", plain(), doubled)["pairs"][0]["model"]["test_images"] == 40
+    pairs = [dataclasses.replace(images, groups=images.groups[np.arange(40) // 2]) for images in domains]
+    assert numbers("source_distance", plain(), pairs)["pairs"][0]["model"]["test_images"] == 20
 
 
 @pytest.mark.parametrize(
@@ -264,6 +266,26 @@ def test_a_file_that_is_not_ours_is_left_alone(domains, tmp_path):
     assert (tmp_path / "analysis.json").read_text() == "{}"
 
 
+def test_a_figure_of_the_users_is_replaced_only_on_request(domains, tmp_path):
+    (tmp_path / "confusion.png").write_text("mine")
+    with pytest.raises(StorageError, match="--overwrite"):
+        dgjax.analyze(plain(), domains, out=tmp_path, only="confusion")
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
+    dgjax.analyze(plain(), domains, out=tmp_path, only="confusion", overwrite=True)
+    assert (tmp_path / "confusion.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_nothing_is_written_into_a_models_folder(domains, tmp_path):
+    for name in ("model", "other"):
+        dgjax.save(plain(), tmp_path / name)
+    (tmp_path / "link").symlink_to(tmp_path / "model")
+    before = sorted(tmp_path.rglob("*"))
+    for out in ("model", "model/figures", "link/figures", "other"):
+        with pytest.raises(ConfigError, match="in a model's folder"):
+            dgjax.analyze(dgjax.load(tmp_path / "model"), domains, out=tmp_path / out, overwrite=True)
+    assert sorted(tmp_path.rglob("*")) == before
+
+
 def test_mistakes_are_refused_before_anything_is_written(domains, tmp_path):
     model = plain()
     stranger = Model(dataclasses.replace(model.spec, sources=("a", "t")), model.params, {})
@@ -300,7 +322,7 @@ def test_the_command_on_a_path_agrees_with_python_on_split_data(domains, tmp_pat
     data, model = dgjax.load_data(tmp_path / "data", target="t"), dgjax.load(tmp_path / "model")
     dgjax.analyze(model, data, out=tmp_path / "again", only=["mapped", "confusion"], images_per_domain=20)
     for name in ("analysis.json", "confusion.svg"):
-        assert (tmp_path / "again" / name).read_text() == (tmp_path / "model/analysis" / name).read_text()
+        assert (tmp_path / "again" / name).read_text() == (tmp_path / "model-analysis" / name).read_text()
     assert main([*command, "--json", str(tmp_path / "data" / "a")]) == 0
     assert [figure["uses_target"] for figure in json.loads(capsys.readouterr().out)["figures"]] == [False]
     assert main([*command, "--images-per-domain=many", "demo"]) == 2

@@ -5,16 +5,13 @@ import shutil
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from PIL import Image
 
 import dgjax
 from dgjax.algorithms import ERM, Recipe
 from dgjax.errors import ConfigError, StorageError
 from dgjax.main import main
-from dgjax.model.linear import Examples
-from dgjax.model.reference import Reference, Trial
+from dgjax.model.reference import Thresholds
 from tests.support import QUICK
 
 NOISE = np.random.default_rng(0).integers(0, 256, (12, 12, 12, 3), np.uint8)
@@ -30,41 +27,11 @@ def recipe(data, workdir):
     return dgjax.fit(Recipe(backbone="tiny", grey=False), data, workdir)
 
 
-def test_the_least_confidence_by_hand():
-    trial = Trial(np.array([0.9, 0.8, 0.7, 0.6, 0.6, 0.5]), np.array([1, 1, 1, 1, 0, 0], bool))
-    # With the imagined mistake, the errors are 1/2, 1/3, 1/4, 2/6 with both at 0.6, and 3/7.
-    assert [trial.least_confidence(rate) for rate in (0.2, 0.25, 0.34, 0.5)] == [np.inf, 0.7, 0.6, 0.5]
-
-
-@settings(max_examples=50, derandomize=True, database=None, deadline=None)
-@given(st.lists(st.tuples(st.integers(0, 9), st.booleans()), min_size=1), st.floats(0, 1))
-def test_the_trials_answers_keep_to_the_rate(rows, rate):
-    trial = Trial(np.array([p / 10 for p, _ in rows]), np.array([right for _, right in rows]))
-    answered = trial.right[trial.confidence >= trial.least_confidence(rate)]
-    assert np.sum(~answered) <= rate * len(answered) + 1e-9
-
-
-def test_each_source_has_its_own_radius():
-    def at(*degrees):
-        return np.stack([np.cos(np.radians(degrees)), np.sin(np.radians(degrees))], 1)
-
-    train = [Examples(3 * at(0, 5), np.zeros(2, int)), Examples(at(180, 190), np.zeros(2, int))]
-    reference = Reference.of(train, [at(2), at(*range(190, 232, 2))], None)
-    np.testing.assert_allclose(reference.radii, 1 - np.cos(np.radians([5, 5, 38, 38])), atol=1e-5)
-    assert reference.unfamiliar(reference.distances(at(9, 11, 227, 229))).tolist() == [False, True] * 2
-    shifts = [
-        reference.has_shifted(reference.distances(at(*[d] * n))) for d, n in ((221, 10), (223, 10), (223, 9))
-    ]
-    assert shifts == [False, True, False]
-    adapted = reference.with_site(at(60, 100))
-    assert adapted.unfamiliar(adapted.distances(at(139, 141))).tolist() == [False, True]
-
-
 def test_any_trained_model_marks_other_images_and_warns_of_a_folder_of_them(recipe, data, workdir, caplog):
     for model in (recipe, dgjax.fit(ERM(**QUICK), data, workdir)):
         caplog.clear()
         assert dgjax.evaluate(model, data.sources.validation)["unfamiliar"] <= 0.05
-        assert not any(row["unfamiliar"] for row in dgjax.predict(model, data.sources.train))
+        assert dgjax.evaluate(model, data.sources.train)["unfamiliar"] <= 0.05
         assert "shifted" not in caplog.text
         assert all(row["unfamiliar"] for row in dgjax.predict(model, NOISE * np.uint8([1, 0, 0])))
         assert "shifted" in caplog.text
@@ -79,7 +46,9 @@ def test_a_shifted_folder_is_named_among_others(recipe, folder, tmp_path, caplog
 
 def test_marks_are_the_same_in_every_output(recipe, folder, tmp_path, capsys):
     middle = np.median([row["probability"] for row in dgjax.predict(recipe, folder / "d")])
-    reference = dataclasses.replace(recipe.reference, trial=Trial(np.full(99, middle), np.ones(99, bool)))
+    reference = dataclasses.replace(
+        recipe.reference, thresholds=Thresholds.of(np.full(99, middle), np.ones(99, bool))
+    )
     dgjax.save(dataclasses.replace(recipe, reference=reference), tmp_path)
 
     def printed(*words):

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import pathlib
 import re
 import shutil
 
@@ -19,7 +20,7 @@ from dgjax.model import Mask, Model, Spec
 from dgjax.nets import heads
 from dgjax.nets.backbones import get_backbone
 from dgjax.nets.unet import UNet
-from tests.support import CLASSES, ROOT, python
+from tests.support import CLASSES, ROOT, assert_identical, python
 
 WITHOUT_DGJAX = """
 import json, os, sys
@@ -142,3 +143,22 @@ def test_only_an_export_of_the_same_model_is_replaced_unasked(tmp_path):
     before = path.read_bytes()
     dgjax.export(random_model(1), path, overwrite=True)
     assert path.read_bytes() != before
+
+
+def test_an_export_never_replaces_the_model_that_it_reads(tmp_path):
+    dgjax.save(random_model(), tmp_path)
+    for name in ("weights", "spec", "card"):  # to which an export adds .safetensors and .json
+        with pytest.raises(StorageError, match="is an input"):
+            dgjax.export(dgjax.load(tmp_path), tmp_path / name, overwrite=True)
+    assert_identical(dgjax.load(tmp_path).params, random_model().params)
+
+
+def test_an_export_holds_no_path(tmp_path, request):
+    limit = jax.config.jax_traceback_in_locations_limit
+    request.addfinalizer(lambda: jax.config.update("jax_traceback_in_locations_limit", limit))
+    jax.config.update("jax_traceback_in_locations_limit", 10)  # JAX's default, which the tests turn off
+    card = {"command": "python train.py", "settings": {"weights": "/home/secret/start.pth"}}
+    files = dgjax.export(dataclasses.replace(random_model(), card=card), tmp_path / "model.jax")
+    for file in files.values():
+        assert not re.search(rb"\w\.py\b|secret|site-packages", pathlib.Path(file).read_bytes()), file
+    assert jax.config.jax_traceback_in_locations_limit == 10

@@ -4,7 +4,9 @@ import json
 import pathlib
 import shutil
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import dgjax
 from tests.release import record_sites
@@ -21,13 +23,30 @@ def stored(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", RELEASED["predictions"])
-def test_models_predict_and_mark_as_they_did_also_when_saved_again(name):
-    model = dgjax.load(f"site_models/{name}")
-    dgjax.save(model, "again")
-    for each in (model, dgjax.load("again")):
-        for folder, now in record_sites.predictions(each).items():
-            then = RELEASED["predictions"][name][folder]
-            assert now == then | {"probability": pytest.approx(then["probability"], abs=1e-4)}, folder
+def test_models_predict_and_mark_as_they_did(name):
+    for folder, now in record_sites.predictions(dgjax.load(f"site_models/{name}")).items():
+        then = RELEASED["predictions"][name][folder]
+        assert now == then | {"probability": pytest.approx(then["probability"], abs=1e-4)}, folder
+
+
+@pytest.mark.parametrize("name", RELEASED["predictions"])
+def test_a_model_saved_again_keeps_most_marks_and_nothing_private(name):
+    folder = pathlib.Path("site_models", name)
+    had_a_reference = (folder / "reference.safetensors").exists()
+    stored = load_file(folder / "reference.safetensors")["features"] if had_a_reference else None
+    hashes = dgjax.load(folder).card.get("adapted", {}).get("labelled", [])
+    dgjax.save(dgjax.load(folder), folder)
+
+    for images, now in record_sites.predictions(dgjax.load(folder)).items():
+        then = dict(RELEASED["predictions"][name][images])
+        if had_a_reference:  # d lies on the border, which statistics do not draw as single images did
+            agreement = np.mean(np.equal(now.pop("unfamiliar"), then.pop("unfamiliar")))
+            assert agreement >= (0.6 if images == "sites/d" else 1), images
+        assert now == then | {"probability": pytest.approx(then["probability"], abs=1e-4)}, images
+    content = b"".join(file.read_bytes() for file in folder.iterdir())
+    for private in ("/data/example", "record_sites", '"classifier"', *hashes):
+        assert private.encode() not in content
+    assert not had_a_reference or not any(row.tobytes() in content for row in stored)
 
 
 def test_an_adapted_model_still_says_that_it_used_the_target():

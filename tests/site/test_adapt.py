@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import pathlib
 import shutil
 
 import jax
@@ -8,12 +9,15 @@ import pytest
 
 import dgjax
 from dgjax.algorithms import ERM, Refit
+from dgjax.data.images import join
 from dgjax.errors import ConfigError, DataError
-from dgjax.experiments import run
+from dgjax.experiments import adapted, run
+from dgjax.inference import labels_seen
 from dgjax.main import main
 from dgjax.model import linear, normalise
 from dgjax.model.linear import Examples
-from dgjax.site import adapting, methods
+from dgjax.model.reference import Classes
+from dgjax.site import adapting, heads, inputs
 from tests.experiments.records import command
 from tests.support import CLASSES, QUICK, ROOT, assert_identical, differ
 
@@ -37,22 +41,29 @@ def erm(data, tmp_path_factory):
 
 
 def test_an_unsure_head_centres_the_site_and_a_sure_one_keeps_its_class_shares():
-    bank, moved, skewed = cloud([200] * 3), cloud([100] * 3, np.array([5, 0, 0])), cloud([280, 10, 10])
+    classes = Classes.of(cloud([200] * 3))
+    moved, skewed = cloud([100] * 3, np.array([5, 0, 0])), cloud([280, 10, 10])
     unsure = {name: array / 1000 for name, array in HEAD.items()}
-    assert accuracy(HEAD, moved) < 0.6 and accuracy(methods.shift(unsure, bank, moved.features), moved) > 0.97
-    assert accuracy(methods.shift(HEAD, bank, skewed.features), skewed) > accuracy(HEAD, skewed) - 0.01
+    assert (
+        accuracy(HEAD, moved) < 0.6 and accuracy(heads.shift(unsure, classes, moved.features), moved) > 0.97
+    )
+    assert accuracy(heads.shift(HEAD, classes, skewed.features), skewed) > accuracy(HEAD, skewed) - 0.01
 
 
-@pytest.mark.parametrize("bank", [cloud([50] * 3), None])
-def test_five_labels_a_class_undo_a_shift(bank):
+@pytest.mark.parametrize(
+    ("sources", "labelled"),
+    [([50, 50, 50], [5, 5, 5]), (None, [5, 5, 5]), ([50, 50, 50], [5, 5, 0]), ([50, 50, 2], [5, 5, 0])],
+)
+def test_five_labels_a_class_undo_a_shift_and_no_class_is_forgotten(sources, labelled):
     offset = np.array([5, 0, 0])
-    head = methods.with_labels({k: v / 10 for k, v in HEAD.items()}, bank, cloud([5] * 3, offset))
+    classes = sources and Classes.of(cloud(sources))
+    head = heads.with_labels({k: v / 10 for k, v in HEAD.items()}, classes, cloud(labelled, offset))
     assert accuracy(head, cloud([100] * 3, offset)) > 0.85  # from under 0.6
 
 
 def test_prototypes_by_hand():
     z = np.float32([[4, 3], [0, 2]])
-    head = methods.prototypes({"kernel": np.eye(2, dtype="f"), "bias": np.zeros(2, "f")}, z)
+    head = heads.prototypes({"kernel": np.eye(2, dtype="f"), "bias": np.zeros(2, "f")}, z)
     templates = np.array([[3, 0], [1, 10**0.5]]) / 10**0.5  # (1, 0) + (0.8, 0.6), and (0, 1) twice
     scale = (1 + 2) / abs(np.diff(z @ templates)).sum()
     np.testing.assert_allclose(head["kernel"], (np.eye(2) + scale * templates) / 2, atol=1e-5)
@@ -70,28 +81,131 @@ def test_batch_norm_moves_halfway_to_the_sites_statistics(erm, data):
     assert_identical(adapted.params, erm.params)
 
 
-def test_the_verb_infers_labels_and_never_touches_the_original(erm, folder, tmp_path, capsys, caplog):
-    def adapt(site, out, *more):
-        return main(["adapt", f"--model={erm.path}", str(site), f"--out={out}", "--json", *more])
-
-    (flat := tmp_path / "flat").mkdir()
+@pytest.fixture
+def flat(folder, tmp_path):
+    (tmp_path / "flat").mkdir()
     for file in (folder / "d").glob("*/*.png"):
-        shutil.copy(file, flat / f"{file.parent.name}{file.name}")
-    before = {file: file.read_bytes() for file in (tmp_path / erm.path).iterdir()}
-    cases = {"shift": [flat], "labels": [folder / "d"], "prototypes": [folder / "d", "--method=prototypes"]}
-    for method, (site, *more) in cases.items():
-        assert adapt(site, tmp_path / method, *more) == 0
+        shutil.copy(file, tmp_path / "flat" / f"{file.parent.name}{file.name}")
+    return tmp_path / "flat"
+
+
+@pytest.fixture
+def verb(erm):
+    def adapt(site, out, *more, model=erm.path):
+        return main(["adapt", f"--model={model}", str(site), f"--out={out}", *more])
+
+    return adapt
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in pathlib.Path(folder).iterdir()}
+
+
+def test_the_verb_infers_labels_and_keeps_no_path_or_hash(verb, folder, flat, data, tmp_path, capsys):
+    for method, site in {"unlabelled": flat, "labels": folder / "d"}.items():
+        assert verb(site, tmp_path / method, "--json") == 0
         assert json.loads(capsys.readouterr().out)["method"] == method
         assert "This model uses the target" in (tmp_path / method / "card.md").read_text()
-        model = dgjax.load(tmp_path / method)
-        assert differ(model.params["head"]["bias"], erm.params["head"]["bias"])
-        assert dgjax.evaluate(model, folder / "d")["labels_seen"] == 30 * (method == "labels")
-    assert "saw the labels of 30" in caplog.text
-    assert adapt(flat, erm.path, "--overwrite") == adapt(flat, tmp_path / "labels") == 2
-    assert adapt(flat, tmp_path / "labels", "--overwrite") == 0
-    assert before == {file: file.read_bytes() for file in (tmp_path / erm.path).iterdir()}
+        stored = b"".join(contents(tmp_path / method).values())
+        for private in (str(tmp_path.parent), "pytest", *(f"{d:016x}" for d in data.target.digests.tolist())):
+            assert private.encode() not in stored
     (flat / "broken.png").write_bytes(b"not an image")
-    assert (adapt(flat, tmp_path / "new"), adapt(flat, tmp_path / "new", "--skip-unreadable")) == (2, 0)
+    assert (verb(flat, tmp_path / "new"), verb(flat, tmp_path / "new", "--skip-unreadable")) == (2, 0)
+    assert "Predictions changed: 0 of these 30." in capsys.readouterr().out
+
+
+def test_only_the_machine_that_adapted_knows_which_labels_were_seen(erm, data, tmp_path, monkeypatch):
+    dgjax.save(dgjax.adapt(erm, data.target.take(slice(20))), tmp_path / "model")
+    assert labels_seen.count(dgjax.load(tmp_path / "model"), data.target.digests[5:]) == 15
+    monkeypatch.setenv("DGJAX_CACHE", str(tmp_path / "elsewhere"))
+    assert labels_seen.count(dgjax.load(tmp_path / "model"), data.target.digests) is None
+
+
+def test_out_is_never_an_input_or_another_file(verb, erm, flat, tmp_path):
+    before = contents(erm.path)
+    (tmp_path / "link").symlink_to(erm.path)
+    assert verb(flat, erm.path, "--overwrite") == verb(flat, tmp_path / "link", "--overwrite") == 2
+    assert contents(erm.path) == before
+    (flat / "card.md").write_text("mine")
+    assert verb(flat, flat, "--overwrite") == verb(flat, flat / "card.md", "--overwrite") == 2
+    assert (flat / "card.md").read_text() == "mine"
+    assert [verb(flat, tmp_path / "out", *more) for more in ([], [], ["--overwrite"])] == [0, 2, 0]
+
+
+def test_of_two_adapts_at_once_the_later_fails(verb, erm, flat, data, tmp_path, monkeypatch):
+    first, adapt = dgjax.adapt(erm, data.target), adapting.adapt
+
+    def overtaken(*arguments, **options):
+        dgjax.save(first, tmp_path / "out")
+        return adapt(*arguments, **options)
+
+    monkeypatch.setattr(adapting, "adapt", overtaken)
+    assert verb(flat, tmp_path / "out") == 2
+    assert_identical(dgjax.load(tmp_path / "out").params, first.params)
+
+
+def test_without_labels_no_prediction_changes_unless_a_method_is_named(erm):
+    one_class = np.random.default_rng(0).integers(0, 256, (20, 12, 12, 3), np.uint8)
+    for model in (erm, dataclasses.replace(erm, reference=None)):
+        assert_identical(dgjax.adapt(model, one_class).params, erm.params)
+    for method in ("shift", "prototypes", "batch_norm"):
+        new = dgjax.adapt(erm, one_class, method=method)
+        before, after = ([row["label"] for row in dgjax.predict(each, one_class)] for each in (erm, new))
+        assert differ((new.params, new.stats), (erm.params, erm.stats))
+        assert new.card["adapted"]["changed"] == np.not_equal(before, after).sum()
+
+
+@pytest.mark.parametrize("method", ["shift", "prototypes", "batch_norm"])
+def test_adapting_to_its_own_sources_changes_nothing(erm, data, method):
+    own = join([*data.sources.train, *data.sources.validation])
+    for images in (own, own.take(own.labels == 0)):
+        new = dgjax.adapt(erm, images, method=method)
+        assert_identical((new.params, new.stats), (erm.params, erm.stats))
+
+
+@pytest.mark.parametrize("names", [["bar", "check", "stripe"], ["0", "1", "2"], ["bars", "check", "stripes"]])
+def test_folders_that_look_like_labels_are_refused(erm, folder, tmp_path, names):
+    for own, name in zip(CLASSES, names, strict=True):
+        shutil.copytree(folder / "d" / own, tmp_path / "site" / name)
+    with pytest.raises(DataError, match=r"Rename (.*check to checks|them after those).*--method=unlabelled"):
+        dgjax.adapt(erm, tmp_path / "site")
+    assert dgjax.adapt(erm, tmp_path / "site", method="unlabelled").card["adapted"]["images"] == 30
+
+
+def test_other_folders_are_named_and_not_read_as_labels(erm, folder, tmp_path, caplog):
+    for day, own in enumerate(CLASSES):
+        shutil.copytree(folder / "d" / own, tmp_path / "site" / f"day{day}")
+    assert dgjax.adapt(erm, tmp_path / "site").card["adapted"]["method"] == "unlabelled"
+    assert "day0, day1, day2 are not read as labels" in caplog.text
+
+
+def test_predictions_in_the_folder_are_no_labels_and_a_table_is(erm, flat, capsys):
+    assert main(["predict", f"--model={erm.path}", "--csv", str(flat)]) == 0
+    (flat / "out.csv").write_text(capsys.readouterr().out)
+    assert dgjax.adapt(erm, flat).card["adapted"]["method"] == "unlabelled"
+    rows = [f"{file.name},{file.stem[:-1]}" for file in flat.glob("*.png")]
+    (flat / "mine.csv").write_text("\n".join(["path,label", *rows]))
+    assert dgjax.adapt(erm, flat).card["adapted"]["method"] == "labels"
+
+
+def test_several_labelled_sets_keep_their_labels(erm, folder, data):
+    for given in (data.targets, [folder / "c", folder / "d"]):
+        assert dgjax.adapt(erm, given).card["adapted"]["method"] == "labels"
+
+
+def test_unlabelled_files_are_not_kept_in_memory(erm, flat):
+    images = inputs.unlabelled(erm, flat, False)
+    pathlib.Path(images.path(0)).unlink()
+    with pytest.raises(DataError, match="Cannot read"):
+        images.read(0)
+
+
+def test_an_image_whose_features_are_not_finite_is_named(erm, data):
+    params = jax.tree.map(np.array, erm.params)
+    params["encoder"]["network"]["module"]["norm"]["bias"][0] = np.inf
+    for method in ("labels", "shift", "unlabelled"):
+        with pytest.raises(DataError, match=r"\.png is not a finite"):
+            dgjax.adapt(dataclasses.replace(erm, params=params), data.target, method=method)
 
 
 def test_a_prediction_does_not_depend_on_its_neighbours(erm, data):
@@ -99,12 +213,11 @@ def test_a_prediction_does_not_depend_on_its_neighbours(erm, data):
     together = dgjax.predict(model, data.target)
     alone = dgjax.predict(model, data.target.take([5]))[0]
     assert alone == together[5] | {"probability": pytest.approx(together[5]["probability"], abs=1e-6)}
-    assert not any(row["unfamiliar"] for row in together)
+    assert np.mean([row["unfamiliar"] for row in together]) < 0.1
 
 
 def test_refusals(erm, data):
     bare, target = dataclasses.replace(erm, reference=None), data.target
-    assert dgjax.adapt(bare, target, method="unlabelled").card["adapted"]["method"] == "prototypes"
     images = np.random.default_rng(0).integers(0, 256, (15, 12, 12, 3), np.uint8)
     for model, arguments, method, message in [
         (erm, [images], "auto", "Too few images to adapt to: 15"),
@@ -114,7 +227,7 @@ def test_refusals(erm, data):
         (bare, [target.take(target.labels > 0)], "auto", "none is labelled bars"),
         (erm, [images, [*CLASSES, "dots", "dots"] * 3], "auto", "no class dots"),
         (erm, [images, CLASSES * 5], "shift", "reads no labels"),
-        (bare, [target], "shift", "no features of its sources"),
+        (bare, [target], "shift", "no statistics of its sources"),
         (erm, [target], "centre", "method 'centre'"),
         (dgjax.adapt(erm, target), [target], "auto", "adapted already"),
     ]:
@@ -127,17 +240,19 @@ def test_a_method_on_an_adapted_base_is_labelled_too(erm, data, tmp_path):
     assert "adapted to 24 labelled images" in result["uses_target"]
 
 
-def test_a_sweep_scores_every_image_and_none_whose_label_it_saw(folder, tmp_path, capsys, monkeypatch):
-    seen, judge = [], adapting.passes.judge
+def test_a_sweeps_labels_come_from_groups_that_are_not_scored(erm, data, monkeypatch):
+    patients = dataclasses.replace(data.target, groups=np.arange(24, dtype=np.uint64) % 6)
+    lent, scored, adapt, predict = [], [], adapting.adapted, adapted.predict
+    monkeypatch.setattr(adapting, "adapted", lambda m, x, how: lent.append(x) or adapt(m, x, how))
+    monkeypatch.setattr(adapted, "predict", lambda m, x: scored.append(x) or predict(m, x))
+    adapted._with_labels(erm, patients, patients.take([0, 1]), 2, 0)
+    for labelled, half in zip(lent, scored[-2:], strict=True):
+        assert not set(labelled.groups) & set(half.groups)
+        assert np.bincount(labelled.labels).tolist() == [2, 2, 2]
+    assert sorted(join(scored[-2:]).digests) == sorted(patients.digests)
 
-    def checked(model, images, *arguments, **constants):
-        labelled = model.card.get("adapted", {}).get("labelled", ())
-        assert not {f"{digest:016x}" for digest in images.digests.tolist()} & set(labelled)
-        seen.extend(images.digests.tolist() if labelled else ())
-        assert len(labelled) in (0, 2 * len(CLASSES))
-        return judge(model, images, *arguments, **constants)
 
-    monkeypatch.setattr(adapting.passes, "judge", checked)
+def test_a_sweep_adds_paired_rows_that_use_the_target(folder, tmp_path, capsys):
     words = ["sweep", f"--config={ROOT}/tests/experiments/tiny_config.py", f"--config.data.root={folder}"]
     words += [
         f"--workdir={tmp_path}",
@@ -149,7 +264,6 @@ def test_a_sweep_scores_every_image_and_none_whose_label_it_saw(folder, tmp_path
     ]
     outcome = json.loads(command(capsys, *words))
     rows = {row["algorithm"]: row for row in outcome["report"]}
-    assert len(seen) == len(set(seen)) == 24
     assert rows["recipe"]["caveats"] == []
     for name in ("adapt:recipe", "adapt_2_shot:recipe"):
         assert rows[name]["caveats"][0].startswith("uses the target")

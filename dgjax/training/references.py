@@ -1,0 +1,60 @@
+"""Gives a finished model its reference, from the features of a sample of its sources."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from dgjax.data import Images, Sources
+from dgjax.inference import passes
+from dgjax.model import Model
+from dgjax.model.linear import Examples
+from dgjax.model.reference import LEAST_IMAGES, Reference, Thresholds
+from dgjax.scoring.predictions import Predictions
+from dgjax.training.features import cached_reader
+
+SAMPLE = 1200  # training images in all, and as many validation images set the radii
+
+
+def with_reference(
+    model: Model, sources: Sources, cached: Mapping[str, int], held_out: Predictions | None
+) -> Model:
+    """`held_out` are predictions on sources that a model like this one was not trained on."""
+    each = math.ceil(max(SAMPLE, LEAST_IMAGES * len(sources.classes)) / len(sources.names))
+    train = _of_every_class(sources, each)
+    validation = [images.take(np.argsort(images.digests)[:each]) for images in sources.validation]
+    read = cached_reader(model, cached, [*train, *validation])
+
+    def features(images: Images, source: int) -> np.ndarray:
+        if not len(images):
+            return np.zeros((0, model.spec.width), np.float32)
+        return passes.features(model, images, read, domain=np.array(source, np.int32))
+
+    reference = Reference.of(
+        [Examples(features(images, i), images.labels) for i, images in enumerate(train)],
+        [features(images, i) for i, images in enumerate(validation)],
+        None if held_out is None else Thresholds.of(held_out.confidence, held_out.correct),
+    )
+    return dataclasses.replace(model, reference=reference)
+
+
+def _of_every_class(sources: Sources, most: int) -> Sequence[Images]:
+    """So many images of each source, from its classes in turn, and more of a class that has too few then."""
+    ranks = [_rank_in_class(images) for images in sources.train]
+    chosen = [np.argsort(rank, kind="stable")[:most] for rank in ranks]
+    labels = np.concatenate([images.labels[rows] for images, rows in zip(sources.train, chosen, strict=True)])
+    too_few = np.bincount(labels, minlength=len(sources.classes)) < LEAST_IMAGES
+    return [
+        images.take(np.union1d(rows, np.flatnonzero(too_few[images.labels] & (rank < LEAST_IMAGES))))
+        for images, rows, rank in zip(sources.train, chosen, ranks, strict=True)
+    ]
+
+
+def _rank_in_class(images: Images) -> np.ndarray:
+    """Each image's place among those of its class, by digest."""
+    order = np.lexsort((images.digests, images.labels))
+    labels = images.labels[order]
+    rank = np.empty(len(images), int)
+    rank[order] = np.arange(len(images)) - np.searchsorted(labels, labels)
+    return rank
