@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dgjax.cli import process
 from dgjax.config import Text
@@ -117,7 +117,7 @@ def add_tables(parser: argparse.ArgumentParser) -> None:
         group.add_argument(f"--{name.replace('_', '-')}", default="", metavar=metavar, help=text)
 
 
-def table_options(args: argparse.Namespace) -> dict[str, str]:
+def table_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in _TABLE_OPTIONS}
 
 

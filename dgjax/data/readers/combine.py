@@ -11,7 +11,7 @@ from dgjax.data.readers.columns import NONE, TableOptions, option
 from dgjax.data.readers.lists import read_lists
 from dgjax.data.readers.mentions import Mentions, normal
 from dgjax.data.readers.survey import Survey
-from dgjax.data.readers.tables import read_entries
+from dgjax.data.readers.tables import GUESSED, read_entries
 from dgjax.data.readers.walk import Tree
 from dgjax.errors import DataError
 from dgjax.runtime.words import count, listed
@@ -39,20 +39,18 @@ def folders_and_tables(folders: Listing, tables: Survey, images: Mentions, optio
     files = [*tables.lists, *tables.beside]
     if options.label_column != NONE and not benchmarks.recognise({row.domain for row in folders.rows}):
         doubts = [*tables.unclear, *tables.unread]
-        doubts += [
-            Problem(f, reason) for f in files if (reason := _disagreement(f, folders, images, options))
-        ]
+        reasons = {file: _disagreement(file, folders, images, options) for file in files}
+        doubts += [Problem(file, reason) for file, reason in reasons.items() if reason]
         if doubts:
             raise DataError(
                 f"{doubts[0].path}: {doubts[0].reason} If the classes are the folders "
                 f"({listed(_classes(folders))}), set {option('label_column', NONE)}."
             )
-    lines = (
-        [f"The labels come from the folders, not from {listed(map(os.path.basename, files))}"]
-        if files
-        else []
-    )
-    return (chosen or folders.noting(*lines)).noting(problems=tables.unused)
+    if files and not chosen:
+        folders = folders.noting(
+            f"The labels come from the folders, not from {listed(map(os.path.basename, files))}"
+        )
+    return (chosen or folders).noting(problems=tables.unused)
 
 
 def _disagreement(file: str, folders: Listing, images: Mentions, options: TableOptions) -> str:
@@ -131,6 +129,8 @@ def _choose(folders: Listing, tabled: Listing, tree: Tree, options: TableOptions
             "table's own path."
         )
     knows_more = not has_domains(folders) and (has_domains(tabled) or not labels <= classes)
+    if len(classes) > 1 and any(GUESSED in problem.reason for problem in tabled.problems):
+        knows_more = False  # a column of unknown meaning does not overrule class folders
     only_adds = apart and classes & labels and has_domains(folders) >= has_domains(tabled)
     if (knows_more or options.choose_rows) and not only_adds:
         return _overruling(folders, with_unlisted(tabled, tree), tree, options)

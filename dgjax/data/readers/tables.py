@@ -23,6 +23,7 @@ from dgjax.runtime.words import count, listed
 
 TABLE_SUFFIXES = (".txt", ".csv", ".tsv", ".tab", ".lst", ".list", ".jsonl", *WORKBOOK_SUFFIXES)
 IMAGE_ENDING = re.compile(rf"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})\b", re.IGNORECASE)
+GUESSED = "is taken as the label"
 _SEPARATORS = ",;\t|"
 _GAPS = ("n/a", "<na>", "nan", "#n/a", "#ref!", "#value!", "#name?", "#div/0!", "#num!")
 _TITLE_ROWS = 50
@@ -257,7 +258,7 @@ def _without_header(text: str, separator: str, header: list[str], file: str, not
     if header:
         notes.warn(
             file,
-            f"the column {header[1]!r} is taken as the label. To confirm or change that, set "
+            f"the column {header[1]!r} {GUESSED}. To confirm or change that, set "
             f"{option('path_column')} and {option('label_column')}",
         )
     for line, (path, *rest), _ in itertools.chain([first], rows):

@@ -66,6 +66,7 @@ LABEL_FILES = {
     "ids": {"train.csv": lines("img{i},{label},x", "picture,dx,dx_type\n")},
     "numbers": {"t.csv": lines("{path},{n},64", "path,class_index,width\n")},
     "domains": {"t.csv": lines("{path},{n}", "path,site\n")},
+    "two columns": {"t.csv": lines("{path},{label}", "path,quality\n")},
     "lesions": {"t.csv": lines("{path},{label}", "path,lesion\n")},
     "label first": {"gt.txt": lines("{label} {path}")},
     "list of ids": {"trainval.txt": lines("img{i} {n} 1")},
