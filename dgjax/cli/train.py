@@ -45,14 +45,14 @@ def _percent(share: float | None) -> str:
 
 
 def _paragraphs(result: dict[str, Any]) -> list[str]:
-    from dgjax.model.card import outlook
+    from dgjax.model.card import estimate_sentences
 
     title = f"{result['dataset']}, {result['protocol']} protocol, seed {result['seed']}"
     paragraphs = [f"{title}: trained on {', '.join(result['sources'])}"]
     for heading, rows in result["tables"].items():
         cells = [[f"{cell:.3f}" if isinstance(cell, float) else cell for cell in row] for row in rows]
         paragraphs.append(f"{heading}\n{table(cells)}")
-    return [*paragraphs, table(_accuracies(result)), *outlook(result), "\n".join(_remarks(result))]
+    return [*paragraphs, table(_accuracies(result)), *estimate_sentences(result), "\n".join(_remarks(result))]
 
 
 def _accuracies(result: dict[str, Any]) -> list[list[str]]:

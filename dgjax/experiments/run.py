@@ -162,14 +162,6 @@ def target_record(images: Images, table: Predictions) -> Result:
     return metrics.scores(table) | {"fingerprint": images.fingerprint} | per_image(table)
 
 
-def scored(model: Model, images: Images, logits: np.ndarray) -> Result:
-    labels = np.array([*model.spec.classes, "?"])[passes.labels_for(model, images)]
-    table = Predictions.of(
-        model.spec.classes, logits, ids=images.digests, groups=images.groups, labels=labels
-    )
-    return target_record(images, table)
-
-
 def against(scores: Result, base: Result) -> Result:
     def predictions(result: Result) -> np.ndarray:
         return np.array(" ".join(each["predictions"] for each in result["targets"].values()).split())

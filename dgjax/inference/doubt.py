@@ -14,16 +14,16 @@ from dgjax.scoring.predictions import Predictions
 
 def least_confidence(model: Model, max_error: float | None) -> float | None:
     """The probability below which the model abstains, or None if it cannot judge."""
-    trial = model.reference and model.reference.trial
+    thresholds = model.reference and model.reference.thresholds
     if max_error is None:
-        return trial.least_confidence(MAX_ERROR) if trial else None
+        return thresholds.least_confidence(MAX_ERROR) if thresholds else None
     max_error = settings.check("max_error", max_error, settings.Probability)
-    if not trial:
+    if not thresholds:
         raise ConfigError(
             "This model has no record of its errors on held-out sources, so it cannot abstain. Leave out "
             "max_error, or train the recipe, configs/folder.py with no algorithm, on two sources or more."
         )
-    return trial.least_confidence(max_error)
+    return thresholds.least_confidence(max_error)
 
 
 def marks(model: Model, predictions: Predictions, least: float | None) -> dict[str, np.ndarray]:

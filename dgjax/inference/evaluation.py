@@ -9,7 +9,7 @@ import numpy as np
 from dgjax.data import Images, arrays, load_images
 from dgjax.data.images import with_range
 from dgjax.errors import DataError
-from dgjax.inference import doubt, passes
+from dgjax.inference import doubt, labels_seen, passes
 from dgjax.inference.prediction import pixels, read_context
 from dgjax.model import Model
 from dgjax.runtime import storage
@@ -117,9 +117,9 @@ def _adaptation(model: Model, domains: Sequence[Images]) -> dict[str, Any]:
     """What an adapted model has seen of the target."""
     if "adapted" not in model.card:
         return {}
-    labelled = set(model.card["adapted"].get("labelled", ()))
-    digests = (d for domain in domains for d in with_range(domain, model.spec.pixel_range).digests.tolist())
-    if seen := sum(f"{digest:016x}" in labelled for digest in digests):
+    digests = [with_range(domain, model.spec.pixel_range).digests for domain in domains]
+    seen = labels_seen.count(model, np.concatenate(digests))
+    if seen:
         log.warning("The model saw the labels of %d of these images, which flatters its scores.", seen)
     return {"uses_target": model.card["uses_target"], "labels_seen": seen}
 

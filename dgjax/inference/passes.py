@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import grain
 import jax
@@ -115,7 +115,7 @@ def tabulate(model: Model, batch: Mapping[str, np.ndarray]) -> Predictions:
     """One batch of `outputs` as unlabelled rows. Its features are dropped, once their distances are known."""
     columns = {"mean_masks": batch["mean_masks"]}
     if model.reference:
-        columns["distances"] = model.reference.distances(np.nan_to_num(batch["features"]))
+        columns["distances"] = model.reference.distances(batch["features"])
     return Predictions.of(model.spec.classes, batch["logits"], **columns)
 
 
@@ -183,16 +183,3 @@ def _spelled_as_in(model: Model, images: Images) -> list[str]:
     """The names of the images' classes, as the model spells those that it has."""
     spelled = spellings([model.spec.classes], [images.classes])
     return [name if name in model.spec.classes else spelled[name] for name in images.classes]
-
-
-class Verdict(NamedTuple):
-    logits: Any
-    mean_mask: Any
-    features: Any
-
-
-def verdict(model: Model, inputs: Inputs) -> Verdict:
-    return Verdict(*outputs(model, inputs).values())
-
-
-judge = predict

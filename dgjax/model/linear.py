@@ -64,6 +64,3 @@ def inverse_temperature(logits: np.ndarray, labels: np.ndarray, weights: np.ndar
         return cross_entropy(np.exp(power) * logits, labels, weights)
 
     return float(np.exp(optimize.minimize_scalar(loss, bounds=(-3, 1.5), method="bounded").x))
-
-
-shares = sample_weights

@@ -13,7 +13,7 @@ from dgjax.algorithms.core.interface import Algorithm, Plan, Task
 from dgjax.nets.backbones import get_backbone
 from dgjax.nets.unet import UNet
 from dgjax.runtime import devices
-from dgjax.training.solving import BANK
+from dgjax.training.references import SAMPLE
 
 # Both were measured for ResNet-18 on a CPU. docs/results.md compares the forecast with real runs.
 PASSES_PER_UPDATE = 2.5  # in forward passes, with the backward pass, the augmentation and the optimiser
@@ -58,7 +58,7 @@ def seconds(
     trained = PASSES_PER_UPDATE * _images_drawn(plan)
     passes = plan.passes if plan else 0
     predicted = scored + (len(plan.validate_at) * held + images * plan.matched if plan else held)
-    predicted += (min(images, BANK) + min(held, BANK)) * algorithm.stands_alone
+    predicted += (min(images, SAMPLE) + min(held, SAMPLE)) * algorithm.stands_alone
     copies = spec.members * (len(spec.sources) if spec.branches == "norms" else 1)
 
     work, start = 0.0, 0.0

@@ -8,7 +8,7 @@ from typing import Any
 
 from etils import epath
 
-from dgjax.algorithms.core.interface import Algorithm, Pretrained, Task, nested, setting_types
+from dgjax.algorithms.core.interface import Algorithm, Captions, Pretrained, Task, nested, setting_types
 from dgjax.data import Data, Sources
 from dgjax.errors import ConfigError
 from dgjax.model import Model, Spec
@@ -16,12 +16,13 @@ from dgjax.model.saving import fingerprint
 from dgjax.nets.backbones import REGISTERED
 from dgjax.runtime import storage
 from dgjax.runtime.settings import WeightsSource
-from dgjax.training import given, soundness, user_code
+from dgjax.training import given, integrity, user_code
 from dgjax.training.first_settings import is_later_default
 from dgjax.training.steps import check_divisible
 from dgjax.weights import registered, weights_identity
 
 REVISION = 1  # of the maths that all stages share: decoding, sampling, augmentation and the networks
+TEXT_REVISION = 2  # of how texts become tokens
 STAGE_VERSION = 1
 
 
@@ -41,7 +42,7 @@ class Stage:
         if not storage.exists(marker := self.folder / "done.json"):
             return None
         storage.sound_record(marker, "stage", STAGE_VERSION)  # refuses a later format; being there is enough
-        return soundness.model_checksum(self.folder / "model", thorough=thorough)
+        return integrity.model_checksum(self.folder / "model", thorough=thorough)
 
     def walk(self) -> Iterator["Stage"]:
         """Every stage that this one rests on, parents first and each once, and then itself."""
@@ -163,6 +164,8 @@ def contents(stage: Stage, task: Task) -> dict[str, Any]:
 def _identity(parent: "Stage | Pretrained | Model") -> str:
     if isinstance(parent, Stage):
         return parent.key
+    if isinstance(parent, Captions):
+        return f"{parent.backbone} {weights_identity(parent.source)} text {TEXT_REVISION}"
     if isinstance(parent, Pretrained) and parent.source == REGISTERED:
         return f"{parent.backbone} {fingerprint(registered.weights(parent.backbone))}"
     if isinstance(parent, Pretrained):

@@ -1,9 +1,8 @@
 """Runs a stage that takes no steps: gives it the sources' features, and validates what it returns."""
 
-import dataclasses
 import functools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -14,8 +13,6 @@ from dgjax.data import Images, Sources
 from dgjax.data.images import join
 from dgjax.inference import passes
 from dgjax.model import Model
-from dgjax.model.linear import Examples
-from dgjax.model.reference import Reference, Trial
 from dgjax.runtime.console import log
 from dgjax.runtime.words import count
 from dgjax.training.features import cached_reader, features
@@ -55,30 +52,3 @@ def _sample(train: Images, validation: Images, most: int | None) -> list[Images]
     """The images with the least digests, which are the same for every seed and so share the cache."""
     last = np.sort(np.concatenate([train.digests, validation.digests]))[:most][-1]
     return [part.take(part.digests <= max(last, part.digests.min())) for part in (train, validation)]
-
-
-BANK = 1200
-
-
-def spread(images: Images, most: int) -> Images:
-    """At most so many images, taken from each class in turn."""
-    order = np.lexsort((images.digests, images.labels))
-    labels = images.labels[order]
-    rank = np.arange(len(order)) - np.searchsorted(labels, labels)
-    return images.take(order[np.argsort(rank, kind="stable")[:most]])
-
-
-def with_reference(model: Model, sources: Sources, cached: Mapping[str, int], trial: Trial | None) -> Model:
-    most = max(BANK // len(sources.names), 2 * len(sources.classes))
-    train = [spread(images, most) for images in sources.train]
-    validation = [images.take(np.argsort(images.digests)[:most]) for images in sources.validation]
-    read = cached_reader(model, cached, [*train, *validation])
-
-    def of(sets: Sequence[Images]) -> list[np.ndarray]:
-        return [
-            passes.features(model, images, read, domain=np.array(i, np.int32))
-            for i, images in enumerate(sets)
-        ]
-
-    bank = [Examples(z, images.labels) for z, images in zip(of(train), train, strict=True)]
-    return dataclasses.replace(model, reference=Reference.of(bank, of(validation), trial))

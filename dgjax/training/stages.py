@@ -14,11 +14,10 @@ from dgjax.algorithms.core.solver import Solution, Solver
 from dgjax.data import Data
 from dgjax.errors import StorageError
 from dgjax.model import Model, saving
-from dgjax.model.reference import Trial
 from dgjax.nets.backbones import REGISTERED, get_backbone
 from dgjax.runtime import devices, hub, storage
 from dgjax.runtime.console import duration, log, show_logs
-from dgjax.training import forecast, locks, memory, solving
+from dgjax.training import forecast, locks, memory, references, solving
 from dgjax.training.cards import card_of, precision_of
 from dgjax.training.curves import write_outcome
 from dgjax.training.graph import STAGE_VERSION, Stage, backbone_of, cached_blocks, describe, stage_of, task_of
@@ -154,8 +153,7 @@ def _train(stage: Stage, data: Data, weights: dict[Any, Weights], options: Optio
         model = solution.model
         if algorithm.stands_alone:
             cached = cached_blocks(algorithm, task, model)
-            held_out = solution.held_out and Trial(solution.held_out.confidence, solution.held_out.correct)
-            model = solving.with_reference(model, data.sources, cached, held_out)
+            model = references.with_reference(model, data.sources, cached, solution.held_out)
     if devices.is_leader():
         card = card_of(stage, data, progress, parents) | dict(solution.card)
         saving.save(dataclasses.replace(model, card=card), folder / "model", overwrite=True)
