@@ -16,7 +16,7 @@ _SHOWN = 20  # problems of each kind; --json has them all
 _KINDS = {
     "unusable": "Unusable (training stops at these, unless --config.data.skip_unreadable is set)",
     "note": "Worth a look",
-    "duplicate": "Duplicates (outside the published benchmarks, no split parts a picture from its copies)",
+    "duplicate": "Duplicates (outside the published benchmarks, a picture and its copies stay on one side)",
 }
 
 

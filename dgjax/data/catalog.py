@@ -86,7 +86,9 @@ def from_listing(
         else Problem(path(i), reason, "unusable", rows[i].domain)
         for i, reason in sorted(reasons.items())
     ]
-    domains, parts, patients = {}, {}, {}
+    domains = {}
+    parts = {}
+    patients: dict[int, str] = {}
     for domain, usable in _by_domain(rows, set(reasons) - mended).items():
         shown = domain or listing.holder or name
         classes, labels = _number([rows[i].label for i in usable])
@@ -111,11 +113,12 @@ def from_memory(
         if reason:
             usable[i] = False
             problems.append(Problem(images.path(i), reason, "unusable", domain_of[i]))
-    domains, patients = {}, {}
+    domains = {}
+    patients: dict[int, str] = {}
     where = np.array(domain_of)
     for name in sorted(set(domain_of)):
         own = np.flatnonzero(usable & (where == name))
-        names = [patient_of[i] for i in own]
+        names = [patient_of[i] for i in own.tolist()]
         domains[name], named = _with_patients(images.take(own).named(name), names, groups_per_domain)
         patients |= named
     parts = _no_parts(domains)

@@ -70,7 +70,8 @@ def warn_of_labels(found: Catalog, sources: Sequence[Images], targets: Sequence[
     warn(found, "classes differ between domains", list(class_problems(as_spelled)))
     learnt = {name for images in sources for name in present_classes(images)}
     for images in targets:
-        if new := sorted(set(present_classes(images)) - learnt):
+        new = sorted(set(present_classes(images)) - learnt)
+        if new:
             say(
                 found,
                 f"target {images.name} has classes that no source has ({listed(new)}). "

@@ -43,7 +43,8 @@ def class_problems(domains: Sequence[Images]) -> Iterator[Problem]:
         for name in (name for name in names if spelling[name] != name):
             yield Problem(f"{domain}/{name}", f"taken as another spelling of class {spelling[name]!r}")
         own = {spelling[name] for name in names}
-        if missing := sorted(holders.keys() - own):
+        missing = sorted(holders.keys() - own)
+        if missing:
             only_here = {name for name in own if holders[name] == 1}
             hints = [_with_hint(name, only_here) for name in missing[:5]]
             yield Problem(domain, f"has no images of {listed(hints + missing[5:])}")

@@ -45,9 +45,10 @@ def near(found: Catalog, domains: Sequence[Images]) -> np.ndarray:
     hashes = found.traits_of(images)["phash"]
     first = np.sort(np.unique(images.digests, return_index=True)[1])
     first = first[hashes[first] != 0]
-    pairs = _closest(first[close_pairs(hashes[first])])
+    pairs = first[close_pairs(hashes[first])]
     if not len(pairs):
         return pairs
+    pairs = _worth_comparing(pairs)
     # Deciding decodes the pictures, so the outcome is kept.
     rule = [_SIDE, _OF_CONTRAST, _OF_USUAL_ACROSS, _OF_USUAL_WITHIN, _CLASSMATES]
     key = storage.digest([rule, hash_bytes(pairs.tobytes()), [each.fingerprint for each in domains]])
@@ -71,11 +72,18 @@ def close_pairs(hashes: np.ndarray) -> np.ndarray:
     return pairs[np.argsort(np.bitwise_count(hashes[pairs[:, 0]] ^ hashes[pairs[:, 1]]), kind="stable")]
 
 
-def _closest(pairs: np.ndarray) -> np.ndarray:
-    """The first few pairs of each later image."""
-    pairs = pairs[np.argsort(pairs[:, 1], kind="stable")]
-    rank = np.arange(len(pairs)) - np.searchsorted(pairs[:, 1], pairs[:, 1])
-    return pairs[rank < _NEIGHBOURS]
+def _worth_comparing(pairs: np.ndarray) -> np.ndarray:
+    """Of pairs that come closest first: the first few of each later image, and those that join clusters."""
+    from scipy.sparse import coo_array, csgraph
+
+    place = np.arange(len(pairs))
+    order = np.argsort(pairs[:, 1], kind="stable")
+    later = pairs[order, 1]
+    closest = order[place - np.searchsorted(later, later) < _NEIGHBOURS]
+    size = pairs.max() + 1
+    graph = coo_array((place + 1, tuple(pairs.T.astype(np.int32))), shape=(size, size))
+    joining = csgraph.minimum_spanning_tree(graph).data.astype(int) - 1
+    return pairs[np.union1d(closest, joining)]
 
 
 def _decide(domains: Sequence[Images], pairs: np.ndarray) -> list[bool]:
@@ -92,7 +100,8 @@ def _decide(domains: Sequence[Images], pairs: np.ndarray) -> list[bool]:
 
     def are_copies(pair: list[int]) -> bool:
         first, second = pair
-        original, copy = grey(first), grey(second)
+        original = grey(first)
+        copy = grey(second)
         difference = (original - copy).std()
         if difference >= _OF_CONTRAST * min(original.std(), copy.std()):
             return False

@@ -62,7 +62,8 @@ def _render(digit: np.ndarray, style: str, rng: Rng) -> bytes:
 def demo_domains() -> tuple[Images, ...]:
     from sklearn.datasets import load_digits
 
-    digits, rng = load_digits(), np.random.default_rng(0)
+    digits = load_digits()
+    rng = np.random.default_rng(0)
     shares = np.array_split(rng.permutation(len(digits.target)), len(STYLES))
     return tuple(
         Images.from_bytes(

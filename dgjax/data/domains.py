@@ -36,7 +36,8 @@ def _names_parts(names: list[str], found: Catalog) -> bool:
 
 def _parts_as_domains(found: Catalog) -> Catalog:
     """Lets `test` be the target of data that has a split and no domains. The rest is the one source."""
-    (images,), (parts,) = found.domains.values(), found.parts.values()
+    (images,) = found.domains.values()
+    (parts,) = found.parts.values()
     masks = {"test": parts == "test", "train": parts != "test"}
     if not masks["test"].any():
         masks = {"train": parts != "validation", "validation": parts == "validation"}

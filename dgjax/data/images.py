@@ -54,7 +54,8 @@ class Images:
         paths: Sequence[str] = (),
     ) -> "Images":
         """A set held in memory. `blobs` are the contents of image files."""
-        blobs, labels = tuple(blobs), np.array(labels, np.int32)
+        blobs = tuple(blobs)
+        labels = np.array(labels, np.int32)
         if labels.shape != (len(blobs),) or np.any((labels < 0) | (labels >= len(classes))):
             raise DataError(f"{name} needs one label from 0 to {len(classes) - 1} for each of its images.")
         digests = np.array([hash_bytes(blob) for blob in blobs], np.uint64)

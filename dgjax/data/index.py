@@ -43,7 +43,8 @@ def check(store: Store, names: Sequence[str]) -> tuple[np.ndarray, dict[int, str
     try:
         for i, (own, reason) in _inspect_all(store, names, todo):
             if own:  # a failure to read may pass: try again
-                traits[i], done[i] = own, True
+                traits[i] = own
+                done[i] = True
             if reason:
                 reasons[i] = reason
             if time.monotonic() > known.saved + _SAVE_SECONDS:
@@ -68,7 +69,8 @@ def _file(store: Store) -> pathlib.Path:
 
 def _keys(store: Store, names: Sequence[str]) -> tuple[np.ndarray, dict[int, str]]:
     """A hash of each file's name and stamp. This loop is most of a later load's time."""
-    keys, reasons = [bytes(8)] * len(names), {}
+    keys = [bytes(8)] * len(names)
+    reasons = {}
     for i, name in enumerate(progress(names, desc="Looking for changes", unit=" files", miniters=1000)):
         try:
             keys[i] = hashlib.sha256(
@@ -150,10 +152,12 @@ class _Index:
     """The outcomes for one store, under a hash of each file's name and stamp: 40 bytes a file."""
 
     def __init__(self, file: pathlib.Path) -> None:
-        self.file, self.saved = file, time.monotonic()
+        self.file = file
+        self.saved = time.monotonic()
         try:
             with file.open("rb") as opened, np.load(opened) as saved:
-                self.keys, self.traits = saved["keys"], saved["traits"]
+                self.keys = saved["keys"]
+                self.traits = saved["traits"]
                 self.reasons = {int(key): why for key, why in json.loads(saved["reasons"].tobytes()).items()}
         except (
             OSError,
@@ -162,7 +166,9 @@ class _Index:
             EOFError,
             zipfile.BadZipFile,
         ):  # absent or damaged: start again
-            self.keys, self.traits, self.reasons = np.zeros(0, np.uint64), np.zeros(0, TRAITS), {}
+            self.keys = np.zeros(0, np.uint64)
+            self.traits = np.zeros(0, TRAITS)
+            self.reasons = {}
 
     def bad_keys(self) -> np.ndarray:
         return np.array(list(self.reasons), np.uint64)

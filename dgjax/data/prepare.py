@@ -27,7 +27,8 @@ _Shard = Callable[[], Iterator[tuple[int, dict[str, Any]]]]
 
 def prepare(found: Catalog, destination: str) -> None:
     """Writes the usable images, their bytes and order unchanged, with one TFDS split per domain."""
-    target, remote = storage.resolve(destination), storage.is_remote(destination)
+    target = storage.resolve(destination)
+    remote = storage.is_remote(destination)
     try:
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise DataError(f"{target} already exists. Give a new or empty folder to prepare the data in.")

@@ -39,7 +39,8 @@ def deepdg(labels: np.ndarray, parts: np.ndarray, seed: int, place: int) -> tupl
     from sklearn.model_selection import StratifiedShuffleSplit
 
     shared = np.bincount(labels)[labels] > 1
-    pool, alone = np.flatnonzero(shared), np.flatnonzero(~shared)
+    pool = np.flatnonzero(shared)
+    alone = np.flatnonzero(~shared)
     if not len(pool):
         return alone, pool
     held_out = max(math.ceil(HELD_OUT * len(pool)), len(np.unique(labels[pool])))

@@ -39,7 +39,8 @@ def usual(dtype: np.dtype, bits: int, values: Range) -> Range:
     """The range when none is set. A fixed one keeps images comparable, so an image's own comes last."""
     if dtype.kind == "u" and bits <= 16:
         return 0.0, 2.0**bits - 1
-    low, high = min(values[0], 0.0), values[1]
+    low = min(values[0], 0.0)
+    high = values[1]
     for top in (1.0, 255.0, 65535.0) if dtype.kind == "f" else (255.0, 65535.0):
         # Resampling overshoots a little, which must not move an image to the next range.
         if low >= -0.1 * min(top, 255) and high <= 1.1 * top:

@@ -3,7 +3,7 @@ import io
 import numpy as np
 from PIL import Image
 
-from dgjax.data import checks, copies, load_data, load_images
+from dgjax.data import checks, copies, groups, load_data, load_images
 from dgjax.data.opening import open_catalog
 
 
@@ -47,6 +47,13 @@ def test_a_targets_near_copies_are_not_scored(disk):
     assert data.kept_out == {"b": 2}
     paths = map(data.target.path, range(len(data.target)))
     assert [path for path in paths if path.endswith("jpg")] == [f"{root}/b/x/twin.jpg"]
+
+
+def test_many_copies_of_a_picture_are_all_one_group():
+    saved = [scene(seed, "JPEG", quality=quality) for seed in range(12) for quality in range(40, 100, 2)]
+    images = [Image.open(io.BytesIO(content)) for content in saved]
+    sources = load_data(images, np.arange(360) // 30 % 2, np.arange(360) % 3).sources
+    assert len(set(groups.of([*sources.train, *sources.validation]))) == 12
 
 
 def test_a_shared_hash_is_not_enough(disk):

@@ -97,7 +97,8 @@ def adjust_colours(image: Array, order: Array, factors: Array, turn: Array) -> A
 
     def blend_where(chosen: Array, image: Array) -> Array:
         for kind, active in zip(blends, chosen, strict=True):
-            factor, grey = jnp.where(active, factors[kind], 1), luma(image)
+            factor = jnp.where(active, factors[kind], 1)
+            grey = luma(image)
             other = jnp.where(kind == 2, grey, (kind == 1) * grey.mean())
             image = jnp.clip(factor * image + (1 - factor) * other, 0, 1)
         return image

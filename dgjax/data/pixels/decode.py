@@ -43,8 +43,10 @@ def decode(
     `pixel_range` says what is black and white in an image of more than 8 bits: see `ranges.parse`.
     """
     try:
-        if tiff.is_tiff(data) and not tiff.suits_pillow(page := tiff.first_page(data)):
-            return _decode_tiff(page, data, at_least, pixel_range)
+        if tiff.is_tiff(data):
+            page = tiff.first_page(data)
+            if not tiff.suits_pillow(page):
+                return _decode_tiff(page, data, at_least, pixel_range)
         if pixel_range and is_deep_colour_png(data):
             return _decode_deep_png(data, at_least, pixel_range)
         return _decode_whole(data, at_least, pixel_range)
@@ -124,7 +126,8 @@ def _decode_with_pillow(data: bytes, at_least: int | None, pixel_range: str | No
         image.draft(None, (2 * at_least, 2 * at_least))
     with budget.reserved(len(data) + budget.needed_by_pillow(image, full_size), *image.size):
         image.load()
-        orientation, picture = _orientation(image), raster.from_pillow(image, at_least, pixel_range)
+        orientation = _orientation(image)
+        picture = raster.from_pillow(image, at_least, pixel_range)
         del image  # before another thread is given its memory
         return _upright(picture, orientation)
 

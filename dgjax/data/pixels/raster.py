@@ -47,7 +47,8 @@ class Raster:
 
 def from_pillow(image: Image.Image, at_least: int | None, pixel_range: str | None) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # which Pillow would clip to white
-        bits, clear = 16 if image.mode.startswith("I;16") else 32, image.info.get("transparency")
+        bits = 16 if image.mode.startswith("I;16") else 32
+        clear = image.info.get("transparency")
         grey = Raster(
             image.size, lambda box: np.asarray(_crop(image, box))[..., None], "L", bits, False, clear
         )
@@ -59,7 +60,8 @@ def from_pillow(image: Image.Image, at_least: int | None, pixel_range: str | Non
 
 def from_raster(raster: Raster, at_least: int | None, pixel_range: str | None) -> Image.Image:
     """The picture. If it had more than 8 bits, its `info["depth"]` is a `Depth`."""
-    dtype, colours = raster.crop((0, 0, 1, 1)).dtype, raster.colours
+    dtype = raster.crop((0, 0, 1, 1)).dtype
+    colours = raster.colours
     deep = raster.bits > 8 or dtype.kind != "u"
     values = ranges.extent(raster.crop(box)[..., :colours] for box in _boxes(raster.size, _TILE) if deep)
     usual = ranges.usual(dtype, raster.bits, values)
@@ -101,7 +103,8 @@ def _on_white(image: Image.Image) -> Image.Image:
 
 
 def _assemble(size: tuple[int, int], tile: Callable[[Box], Image.Image], at_least: int | None) -> Image.Image:
-    pixels, factor = math.prod(size), 1
+    pixels = math.prod(size)
+    factor = 1
     if at_least and pixels > budget.WHOLE:
         factor = max(1, math.isqrt(pixels // max(_SHRUNK, 4 * at_least**2)))
     picture = Image.new("RGB", (math.ceil(size[0] / factor), math.ceil(size[1] / factor)))

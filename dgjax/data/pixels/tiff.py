@@ -64,7 +64,8 @@ def read(page: Any, data: bytes) -> Raster:
 
 
 def _mode(page: Any) -> str:
-    bands, remedy = page.samplesperpixel, "save it as grey or RGB"
+    bands = page.samplesperpixel
+    remedy = "save it as grey or RGB"
     if page.dtype is None or page.dtype.kind not in "uif":
         raise ValueError(f"the TIFF file's values are not real numbers of a known size; {remedy}")
     if page.photometric == PHOTOMETRIC.RGB and bands >= 3:
