@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import dgjax
-from dgjax.algorithms.core.interface import Combination, setting_types
+from dgjax.algorithms.core.interface import setting_types
 from dgjax.nets import ops
 from dgjax.training import steps
 from dgjax.training.feed import Feed
@@ -17,6 +17,29 @@ from dgjax.training.graph import stage_of, task_of
 from dgjax.training.stages import load_stage
 from tests.algorithms.cases import TRAINED, load, small
 from tests.support import assert_identical, python, rounded_products
+
+METHODS = list(dict.fromkeys([*TRAINED, "eoa"]))
+# Between them: a plain loss, a frozen parent, several stages, two optimizers, state between steps, an inner
+# update, averaged weights and matched batches.
+DISTINCT = ["erm", "dispel", "lrdg", "dann", "group_dro", "mldg", "swad", "match_dg"]
+others_only_in_full = pytest.mark.parametrize(
+    "algorithm",
+    [pytest.param(name, marks=() if name in DISTINCT else pytest.mark.full) for name in METHODS],
+    indirect=True,
+    scope="module",
+)
+ON_FOUR_DEVICES = """
+import sys, dgjax
+from tests.algorithms.cases import load, small
+folder, workdir, *names = sys.argv[1:]
+for name in names:
+    dgjax.fit(small(name), load(folder), workdir)
+"""
+
+
+def takes_steps(stage, data):
+    plan = stage.algorithm.plan(task_of(data.sources))
+    return plan is not None and plan.steps > 0
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +52,7 @@ def workdir(tmp_path_factory):
     return tmp_path_factory.mktemp("contract")
 
 
-@pytest.fixture(scope="module", params=TRAINED)
+@pytest.fixture(scope="module", params=METHODS)
 def algorithm(request):
     return small(request.param)
 
@@ -45,9 +68,12 @@ def trained(algorithm, data, workdir):
 
 
 @pytest.fixture(scope="module")
-def on_four_devices(folder, tmp_path_factory):
+def on_four_devices(folder, tmp_path_factory, request):
+    """One process trains the methods of all the tests that were selected to ask for this."""
+    tests = [test for test in request.session.items if "on_four_devices" in test.fixturenames]
+    names = [test.callspec.params["algorithm"] for test in tests]
     workdir = tmp_path_factory.mktemp("four")
-    finished = python("-m", "tests.algorithms.cases", folder, workdir, JAX_NUM_CPU_DEVICES="4")
+    finished = python("-c", ON_FOUR_DEVICES, folder, workdir, *names, JAX_NUM_CPU_DEVICES="4")
     assert finished.returncode == 0, finished.stderr
     return workdir
 
@@ -60,9 +86,10 @@ def test_learns(trained, data):
 
 def test_traces_once_for_each_stage(trained, data):
     _, stages, traces = trained
-    assert traces == sum(stage.algorithm.plan(task_of(data.sources)).steps > 0 for stage in stages)
+    assert traces == sum(takes_steps(stage, data) for stage in stages)
 
 
+@others_only_in_full
 def test_resumes_exactly(algorithm, trained, data, workdir, tmp_path, monkeypatch):
     shutil.copytree(workdir, tmp_path, dirs_exist_ok=True)
     stages = list(stage_of(algorithm, data, tmp_path).walk())
@@ -80,7 +107,7 @@ def test_resumes_exactly(algorithm, trained, data, workdir, tmp_path, monkeypatc
             yield batch
 
     monkeypatch.setattr(Feed, "batches", interrupting)
-    for _ in range(sum(stage.algorithm.plan(task_of(data.sources)).steps > 0 for stage in redone)):
+    for _ in range(sum(takes_steps(stage, data) for stage in redone)):
         with pytest.raises(KeyboardInterrupt):
             dgjax.fit(algorithm, data, tmp_path)
     resumed = dgjax.fit(algorithm, data, tmp_path)
@@ -89,6 +116,7 @@ def test_resumes_exactly(algorithm, trained, data, workdir, tmp_path, monkeypatc
     assert resumed.card["validation"] == trained[0].card["validation"]
 
 
+@others_only_in_full
 def test_saved_model_scores_what_training_validated(trained, data, tmp_path):
     dgjax.save(trained[0], tmp_path)
     model = dgjax.load(tmp_path)
@@ -97,6 +125,7 @@ def test_saved_model_scores_what_training_validated(trained, data, tmp_path):
         assert score["loss"] == pytest.approx(model.card["validation"][name]["loss"], rel=1e-4, abs=1e-6)
 
 
+@others_only_in_full
 def test_four_devices_agree_with_one(algorithm, trained, data, on_four_devices):
     other = load_stage(stage_of(algorithm, data, on_four_devices))
     assert other.card["hardware"]["devices"] == 4
@@ -104,9 +133,10 @@ def test_four_devices_agree_with_one(algorithm, trained, data, on_four_devices):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=3e-5, atol=3e-5), other, trained[0])
 
 
+@others_only_in_full
 def test_step_lowers_for_accelerators_in_mixed_precision(algorithm, trained, data, workdir):
     stage, task = stage_of(algorithm, data, workdir), task_of(data.sources)
-    if isinstance(algorithm, Combination):  # its members take the steps
+    if not takes_steps(stage, data):  # its members take the steps
         stage = next(iter(stage.parents.values()))
         algorithm = stage.algorithm
     parents = {role: load_stage(parent) for role, parent in stage.parents.items()}

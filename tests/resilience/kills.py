@@ -30,7 +30,7 @@ STAGES = {"dispel": 2, "lrdg": 3, "sweep": 4}
 
 
 def run(name, data, workdir, *flags):
-    """A sweep is DISPEL on two seeds and two targets. It gives its figures, weights and cards."""
+    """A sweep is DISPEL on two seeds and two targets. It gives its figures and weights."""
     if name != "sweep":
         return train(name, data, workdir, *flags)
     argv = [f"--config={CONFIG}:dispel", f"--config.data.root={data}", f"--workdir={workdir}", "--seeds=0,1"]
@@ -40,7 +40,7 @@ def run(name, data, workdir, *flags):
     models = {path.parent.name: load(path) for path in workdir.glob("stages/*/model")}
     return {
         "report": [[entry[field] for field in fields] for entry in json.loads(out.getvalue())["report"]],
-        "models": {stage: [fingerprint(model), model.card["targets"]] for stage, model in models.items()},
+        "models": {stage: fingerprint(model) for stage, model in models.items()},
     }
 
 

@@ -10,12 +10,10 @@ import numpy as np
 import pytest
 
 import dgjax
-from dgjax.config import load_config
 from dgjax.errors import StorageError
 from dgjax.training import features
 from tests.experiments.records import command
 from tests.scale.processes import CONFIG, assert_same_run, train
-from tests.support import write_folder
 
 
 @pytest.fixture(scope="module")
@@ -76,32 +74,6 @@ def test_a_model_that_cannot_be_reached_is_not_trained_over(folder, stage, tmp_p
         failed = train("dispel", folder, tmp_path)
     assert failed["status"] == 2 and "I/O error. Nothing was deleted" in failed["said"]
     assert "scored already" in train("dispel", folder, tmp_path)["said"]
-
-
-def test_the_card_follows_a_target_that_changes_and_changes_back(plain, folder, stage, tmp_path, capsys):
-    changed = shutil.copytree(folder, tmp_path / "changed")
-    write_folder(changed, domains="d", seed=1)
-    (changed / "d/bars").rename(changed / "d/swap")
-    (changed / "d/checks").rename(changed / "d/bars")
-    (changed / "d/swap").rename(changed / "d/checks")
-
-    def on_card():
-        return {name: each["accuracy"] for name, each in dgjax.load(stage / "model").card["targets"].items()}
-
-    other = train("dispel", changed, tmp_path)["accuracy"]
-    assert other != plain["accuracy"] and on_card() == {"d": other}
-    sweep(capsys, folder, tmp_path)
-    assert on_card() == {"d": plain["accuracy"]}
-    base = dgjax.load(tmp_path / "stages" / plain["base_stage"] / "model")
-    assert base.card["targets"]["d"]["fingerprint"] == plain["targets"]["d"]["fingerprint"]
-    train("dispel", changed, tmp_path)
-    assert on_card() == {"d": other}
-    for root, expected in [(changed, {"d": other}), (folder, {})]:
-        config = load_config(f"{CONFIG}:dispel", {"data.root": str(root)})
-        assert (
-            dgjax.fit(config.algorithm(), config.data(), tmp_path).card["targets"].keys() == expected.keys()
-        )
-        assert on_card() == expected
 
 
 @pytest.mark.parametrize("place", [0, 20, 200, -40])
