@@ -43,20 +43,21 @@ class TrainingError(DgjaxError):
 
 def closest(name: object, choices: Iterable[str]) -> str | None:
     """What someone who typed `name` is likely to have meant."""
-    typed, choices = str(name).lower(), list(choices)
-    meant = {each: each for each in choices} | {
-        theirs: ours for theirs, ours in ELSEWHERE.items() if ours in choices and theirs not in choices
-    }
-    return next((meant[each] for each in difflib.get_close_matches(typed, meant, n=1)), None)
+    own = {each: each for each in choices}
+    meant = {theirs: ours for theirs, ours in ELSEWHERE.items() if ours in own} | own
+    matches = difflib.get_close_matches(str(name).lower(), meant, n=1)
+    return meant[matches[0]] if matches else None
 
 
 def unknown(kind: str, name: object, choices: Iterable[str]) -> str:
     """The message for a name that is not among `choices`, with the closest one if there is any."""
     choices = list(choices)
-    hint = f" Did you mean {close!r}?" if (close := closest(name, choices)) else ""
+    close = closest(name, choices)
+    hint = f" Did you mean {close!r}?" if close else ""
     return f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}."
 
 
 def refuse_unknown(kind: str, given: Iterable[str], choices: Collection[str]) -> None:
-    if strangers := [name for name in given if name not in choices]:
-        raise ConfigError(unknown(kind, strangers[0], choices))
+    for name in given:
+        if name not in choices:
+            raise ConfigError(unknown(kind, name, choices))

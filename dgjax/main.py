@@ -1,6 +1,7 @@
 """The command line: `dgjax VERB …`, or `python -m dgjax.main VERB …`. No verb means `train`."""
 
 import argparse
+import contextlib
 import importlib
 import io
 import json
@@ -17,6 +18,7 @@ from dgjax.runtime.console import log, show_logs
 from dgjax.runtime.huge_pages import restart_with_huge_pages
 
 # Verb NAME is cli/NAME.py, with `add_arguments(parser)` and `run(args) -> (JSON value, text)`.
+# It may have a context manager, `surroundings(args)`, for what must start before a plugin can start JAX.
 VERBS = {
     "train": "train a model and score it on the unseen domain (the default)",
     "demo": "ERM, DISPEL and LRDG on a toy task, with no download",
@@ -46,17 +48,16 @@ class Parser(argparse.ArgumentParser):
 
 def parse(argv: Sequence[str]) -> tuple[Any, argparse.Namespace]:
     named = bool(argv) and not argv[0].startswith("-")
-    verb, rest = (argv[0], list(argv[1:])) if named else ("train", list(argv) or ["--help"])
+    verb = argv[0] if named else "train"
+    rest = list(argv[1:] if named else argv or ["--help"])
     if verb not in VERBS:
         raise ConfigError(unknown("verb", verb, VERBS))
-    overview = (
-        "verbs:\n" + "".join(f"  {name:<9} {about}\n" for name, about in VERBS.items()) + "\n" + EXAMPLES
-    )
+    verbs = "".join(f"  {name:<9} {about}\n" for name, about in VERBS.items())
     module = importlib.import_module(f"dgjax.cli.{verb}")
     parser = Parser(
         prog=f"dgjax {verb}" if named else "dgjax",
         description=module.__doc__ if named else "Domain generalization for image classifiers, in JAX.",
-        epilog=overview if verb == "train" else None,
+        epilog=f"verbs:\n{verbs}\n{EXAMPLES}" if verb == "train" else None,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
@@ -71,7 +72,9 @@ def parse(argv: Sequence[str]) -> tuple[Any, argparse.Namespace]:
     parser.add_argument("--json", action="store_true", help="print the result as one JSON value")
     parser.add_argument("--quiet", action="store_true", help="show only warnings and errors on stderr")
     parser.add_argument("--version", action="version", version=f"dgjax {__version__}")
-    rest, overrides = module.split_overrides(rest) if hasattr(module, "split_overrides") else (rest, {})
+    overrides = {}
+    if hasattr(module, "split_overrides"):
+        rest, overrides = module.split_overrides(rest)
     return module, parser.parse_args(rest, argparse.Namespace(overrides=overrides))
 
 
@@ -85,9 +88,10 @@ def _run(argv: Sequence[str]) -> int:
     verb, args = parse(argv)
     log.setLevel("WARNING" if args.quiet else "INFO")
     show_logs()
-    for plugin in args.plugin:
-        run_file(pathlib.Path(plugin).expanduser())
-    value, text = verb.run(args)
+    with getattr(verb, "surroundings", contextlib.nullcontext)(args):
+        for plugin in args.plugin:
+            run_file(pathlib.Path(plugin).expanduser())
+        value, text = verb.run(args)
     if args.json or text:
         print(json.dumps(value) if args.json else text, flush=True)
     return getattr(args, "status", 0)

@@ -1,6 +1,7 @@
 """What every registered algorithm promises, through the real training loop."""
 
 import dataclasses
+import functools
 import shutil
 import signal
 
@@ -22,12 +23,7 @@ METHODS = list(dict.fromkeys([*TRAINED, "eoa"]))
 # Between them: a plain loss, a frozen parent, several stages, two optimizers, state between steps, an inner
 # update, averaged weights and matched batches.
 DISTINCT = ["erm", "dispel", "lrdg", "dann", "group_dro", "mldg", "swad", "match_dg"]
-others_only_in_full = pytest.mark.parametrize(
-    "algorithm",
-    [pytest.param(name, marks=() if name in DISTINCT else pytest.mark.full) for name in METHODS],
-    indirect=True,
-    scope="module",
-)
+TIERED = [pytest.param(name, marks=() if name in DISTINCT else pytest.mark.full) for name in METHODS]
 ON_FOUR_DEVICES = """
 import sys, dgjax
 from tests.algorithms.cases import load, small
@@ -52,7 +48,7 @@ def workdir(tmp_path_factory):
     return tmp_path_factory.mktemp("contract")
 
 
-@pytest.fixture(scope="module", params=METHODS)
+@pytest.fixture(scope="module", params=TIERED)
 def algorithm(request):
     return small(request.param)
 
@@ -89,7 +85,6 @@ def test_traces_once_for_each_stage(trained, data):
     assert traces == sum(takes_steps(stage, data) for stage in stages)
 
 
-@others_only_in_full
 def test_resumes_exactly(algorithm, trained, data, workdir, tmp_path, monkeypatch):
     shutil.copytree(workdir, tmp_path, dirs_exist_ok=True)
     stages = list(stage_of(algorithm, data, tmp_path).walk())
@@ -116,7 +111,6 @@ def test_resumes_exactly(algorithm, trained, data, workdir, tmp_path, monkeypatc
     assert resumed.card["validation"] == trained[0].card["validation"]
 
 
-@others_only_in_full
 def test_saved_model_scores_what_training_validated(trained, data, tmp_path):
     dgjax.save(trained[0], tmp_path)
     model = dgjax.load(tmp_path)
@@ -125,7 +119,6 @@ def test_saved_model_scores_what_training_validated(trained, data, tmp_path):
         assert score["loss"] == pytest.approx(model.card["validation"][name]["loss"], rel=1e-4, abs=1e-6)
 
 
-@others_only_in_full
 def test_four_devices_agree_with_one(algorithm, trained, data, on_four_devices):
     other = load_stage(stage_of(algorithm, data, on_four_devices))
     assert other.card["hardware"]["devices"] == 4
@@ -133,7 +126,6 @@ def test_four_devices_agree_with_one(algorithm, trained, data, on_four_devices):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=3e-5, atol=3e-5), other, trained[0])
 
 
-@others_only_in_full
 def test_step_lowers_for_accelerators_in_mixed_precision(algorithm, trained, data, workdir):
     stage, task = stage_of(algorithm, data, workdir), task_of(data.sources)
     if not takes_steps(stage, data):  # its members take the steps
@@ -145,7 +137,7 @@ def test_step_lowers_for_accelerators_in_mixed_precision(algorithm, trained, dat
     )
     learner, rows = algorithm.learner(task), next(Feed(data.sources, plan, 0, None).batches(0))
     state = jax.eval_shape(learner.init, jax.random.key(0), parents)
-    step = steps.train_step(learner, plan, task.image_size, steps.state_shardings(learner, parents, False))
+    step = jax.jit(functools.partial(steps.step, learner, plan, task.image_size))
     with ops.stock():
         traced = step.trace(np.zeros(2, np.uint32), state, parents, rows)
         text = traced.lower(lowering_platforms=("tpu", "cuda")).as_text()
@@ -154,9 +146,12 @@ def test_step_lowers_for_accelerators_in_mixed_precision(algorithm, trained, dat
     assert {leaf.dtype.name for leaf in jax.tree.leaves(traced.out_info)} <= {"float32", "int32"}
 
 
-def test_search_ranges_draw_valid_settings(algorithm):
+@pytest.mark.parametrize("name", METHODS)
+def test_search_ranges_draw_valid_settings(name):
+    algorithm = small(name)
     assert algorithm.search.keys() <= setting_types(type(algorithm)).keys()
     for seed in range(20):
         drawn = {name: draw(np.random.RandomState(seed)) for name, draw in algorithm.search.items()}
         changed = dataclasses.replace(algorithm, **drawn)
-        assert {name: getattr(changed, name) for name in drawn} == drawn
+        for setting in drawn.keys() - getattr(algorithm, "milestones", {}):  # a share becomes steps
+            assert getattr(changed, setting) == drawn[setting]

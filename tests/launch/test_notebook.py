@@ -27,6 +27,7 @@ def notebook():
     return nbformat.read(ROOT / "launch/colab.ipynb", as_version=4)
 
 
+@pytest.mark.full
 def test_it_trains_draws_predicts_and_keeps_its_runs_on_drive(notebook, tmp_path, monkeypatch):
     monkeypatch.setenv("DGJAX_NOTEBOOK_STEPS", "2")
     for variable in ("IPYTHONDIR", "JUPYTER_DATA_DIR"):  # the kernel is this Python, whatever the user has

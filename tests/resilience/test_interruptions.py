@@ -12,7 +12,6 @@ import pytest
 
 from dgjax.training import locks, stages
 from dgjax.training.checkpoints import Checkpoints
-from dgjax.training.feed import Feed
 from dgjax.training.interrupts import Interrupts
 from tests.scale.processes import Process, assert_same_run, at_step, train
 
@@ -75,11 +74,11 @@ def test_ctrl_c_loses_no_step_and_the_finished_stage_keeps_no_optimiser(plain, f
 def test_sigterm_does_not_wait_for_a_validation(plain, folder, tmp_path):
     finished = []
 
-    def interrupted_validation(feed, model):
+    def interrupted_validation(model, sources, read):
         signal.raise_signal(signal.SIGTERM)
         finished.append(model)
 
-    with mock.patch.object(Feed, "validate", autospec=True, side_effect=interrupted_validation) as validate:
+    with mock.patch("dgjax.training.loop.validate", side_effect=interrupted_validation) as validate:
         with at_step(4, lambda: signal.raise_signal(signal.SIGTERM)):
             assert train("coral", folder, tmp_path)["status"] == 143
         assert validate.call_count == 0
@@ -124,9 +123,10 @@ def lose_arrays(checkpoint):
         file.unlink()
 
 
-@pytest.mark.parametrize(
-    "damage", [empty_every_file, flip_bits, swap_in_older_arrays, truncate_arrays, lose_arrays]
-)
+RARER = [pytest.param(each, marks=pytest.mark.full) for each in (empty_every_file, flip_bits, lose_arrays)]
+
+
+@pytest.mark.parametrize("damage", [swap_in_older_arrays, truncate_arrays, *RARER])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, plain, folder, stage, tmp_path):
     damage(stage / "checkpoints/7")
     with at_step(7, lambda: signal.raise_signal(signal.SIGINT)):
@@ -177,6 +177,7 @@ def with_a_full_disk(step, *command):
     return result
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("flags", [[EVERY_STEP], []], ids=["at a checkpoint", "at the end"])
 def test_a_full_disk_is_one_clear_error_and_keeps_what_was_saved(flags, plain, folder, stage, tmp_path):
     process = Process(with_a_full_disk, 8, "coral", folder, tmp_path, *flags)
@@ -190,6 +191,7 @@ def test_a_full_disk_is_one_clear_error_and_keeps_what_was_saved(flags, plain, f
     assert_same_run(plain, resumed)
 
 
+@pytest.mark.full
 def test_a_second_command_waits_for_the_stage_and_then_reuses_it(plain, folder, tmp_path):
     rivals = []
 

@@ -13,6 +13,7 @@ from dgjax.training import locks
 from tests.scale import bucket
 from tests.scale.processes import Process, assert_same_run, at_step, train
 
+pytestmark = pytest.mark.full
 HOME = f"gs://{bucket.NAME}"
 
 

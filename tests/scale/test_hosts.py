@@ -112,6 +112,7 @@ def hosts(folder, root):
         both[1].kill()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", NAMES)
 def test_devices_and_hosts_do_not_change_the_result(name, one, four, hosts):
     for run in (four, *hosts):
@@ -119,6 +120,7 @@ def test_devices_and_hosts_do_not_change_the_result(name, one, four, hosts):
     assert [hosts[0][name]["hardware"][key] for key in ("hosts", "devices")] == [2, 4]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", NAMES)
 def test_work_divides_and_no_image_is_gathered(name, one, four, hosts):
     assert one[name]["steps"]
@@ -128,6 +130,7 @@ def test_work_divides_and_no_image_is_gathered(name, one, four, hosts):
             assert part["gathered"] < 12 * 12 * 3
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", NAMES)
 def test_each_host_reads_half_and_only_the_first_writes(name, four, hosts, root):
     assert [2 * len(host[name]["reads"]) for host in hosts] == [len(four[name]["reads"])] * 2
@@ -136,10 +139,12 @@ def test_each_host_reads_half_and_only_the_first_writes(name, four, hosts, root)
     assert not second
 
 
+@pytest.mark.full
 def test_no_cpu_host_keeps_a_compiled_program_even_in_a_chosen_folder(hosts, root):
     assert not list(root.glob("compiled*/*"))
 
 
+@pytest.mark.full
 def test_a_signal_to_one_host_saves_both_and_one_device_continues(one, hosts, folder, root):
     assert [host["stopped"]["status"] for host in hosts] == [143, 143]
     assert hosts[0]["stopped"]["sliced"] == ["params", "optimizer"]
@@ -148,12 +153,14 @@ def test_a_signal_to_one_host_saves_both_and_one_device_continues(one, hosts, fo
     assert_same_run(one["coral"], resumed, ROUNDING)
 
 
+@pytest.mark.full
 def test_hosts_without_a_common_folder_are_told_before_training(hosts):
     for host in hosts:
         assert host["apart"]["status"] == 2
         assert "one --workdir" in host["apart"]["said"]
 
 
+@pytest.mark.full
 def test_a_batch_that_does_not_divide_is_refused_before_any_stage(four):
     assert four["refused"]["status"] == 2
     assert "batch_size of 10 does not divide over 4 devices. Set it to 8 or 12." in four["refused"]["said"]
