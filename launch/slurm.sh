@@ -6,6 +6,10 @@
 # JAX gives each task the GPU of its local rank, so keep --ntasks-per-node equal to --gpus-per-node.
 # Do not use --gpus-per-task, which hides the other GPUs and renumbers the one that is left.
 #
+# Three or four minutes before the time limit, the tasks get two minutes to save, and the job is requeued.
+# `scancel --batch --signal=TERM JOB` stops it with the same two minutes. Plain `scancel` and `scontrol
+# requeue` leave only the cluster's KillWait, and with `--full` srun kills the tasks before they save.
+#
 #SBATCH --job-name=dgjax
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=4

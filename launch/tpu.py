@@ -4,8 +4,23 @@
     python launch/tpu.py run my-slice --zone=europe-west4-b --accelerator-type=v5litepod-16 --spot \\
         --delete -- --config=configs/dispel_pacs.py --workdir=gs://BUCKET/runs
 
-`run` is create, install, start and logs, and all of them again after a pre-emption, maintenance or a crash.
-What follows `--` goes to dgjax unchanged. Leaving with Ctrl-C does not stop the job.
+What follows `--` goes to dgjax unchanged, with --distributed added. A slice of several hosts needs gcloud's
+key in your SSH agent: ssh-add ~/.ssh/google_compute_engine
+
+actions:
+  create   creates the slice
+  install  copies this checkout's dgjax/ and configs/ to every worker, and installs them under Python 3.12
+  start    starts the job, detached from your terminal, unless one is running
+  logs     follows every worker's log, and exits with the job's status
+  stop     sends SIGTERM, and waits for the job to save
+  delete   deletes the slice
+  run      create, install, start and logs
+
+`run` recreates a pre-empted slice of its own, waits out maintenance, and resumes after a crash. Status 2, a
+mistake in the command or the data, ends it. After Ctrl-C the job goes on, and the same command joins it.
+
+This uses the Cloud TPU API, which does not support TPU7x or later. There, run `dgjax … --distributed` on each
+host yourself.
 """
 
 from __future__ import annotations
