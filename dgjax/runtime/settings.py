@@ -79,8 +79,8 @@ def check(name: str, value: Any, kind: Any) -> Any:
     for form in (plain, (plain,), value):  # a lone item stands for a tuple of one
         try:
             return _adapter(kind).validate_python(form)
-        except ValidationError as error:
-            errors.append(error.errors()[0])
+        except ValidationError as refusal:
+            errors.append(refusal.errors()[0])
     error = errors[1] if errors[0]["type"] == "tuple_type" else errors[0]
     if typing.get_origin(kind) is Literal:
         raise ConfigError(unknown(name, value, map(str, typing.get_args(kind))))

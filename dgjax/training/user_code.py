@@ -103,6 +103,8 @@ class _Pickler(cloudpickle.Pickler):
         code = function.__code__
         scope = function.__globals__
         arguments = [function.__defaults__, function.__kwdefaults__, function.__closure__, vars(function)]
+        if not self.sources.packages:  # the first function, such as a backbone's factory
+            self._adopt(scope.get("__name__") or "")
         if not self._is_own_module(scope):
             return [scope.get("__name__"), code.co_qualname, arguments if function.__closure__ else None]
         if "__file__" not in scope:
@@ -137,11 +139,15 @@ class _Pickler(cloudpickle.Pickler):
         return callable(value) and self._is_own_module(_home(value))
 
     def _is_own_class(self, cls: type) -> bool:
-        """Algorithms and networks are the user's even if they are installed."""
-        package = cls.__module__.partition(".")[0]
-        if issubclass(cls, Algorithm | nn.Module) and package not in FRAMEWORKS:
-            self.sources.packages.add(package)
+        if issubclass(cls, Algorithm | nn.Module):
+            self._adopt(cls.__module__)
         return self._is_own_module(_home(cls))
+
+    def _adopt(self, module: str) -> None:
+        """The package of an algorithm or a network is the user's, even if it is installed."""
+        package = module.partition(".")[0]
+        if package not in FRAMEWORKS | sys.stdlib_module_names:
+            self.sources.packages.add(package)
 
     def _is_own_module(self, scope: Scope) -> bool:
         """If it is, its file is noted."""

@@ -7,7 +7,8 @@ import types
 
 import pytest
 
-from dgjax.training.user_code import of_algorithm
+from dgjax.nets import backbones
+from dgjax.training.user_code import of_algorithm, of_backbone
 from tests.support import python
 
 MINE = """
@@ -43,6 +44,12 @@ def penalty():
         LOG.debug("%s", [NAMES, Pair(1), Kind.first])
         return float(Lifted().init_with_output(KEY, jnp.ones(2))[0].sum())
 """
+BACKBONE = """
+import dgjax
+class Net(nn.Module):
+    def __call__(self, x, train): return VALUE * x.mean((1, 2))
+dgjax.register_backbone("installed VALUE", lambda: Net())
+"""
 # What comes before the class, the body of its method, and the helper module.
 PATTERNS = {
     "getattr": ("import helper", "return getattr(helper, self.which)()", HELPER),
@@ -71,7 +78,7 @@ INSIDE = [name for name, (setup, _, _) in PATTERNS.items() if not setup]
 
 
 def write(folder, pattern, value):
-    setup, body, helper = PATTERNS[pattern]
+    setup, body, helper = (BACKBONE, "pass", "") if pattern == "backbone" else PATTERNS[pattern]
     files = {
         "mine.py": MINE.format(setup=setup, body=body),
         "helper.py": helper,
@@ -167,6 +174,17 @@ def test_a_value_that_no_file_shows_counts(project):
     before = of_algorithm(mine)
     sys.modules["helper"].SCALE[0] = 5
     assert of_algorithm(mine) != before
+
+
+def test_an_installed_package_that_holds_the_algorithm_or_backbone_counts(project, monkeypatch):
+    installed = project / "site-packages"
+    monkeypatch.syspath_prepend(installed)
+    monkeypatch.setattr(backbones, "_registered", dict(backbones._registered))
+    found = []
+    for value in (1, 2):
+        write(installed, "backbone", value)
+        found += [of_algorithm(load(installed)), of_backbone(f"installed {value}")]
+    assert len(set(found)) == 4
 
 
 @pytest.mark.full
