@@ -50,20 +50,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--head", metavar="NAME", help="which linear layer gives the classes, if in doubt")
     parser.add_argument("--check", metavar="PATH", help="a few labelled images: stop if it scores as chance")
     parser.add_argument("--out", required=True, metavar="DIR", help="the model's folder")
-    parser.add_argument("--overwrite", action="store_true", help="replace a model that is there already")
+    parser.add_argument("--overwrite", action="store_true", help="replace what is there, but never an input")
 
 
 def _check_out(args: argparse.Namespace) -> None:
-    """No file of the model may replace one that is read, even with --overwrite."""
+    """Before the slow work. Whether a model that is there is this very one shows only when it is saved."""
     from dgjax.model import saving
-    from dgjax.runtime import outputs, storage
+    from dgjax.runtime import storage
     from dgjax.weights import sources
 
-    inputs = [sources.split(args.weights)[0]]
-    if sources.kind(inputs[0]) == "folder":
-        inputs = [str(file) for file in sources.weight_files(inputs[0])]
-    for name in (saving.WEIGHTS, saving.SPEC, saving.CARD, "card.md"):
-        outputs.check_output(storage.resolve(args.out) / name, "model", inputs=inputs, overwrite=True)
+    source, _ = sources.split(args.weights)
+    inputs = sources.weight_files(source) if sources.kind(source) in ("file", "folder") else []
+    out = storage.resolve(args.out)
+    saving.check_free(out, inputs=inputs, overwrite=args.overwrite or saving.holds_a_model(out))
 
 
 def run(args: argparse.Namespace) -> tuple[Any, str]:

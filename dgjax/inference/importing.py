@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 import os
-import pathlib
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -91,7 +90,7 @@ def import_model(
     )
     card = {
         "algorithm": "imported",
-        "pretrained": [source if sources.kind(source) == "hub" else _file_name(source)],
+        "pretrained": [_provenance(source)],
         "classes": spec.classes,
         "unknown_sources": True,
         "left_out": found.left_out([f"{head}.weight", f"{head}.bias", *buffers.values()]),
@@ -108,9 +107,11 @@ def import_model(
     return model
 
 
-def _file_name(source: str) -> str:
-    """A card may be handed to a stranger, so it holds no path and no address's token."""
-    return pathlib.Path(os.path.abspath(source.partition("?")[0])).name
+def _provenance(source: str) -> str:
+    """A card may be handed to a stranger, so it holds no path, and no address, which may carry a token."""
+    if sources.kind(source) == "url":
+        return source.partition("?")[0].rpartition("/")[2]
+    return sources.identity(source)
 
 
 def _config(source: str) -> dict[str, Any]:

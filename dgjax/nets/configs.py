@@ -32,7 +32,7 @@ _HARMLESS = re.compile(
     | encoder_stride | pooler_(act|output_size) | (text|vision)_config(_dict)? | projection_(dim|size)
     | (max|min)_length | do_sample | early_stopping | num_(beams|beam_groups|return_sequences) | .*_penalty
     | temperature | top_[kp] | typical_p | .*no_repeat_ngram_size | bad_words_ids | remove_invalid_values
-    | .*suppress_tokens""",
+    | .*suppress_tokens | vision_use_head""",
     re.VERBOSE,
 )
 _HARMLESS_IN_TIMM = re.compile(
@@ -67,7 +67,6 @@ _USUAL: dict[str, Any] = dict(
     num_channels=3,
     qkv_bias=True,
     use_swiglu_ffn=False,
-    vision_use_head=True,
     pruned_heads={},
     is_decoder=False,
     is_encoder_decoder=False,

@@ -28,7 +28,8 @@ def load_weights(backbone: str, source: str) -> tuple[dict[str, Any], dict[str, 
         layers = [each for name, each in classifier.linear_layers(found.rest).items() if "pooler" not in name]
         classes = len(layers[-1]) if layers else None
         weights = found.weights
-        log.info("Left out of %s: %s", source, found.left_out() or "nothing")
+        if found.left_out():
+            log.info("Left out of %s: %s", source, found.left_out())
         cache.save(folder, weights, {"source": source, "classes": classes})
     if classes and classes not in IMAGENET_CLASSES:
         log.warning(

@@ -19,7 +19,7 @@ from dgjax.weights.port import Found, Tensors
 _OWN_HEADS = ("fc", "head", "heads.head", "classifier.6")  # where timm and torchvision put theirs
 _FOR_TRAINING = re.compile(r"criterion|loss|aux|discriminator|domain|class_embeddings|queue", re.IGNORECASE)
 _ACTS_ALONE = re.compile(r"(temperature|scale|gem[^.]*\.p|pool[^.]*\.p)$", re.IGNORECASE)
-_ABOUT_CLASSES = re.compile(r"class|label|categor|vocab|names$", re.IGNORECASE)
+_ABOUT_CLASSES = re.compile(r"^(?!.*(domain|col))(.*(class|label|categor|vocab)|names$)", re.IGNORECASE)
 _RETRAIN = "To train a new head on the network, give the file as algorithm.weights."
 _NO_NAME = re.compile(r"(LABEL_)?\d+")
 
@@ -154,6 +154,8 @@ def head_weights(tensors: Tensors, head: str, source: str) -> dict[str, np.ndarr
 def stored_classes(notes: Mapping[str, Any]) -> dict[str, list[str]]:
     """The lists of classes in a checkpoint or config, by their keys, each in the order of the outputs."""
     about = {key: value for key, value in notes.items() if _ABOUT_CLASSES.search(key.rpartition(".")[2])}
+    if "id2label" in about:  # transformers predicts by this one, and label2id is often left as it was
+        about = {"id2label": about["id2label"]}
     ordered = {key: _in_order(value) for key, value in about.items()}
     return {key: [name.strip() for name in names] for key, names in ordered.items() if names}
 
@@ -164,12 +166,15 @@ def _in_order(value: Any) -> list[str]:
         return value if all(isinstance(name, str) for name in value) else []
     if not isinstance(value, dict):
         return []
-    if all(isinstance(name, str) for name in value.values()):
-        by_number = {str(number): name for number, name in value.items()}
-    else:
-        by_number = {str(number): str(name) for name, number in value.items()}
     numbers = [str(i) for i in range(len(value))]
-    return [by_number[number] for number in numbers] if by_number.keys() == set(numbers) else []
+    forwards = {str(key): str(each) for key, each in value.items()}
+    backwards = {each: key for key, each in forwards.items()}
+    # Where both sides count from 0, as with the folders 0, 1, 10, 2, the side of texts has the names.
+    texts_first = all(isinstance(each, str) for each in value.values())
+    for by_number in (forwards, backwards) if texts_first else (backwards, forwards):
+        if by_number.keys() == set(numbers):
+            return [by_number[number] for number in numbers]
+    return []
 
 
 def class_names(given: Sequence[str], stored: Mapping[str, list[str]], outputs: int) -> tuple[str, ...]:

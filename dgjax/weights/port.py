@@ -20,9 +20,9 @@ from dgjax.weights import layouts
 
 Tensors = Mapping[str, np.ndarray]
 
-# What pretraining alone used, text towers, and counters.
+# What pretraining alone used, text towers and counters.
 _IDLE = re.compile(
-    r"(.*\.)?(mask_token|num_batches_tracked|position_ids|text_(model|projection)\..*|logit_(scale|bias))"
+    r"(.*\.)?(mask_token|num_batches_tracked|position_ids|text_(model|projection)\..*)"
 )
 # Names that show why a network's usual tensors are not all there.
 _CAUSES = {

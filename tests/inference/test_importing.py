@@ -48,6 +48,7 @@ def saved(tmp_path_factory):
     return folder
 
 
+@pytest.mark.full
 def test_a_new_process_opens_it_without_its_config(saved, folder):
     file = folder / "a" / "bars" / "0.png"
     done = python("-m", "dgjax.main", "predict", f"--model={saved / 'model'}", file, "--json")
@@ -181,6 +182,14 @@ def test_a_setting_that_may_change_the_answer_is_refused(name, file, change, mes
     edit(tmp_path / f"{file}.json", **change)
     with pytest.raises(ConfigError, match=message):
         dgjax.import_model(tmp_path)
+
+
+def test_the_settings_that_old_configs_all_carry_are_harmless(tmp_path):
+    write("vit", tmp_path)
+    expected = dgjax.import_model(tmp_path).spec
+    old = dict(num_beams=1, max_length=20, pruned_heads={}, is_decoder=False, torchscript=False, dropout=0.0)
+    edit(tmp_path / "config.json", **old, _name_or_path="", output_scores=False, length_penalty=1.0)
+    assert dgjax.import_model(tmp_path).spec == expected
 
 
 def test_resizing_that_is_refused_can_be_replaced(tmp_path):

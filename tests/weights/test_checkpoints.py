@@ -147,6 +147,8 @@ def test_one_logit_is_two_classes(load):
     "notes",
     [
         {"class_to_idx": {"person": 2, "dog": 0, "house": 1}},
+        {"label2id": {"person": "2", "dog": "0", "house": "1"}, "domain_labels": ["x", "y", "z"]},
+        {"id2label": {"0": "dog", "1": "house", "2": "person"}, "label2id": {"A": 0, "B": 1, "C": 2}},
         {"idx_to_class": {2: "person", 0: "dog", 1: "house"}},
         {"hyper_parameters.class_names": ["dog", "house", "person"], "domains": ["x", "y", "z"]},
         {"labels": ["person", "dog", "house"], "label2id": {"dog": 0, "house": 1, "person": 2}},

@@ -87,7 +87,7 @@ def test_pretrained_features_agree_with_timm_and_transformers(name, source, refe
     assert_close(features, recorded(reference))
 
 
-@pytest.mark.parametrize("name", ["dinov2_small_concat", "siglip_b16"])
+@pytest.mark.parametrize("name", ["dinov2_small_concat", pytest.param("siglip_b16", marks=pytest.mark.full)])
 def test_transformers_agree_on_weights_that_need_no_hub(name):
     weights = port(name, formula_weights(name), "formula")
     features, _ = jax.jit(get_backbone(name).apply)(weights["params"], weights["stats"], IMAGES[name])
