@@ -21,7 +21,8 @@ def width(backbone: Backbone, image_size: int) -> int:
 
 def init(key: Array, backbone: Backbone, image_size: int) -> Tree:
     """One chain."""
-    shapes, links = backbone.map_shapes(image_size), {}
+    shapes = backbone.map_shapes(image_size)
+    links = {}
     carried = shapes[0][-1]
     for i, (before, after) in enumerate(pairwise(shapes)):
         join_key, shrink_key = jax.random.split(jax.random.fold_in(key, i))
@@ -37,7 +38,8 @@ def run(links: Tree, maps: Sequence[Array], key: Array | None = None, dropout: f
     x = maps[0]
     for i, taken in enumerate(maps[1:]):
         if f"shrink{i}" in links:
-            side, stride = taken.shape[1], round(x.shape[1] / taken.shape[1])
+            side = taken.shape[1]
+            stride = round(x.shape[1] / taken.shape[1])
             end = stride * (side - 1) + 1
             x = jax.lax.slice_in_dim(jax.lax.slice_in_dim(x, 0, end, stride, 1), 0, end, stride, 2)
             x = _layer(links[f"shrink{i}"], x)
@@ -54,7 +56,8 @@ def _layer(layer: heads.Dense, x: Array) -> Array:
 
 def encode(backbone: Backbone, params: Tree, stats: Tree, x: Array, train_bn: bool) -> tuple[Array, Tree]:
     """All chains' features side by side, scaled so that a linear head averages their logits."""
-    maps, chains = [], params[backbone.blocks[-1]]
+    maps = []
+    chains = params[backbone.blocks[-1]]
     for level in range(len(backbone.blocks) - 1):
         x, stats = backbone.apply(params, stats, x, start=level, stop=level + 1, train_bn=train_bn)
         maps.append(x)

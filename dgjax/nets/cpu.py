@@ -39,7 +39,8 @@ def _grid(x: jax.Array, size: int, stride: int, padding: int, taps_first: bool) 
 def _pixels(grid: _Grid) -> np.ndarray:
     """The pixel under each tap, or -1 in the padding: `[taps, windows]`, or else `[1, windows × taps]`."""
     i, j, row, column = np.ogrid[: grid.size, : grid.size, : grid.rows, : grid.columns]
-    y, x = row * grid.stride + i - grid.padding, column * grid.stride + j - grid.padding
+    y = row * grid.stride + i - grid.padding
+    x = column * grid.stride + j - grid.padding
     inside = (y >= 0) & (y < grid.height) & (x >= 0) & (x < grid.width)
     pixels = np.where(inside, y * grid.width + x, -1).astype(np.int32).reshape(grid.size**2, -1)
     return pixels if grid.taps_first else pixels.T.reshape(1, -1)
@@ -105,7 +106,8 @@ def _total(terms: list[jax.Array]) -> jax.Array:
     return functools.reduce(jnp.add, terms)
 
 
-_cut, _paste = _linear(_copy_out, _add_back), _linear(_add_back, _copy_out)
+_cut = _linear(_copy_out, _add_back)
+_paste = _linear(_add_back, _copy_out)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
@@ -113,7 +115,8 @@ def windowed_conv(x: jax.Array, kernel: jax.Array, stride: int, padding: int) ->
     """Any square convolution, as one product of the windows with the kernel (im2col)."""
     grid = _grid(x, len(kernel), stride, padding, taps_first=False)
     windows = x if (grid.size, stride, padding) == (1, 1, 0) else _cut(grid, x)
-    length, features = math.prod(kernel.shape[:-1]), kernel.shape[-1]
+    length = math.prod(kernel.shape[:-1])
+    features = kernel.shape[-1]
     y = windows.reshape(-1, length) @ kernel.reshape(length, features)
     return y.reshape(len(x), grid.rows, grid.columns, features)
 
@@ -146,8 +149,10 @@ def winograd_conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
 
     A 4×4 tile of the output takes 36 multiplications for each pair of channels, instead of 144.
     """
-    (images, height, width, channels), features = x.shape, kernel.shape[-1]
-    rows, columns = math.ceil(height / 4), math.ceil(width / 4)
+    images, height, width, channels = x.shape
+    features = kernel.shape[-1]
+    rows = math.ceil(height / 4)
+    columns = math.ceil(width / 4)
     tiles = _cut(_Grid(height, width, 6, 4, 1, rows, columns), x)
     tiles = _mix("input", tiles.reshape(36, -1)).reshape(36, -1, channels)
     weights = _mix("kernel", kernel.reshape(9, -1)).reshape(36, channels, features)
@@ -235,7 +240,8 @@ def _max_pool_forward(grid: _Grid, x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _max_pool_backward(grid: _Grid, winner: jax.Array, g: jax.Array) -> tuple[jax.Array]:
-    images, length = len(g), grid.rows * grid.columns
+    images = len(g)
+    length = grid.rows * grid.columns
     taps, windows = np.divmod(_readers(grid), length)  # A missing reader becomes tap -1, which never wins.
 
     def share(tap: np.ndarray, window: np.ndarray, winner: jax.Array, g: jax.Array) -> jax.Array:

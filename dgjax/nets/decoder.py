@@ -23,9 +23,11 @@ def init(key: Array, maps: tuple[int, int, int], width: int, image_size: int) ->
 
 def apply(params: Tree, x: Array, image_size: int) -> Array:
     for i in range(len(params)):
-        kernel, bias = params[f"conv{i}"]["kernel"], params[f"conv{i}"]["bias"].astype(x.dtype)
+        kernel = params[f"conv{i}"]["kernel"]
+        bias = params[f"conv{i}"]["bias"].astype(x.dtype)
         x = ops.conv(jax.nn.relu(x) if i else x, kernel.reshape(3, 3, -1, len(bias)), 1, 1) + bias
-    side, square = x.shape[1], math.isqrt(x.shape[-1] // 3)
+    side = x.shape[1]
+    square = math.isqrt(x.shape[-1] // 3)
     x = x.reshape(-1, side, side, square, square, 3).swapaxes(2, 3)
     x = x.reshape(-1, side * square, side * square, 3)
     return jax.image.resize(x, (len(x), image_size, image_size, 3), "bilinear")

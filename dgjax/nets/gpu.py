@@ -46,7 +46,8 @@ def _maxima(size: int, stride: int, padding: int, x: jax.Array) -> tuple[jax.Arr
     y, *others = itertools.starmap(under, itertools.product(range(size), repeat=2))
     winner = jnp.zeros(y.shape, jnp.int8)
     for tap, values in enumerate(others, 1):
-        winner, y = jnp.where(values > y, jnp.int8(tap), winner), jnp.maximum(y, values)
+        winner = jnp.where(values > y, jnp.int8(tap), winner)
+        y = jnp.maximum(y, values)
     return y, winner
 
 

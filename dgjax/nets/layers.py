@@ -99,12 +99,15 @@ class BatchNorm(nn.Module):
         own_mean = y.mean(2)
         own_var = jnp.square(y - own_mean[:, :, None]).mean(2)
         if train:
-            stored_mean, stored_var, mean = mean, var, own_mean.mean(0)
+            stored_mean = mean
+            stored_var = var
+            mean = own_mean.mean(0)
             var = (own_var + jnp.square(own_mean - mean)).mean(0)
             self.put_variable("batch_stats", "mean", stored_mean + MOMENTUM * (mean - stored_mean))
             self.put_variable("batch_stats", "var", stored_var + MOMENTUM * (var - stored_var))
         shares = jax.nn.sigmoid(mix)
-        mean, var = own_mean + shares[:, :1] * (mean - own_mean), own_var + shares[:, 1:] * (var - own_var)
+        mean = own_mean + shares[:, :1] * (mean - own_mean)
+        var = own_var + shares[:, 1:] * (var - own_var)
         gain = scale * jax.lax.rsqrt(var + EPSILON)
         return (
             (y * gain[:, :, None] + (bias - gain * mean)[:, :, None]).astype(maps.dtype).reshape(maps.shape)
@@ -131,7 +134,8 @@ def _normalise(
     mean = average(y)
     # About zero, one sweep gives both moments. That loses digits, but only ones that 16 bits never had.
     centre = jax.lax.stop_gradient(mean) if maps.dtype == jnp.float32 else jnp.zeros_like(mean)
-    centred, offset = y - spread(centre), mean - centre
+    centred = y - spread(centre)
+    offset = mean - centre
     var = jnp.maximum(average(jnp.square(centred)) - jnp.square(offset), 0)
     gain = scale * jax.lax.rsqrt(var + EPSILON)
     return (centred * spread(gain) + spread(bias - offset * gain)).astype(maps.dtype), mean, var

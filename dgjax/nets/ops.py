@@ -45,7 +45,8 @@ def conv(x: jax.Array, kernel: jax.Array, stride: int, padding: int) -> jax.Arra
     """A square convolution of NHWC maps with an HWIO kernel, in the dtype of `x`."""
     kernel = kernel.astype(x.dtype)
     if _special(x):
-        (size, _, channels, features), (images, height, width, _) = kernel.shape, x.shape
+        size, _, channels, features = kernel.shape
+        images, height, width, _ = x.shape
         plain = (size, stride, padding) == (3, 1, 1)
         # Winograd first transforms the kernel, which only enough whole tiles pay for.
         tiled = min(height, width) > 2 and images * height * width >= 256

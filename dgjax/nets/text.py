@@ -16,7 +16,8 @@ class TextTower(nn.Module):
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """`tokens` is `[N, length]`. For CLIP, each row is padded with the token that ends a text."""
-        vit, zeros = self.layers, nn.initializers.zeros
+        vit = self.layers
+        zeros = nn.initializers.zeros
         words = self.param("words", zeros, (vit.width, self.vocabulary))
         x = jnp.take(words, tokens, 1).transpose(1, 2, 0)
         x += self.param("positions", zeros, (vit.width, self.length)).T

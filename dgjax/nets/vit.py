@@ -57,7 +57,9 @@ class Stem(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
-        width, patch, grid = self.vit.width, self.vit.patch, self.vit.grid
+        width = self.vit.width
+        patch = self.vit.patch
+        grid = self.vit.grid
         x = Conv(width, patch, patch, padding=0, use_bias=not self.vit.clip, name="projection")(x)
         if self.vit.siglip:
             return _placed(x, self.param("position_embeddings", _SMALL_NOISE, (width, grid**2)).T, grid)

@@ -21,9 +21,7 @@ from dgjax.weights import layouts
 Tensors = Mapping[str, np.ndarray]
 
 # What pretraining alone used, text towers and counters.
-_IDLE = re.compile(
-    r"(.*\.)?(mask_token|num_batches_tracked|position_ids|text_(model|projection)\..*)"
-)
+_IDLE = re.compile(r"(.*\.)?(mask_token|num_batches_tracked|position_ids|text_(model|projection)\..*)")
 # Names that show why a network's usual tensors are not all there.
 _CAUSES = {
     r"lora_|\.base_layer\.": "it holds LoRA adapters. Merge them first, as merge_and_unload() does",

@@ -17,7 +17,8 @@ from dgjax.data.pixels.spill import Spill
 from dgjax.errors import ConfigError
 from dgjax.runtime import resizing
 
-BOUND, DISK_BOUND = "DGJAX_PIXEL_CACHE_MB", "DGJAX_PIXEL_DISK_MB"
+BOUND = "DGJAX_PIXEL_CACHE_MB"
+DISK_BOUND = "DGJAX_PIXEL_DISK_MB"
 _OVERHEAD = 512  # bytes of Python objects around an entry
 _lock = threading.Lock()
 
