@@ -2,7 +2,8 @@
 
     dgjax --config=configs/folder.py:cpu --config.data.root=DIR --config.data.target=DOMAIN
 
-After the colon: cpu, algorithm=NAME, base=NAME, backbone=NAME. With no target, it trains on everything.
+After the colon: cpu, algorithm=NAME, base=NAME, backbone=NAME. With no target, it trains on every domain:
+the recipe on every image, while other methods keep a fifth to validate.
 With no algorithm, it runs the recommended recipe, which chooses between SigLIP and DINOv2-base, or -small
 with cpu. algorithm=probe is the quick way: DINOv2 alone, with nothing chosen.
 """

@@ -67,20 +67,24 @@ def load_config(choice: str, overrides: Mapping[str, Any] | None = None) -> Conf
     for name in ("data", "algorithm"):
         if not (isinstance(preset.get(name), dict) and isinstance(flags[name], dict)):
             raise ConfigError(f"config.{name} must be a group of settings, as in configs/demo.py.")
-    seed = typed("--config.seed", fields["seed"], settings.Seed)
     algorithm = resolve(preset["algorithm"], flags["algorithm"])
-    data = _data_options(preset["data"] | _input_of(algorithm.get("base")) | flags["data"])
+    saved = _of_saved_base(algorithm.get("base"))
+    seed = typed("--config.seed", (preset | saved | flags)["seed"], settings.Seed)
+    data = _data_options(preset["data"] | saved["data"] | flags["data"])
     return Config(seed, data, algorithm, str(fields["notice"]))
 
 
-def _input_of(base: Any) -> dict[str, Any]:
-    """A saved model that serves as the base says how images are prepared, where no flag does."""
+def _of_saved_base(base: Any) -> dict[str, Any]:
+    """A saved model that serves as the base says how images are prepared and split, where no flag does."""
     if not isinstance(base, str):
-        return {}
+        return {"data": {}}
     from dgjax.model.saving import load
 
-    spec = load(base).spec
-    return {name: getattr(spec, name) for name in ("image_size", "resize", "pixel_range")}
+    model = load(base)
+    data = {name: getattr(model.spec, name) for name in ("image_size", "resize", "pixel_range")}
+    if model.card.get("unknown_sources") or "protocol" not in model.card:
+        return {"data": data}
+    return {"seed": model.card["seed"], "data": data | {"protocol": model.card["protocol"]}}
 
 
 def _read(choice: str) -> dict[str, Any]:
@@ -151,10 +155,9 @@ def _assign(fields: dict[str, Any], name: str, value: Any) -> None:
 def _data_options(given: Mapping[str, Any]) -> dict[str, Any]:
     from dgjax.data import load_data
 
-    defaults = {name: p.default for name, p in inspect.signature(load_data).parameters.items()}
-    defaults = {"name": defaults.pop("source")} | {
-        name: defaults[name] for name in defaults if name not in ("seed", "labels", "domains", "classes")
-    }
+    parameters = inspect.signature(load_data).parameters
+    not_options = ("source", "seed", "labels", "domains", "classes", "groups")
+    defaults = {"name": None} | {name: p.default for name, p in parameters.items() if name not in not_options}
     refuse_unknown("data option", given, defaults)
     kinds = {name: Any if default is None else type(default) for name, default in defaults.items()}
     return {name: typed(f"--config.data.{name}", value, kinds[name]) for name, value in given.items()}

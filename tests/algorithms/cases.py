@@ -1,6 +1,4 @@
-"""Small settings for every registered algorithm. Run as a module, it trains them all on a folder."""
-
-import sys
+"""Small settings for every registered algorithm."""
 
 import dgjax
 from dgjax import algorithms
@@ -63,8 +61,3 @@ def small(name):
 
 def load(folder):
     return dgjax.load_data(folder, target="d", sources="a,b", image_size=12)
-
-
-if __name__ == "__main__":
-    for each in TRAINED:
-        dgjax.fit(small(each), load(sys.argv[1]), sys.argv[2])

@@ -12,7 +12,7 @@ from dgjax.errors import ConfigError
 from dgjax.model import normalise
 from dgjax.nets import chains
 from dgjax.nets.backbones import get_backbone
-from dgjax.site.methods import batch_statistics
+from dgjax.site.batch_norm import batch_statistics
 from tests.algorithms.terms import (
     IMAGES,
     KEY,

@@ -17,6 +17,8 @@ from dgjax.model import Spec
 class Wrapper(Scheduled):
     """It shares its base's parents, batches and randomness, so the live weights are the base's own."""
 
+    trains_base = True
+
     base: Gradient = ERM()
 
     def check(self, task: Task) -> None:
