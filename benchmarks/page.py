@@ -1,4 +1,4 @@
-"""Writes the docs' tables and figures from the records in benchmarks/results, and the API's signatures.
+"""Writes the docs' tables and a figure from the records in benchmarks/results, and the API's signatures.
 
 python -m benchmarks.page
 """
@@ -23,7 +23,20 @@ from dgjax.runtime import storage
 
 ROOT = pathlib.Path(__file__).parent.parent
 RECORDS = ROOT / "benchmarks" / "results"
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), *sorted(RECORDS.glob("*.md"))]
+SHOWN = {  # the rows of a study that docs/results.md has room for
+    "dispel_cpu": [
+        "ERM",
+        "DISPEL",
+        "DISPEL, plain layer",
+        "DISPEL, temperature 1",
+        "DISPEL on the base's own features",
+        "The base averaged with a probe on the generator",
+        "Global mask",
+        "Refitted head",
+        "DISPEL, DINOv2 generator",
+    ],
+}
 Table = Sequence[Sequence[str]]
 
 
@@ -37,10 +50,8 @@ def studies() -> dict[str, paper_tables.Runs]:
     return {folder.name: paper_tables.read(folder) for folder in sorted(paper_tables.RECORDS.iterdir())}
 
 
-def rankings() -> dict[str, paper_tables.Runs]:
-    """PACS comes first, since the figure takes its order and costs from the first."""
-    folders = sorted(ranking_tables.RECORDS.iterdir(), key=lambda folder: (folder.name != "PACS", folder))
-    return {folder.name: ranking_tables.with_seeds(ranking_tables.read(folder), [0]) for folder in folders}
+def ranking(*seeds: int) -> paper_tables.Runs:
+    return ranking_tables.with_seeds(ranking_tables.read(ranking_tables.RECORDS / "PACS"), seeds)
 
 
 def accelerator(name: str) -> dict[str, Table]:
@@ -94,11 +105,13 @@ def headline() -> Table:
     if records := site_tables.read(site_tables.RECORDS).get("PACS", {}).get("recipe"):
         accuracy, seeds = 100 * site_tables.mean(records, "plain", "accuracy"), len(records) // 4
         table.append(["The recommended recipe, on SigLIP", "all four", f"{accuracy:.1f}", "", "", str(seeds)])
-    for name, preset in (("DISPEL", "cpu"), ("DISPEL", "short"), ("LRDG", "cpu")):
-        runs = studies()[f"{name.lower()}_{preset}"]
-        figures = next(row for row in paper_tables.accuracies(runs) if row[0] == name)[-4:]
-        where = "all four" if len(runs) == len(paper_tables.TARGETS) else ", ".join(runs)
-        table.append([f"{name}, `{preset}` preset", where, *figures])
+    for name in ("DISPEL", "LRDG"):
+        runs = studies()[f"{name.lower()}_cpu"]
+        targets, seeds = paper_tables.covered(runs, name)
+        where = "all four" if len(targets) == len(paper_tables.TARGETS) else ", ".join(targets)
+        accuracy = 100 * ranking_tables.mean(runs, name, "accuracy")
+        gain = paper_tables.gain_cells(runs, name)
+        table.append([f"{name}, `cpu` preset", where, f"{accuracy:.1f}", *gain, str(len(seeds))])
     return table
 
 
@@ -115,14 +128,13 @@ def api() -> Iterator[str]:
 
 def rebuilt() -> dict[pathlib.Path, str]:
     """Each page, with what lies between `<!-- NAME -->` and `<!-- end -->` written afresh."""
-    tables: dict[str, Table] = {name: paper_tables.accuracies(runs) for name, runs in studies().items()}
-    tables |= {f"ranking {name}": ranking_tables.ranking(runs) for name, runs in rankings().items()}
-    repeats = ranking_tables.with_seeds(ranking_tables.read(ranking_tables.RECORDS / "PACS"), [0, 1, 2])
-    tables["ranking repeated"] = ranking_tables.repeated(repeats)
-    lrdg, longer = studies()["lrdg_cpu"], studies()["lrdg_cpu_longer"]
-    tables |= {"lrdg effects": lrdg_tables.effects(lrdg), "lrdg stage one": lrdg_tables.stage_one(lrdg)}
-    tables["lrdg by length"] = lrdg_tables.by_length(lrdg, longer)
-    tables["lrdg longer on sketch"] = paper_tables.accuracies({"sketch": longer["sketch"]})
+    tables: dict[str, Table] = {name: paper_tables.gains(runs) for name, runs in studies().items()}
+    tables |= {f"{name} in brief": paper_tables.gains(studies()[name], rows) for name, rows in SHOWN.items()}
+    tables["ranking"] = ranking_tables.ranking(ranking(0))
+    tables["ranking repeated"] = ranking_tables.repeated(ranking(0, 1, 2))
+    for name in ("lrdg_cpu", "lrdg_plain"):
+        tables[f"{name} effects"] = lrdg_tables.effects(studies()[name])
+    tables["lrdg stage one"] = lrdg_tables.stage_one(studies()["lrdg_plain"])
     tables |= accelerator("h200") | accelerator("cpu") | sites()
     tables |= {name: speeds(name) for name in ("networks", "pipeline", "huge_pages")}
     tables |= {"published dispel": as_published(published.DISPEL), "probe": probe()}
@@ -141,8 +153,5 @@ def rebuilt() -> dict[pathlib.Path, str]:
 if __name__ == "__main__":
     for path, page in rebuilt().items():
         path.write_text(page, "utf-8")
-    for name in ("dispel_cpu", "dispel_short", "lrdg_cpu"):
-        paper_tables.figure(studies()[name]).savefig(ROOT / "docs" / "figures" / f"{name}.png", dpi=110)
     drawn = site_tables.figure(site_tables.read(site_tables.RECORDS))
     drawn.savefig(ROOT / "docs" / "figures" / "sites.png", dpi=110)
-    ranking_tables.figure(rankings()).savefig(ROOT / "docs" / "figures" / "ranking.png", dpi=110)

@@ -1,13 +1,15 @@
-"""What the long experiments share: a process set up as the dgjax command's, and a check on resuming."""
+"""What the long experiments share: a process set up as the dgjax command's, and their records."""
 
-import pathlib
 import sys
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
 
 from dgjax.cli import process
-from dgjax.errors import TrainingError
 from dgjax.runtime.huge_pages import restart_with_huge_pages
+
+Record = dict[str, Any]
 
 
 def start(main: Callable[[], None]) -> NoReturn:
@@ -17,10 +19,22 @@ def start(main: Callable[[], None]) -> NoReturn:
     sys.exit(process.exit_status(main))
 
 
-def check_base(found: str, recorded: str, record: pathlib.Path) -> None:
-    """One seed trains another model on another processor, and a gain must be over the model it builds on."""
-    if found != recorded:
-        raise TrainingError(
-            f"The base in this --workdir is not the one in {record}, so the gain would not be paired. "
-            "Give the --workdir that made that record, or another --records to measure both again."
-        )
+def paired(row: Record, baseline: Record, recorded: Record) -> Record:
+    """A row, with the baseline that was trained beside it if that is not the recorded one.
+
+    One seed trains another model on another processor, and a gain must be over the model that it builds on.
+    """
+    row = {key: value for key, value in row.items() if key not in ("ids", "groups")}  # the baseline has them
+    return row if baseline["right"] == recorded["right"] else row | {"baseline": baseline}
+
+
+def outcome(right: np.ndarray) -> Record:
+    return {"accuracy": float(right.mean()), "right": "".join(map(str, right.astype(int)))}
+
+
+def record_of(result: Mapping[str, Any], kept: Sequence[str]) -> Record:
+    """What a study keeps of a result on one target: whether each image was right, and the `kept` fields."""
+    (scored,) = result["targets"].values()
+    record = outcome(np.equal(scored["predictions"].split(), scored["labels"].split()))
+    record |= {key: scored[key] for key in ("balanced_accuracy", "ids", "groups") if key in scored}
+    return record | {key: result[key] for key in kept if key in result}

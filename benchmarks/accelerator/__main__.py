@@ -1,6 +1,7 @@
 """Checks an accelerator's numerics, times it against PyTorch, and compares ERM, DISPEL and LRDG on it.
 
-Run the same command again to resume. It needs no network if the weights are files.
+Run the same command again to resume. It needs no network if the weights are files. For the papers' own
+comparison alone: --minutes=25 --jobs=4 --parts comparison
 """
 
 import argparse
@@ -10,7 +11,7 @@ import sys
 import time
 from typing import Any
 
-from benchmarks.accelerator import agreement, comparison, footprints, speed, tables
+from benchmarks.accelerator import agreement, bases, comparison, footprints, speed, tables
 from benchmarks.accelerator.papers import Setup
 from benchmarks.accelerator.workers import pool
 from benchmarks.measure import machine
@@ -23,6 +24,7 @@ PARTS: dict[str, Any] = {
     "agreement": agreement,
     "speed": speed,
     "memory": footprints,
+    "bases": bases,
     "comparison": comparison,
 }
 
@@ -62,17 +64,18 @@ def open_record(path: str, setup: Setup) -> dict[str, Any]:
 
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:
-    end, path = time.monotonic() + 60 * args.minutes, os.path.join(args.out, "record.json")
+    end = time.monotonic() + 60 * args.minutes
+    path = os.path.join(args.out, "record.json")
     setup = Setup(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Setup)})
     record = open_record(path, setup)
-    for part in (part for part in PARTS if part in args.parts):
-        names, found = PARTS[part].names(setup), record.setdefault(part, {})
-        more: tuple[Any, ...] = ()
+    wanted = [*args.parts, "bases"] if "comparison" in args.parts else args.parts
+    for part in (part for part in PARTS if part in wanted):
+        names = PARTS[part].names(setup)
+        found = record.setdefault(part, {})
+        more: list[Any] = [args.out] if part in ("bases", "comparison") else []
         if part == "comparison":
-            if not comparison.BUDGET.keys() <= record.get("speed", {}).keys():
-                raise ConfigError("The comparison is sized by the measured speeds. Add speed to --parts.")
-            planned = comparison.lengths(record["speed"], end - time.monotonic(), len(names) // 2)
-            more = record.setdefault("steps", planned), args.out
+            planned = comparison.lengths(setup, record.get("speed", {}), end - time.monotonic())
+            more.append(record.setdefault("steps", planned))
         storage.write_record(path, "accelerator", VERSION, record)
         left = [name for name in names if name not in found or "error" in found[name]]
         for name, result in PARTS[part].measure(setup, left, args.jobs, *more):

@@ -5,6 +5,7 @@ proportional to the gradient. Adam's first steps follow signs, and would magnify
 """
 
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ import numpy as np
 from benchmarks.accelerator.papers import Setup, untrained_parents
 from benchmarks.accelerator.workers import pool
 from dgjax import algorithms
-from dgjax.algorithms.core.interface import Combination, Parents, State
+from dgjax.algorithms.core.interface import Parents, State
 from dgjax.algorithms.core.solver import Solver
 from dgjax.config import load_config
 from dgjax.data import Sources
@@ -70,9 +71,7 @@ def measure(setup: Setup, names: list[str], jobs: int) -> Iterator[tuple[str, di
 
 
 def names(setup: Setup) -> list[str]:
-    trained = (
-        name for name in algorithms.CLASSES if not issubclass(algorithms.get(name), Combination | Solver)
-    )
+    trained = (name for name in algorithms.CLASSES if not issubclass(algorithms.get(name), Solver))
     return ["coral"] if setup.tiny else [*BACKBONES, *trained]
 
 
@@ -128,7 +127,7 @@ def _train(algorithm: Any, sources: Sources, parents: Parents, state: State, pre
     task, key = task_of(sources), np.zeros(2, np.uint32)
     changes: Any = dict(steps=STEPS, precision=precision, augmentation="domainbed", cached={})
     learner, plan = algorithm.learner(task), dataclasses.replace(algorithm.plan(task), **changes)
-    step = steps.train_step(learner, plan, task.image_size, steps.state_shardings(learner, parents, False))
+    step = jax.jit(functools.partial(steps.step, learner, plan, task.image_size))
     state, losses = devices.replicate(jax.tree.map(np.array, state)), []
     for rows in Feed(sources, plan, 0, None).batches(0):
         state, metrics = step(key, state, parents, rows)
@@ -139,4 +138,4 @@ def _train(algorithm: Any, sources: Sources, parents: Parents, state: State, pre
 def _predict(algorithm: Any, sources: Sources, parents: Parents, state: State) -> np.ndarray:
     learner = algorithm.learner(task_of(sources))
     model, images = jax.jit(learner.readout)(state, parents), sources.validation[0].take(slice(16))
-    return passes.judge(model, images, domain=np.int32(0)).logits
+    return passes.predict(model, images, domain=np.int32(0)).logits

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Iterator
 from concurrent.futures import as_completed
@@ -77,7 +78,7 @@ def _needed(algorithm: Any, task: Task) -> Any:
     learner, plan = algorithm.learner(task), algorithm.plan(task)
     parents = jax.eval_shape(lambda: untrained_parents(algorithm, task, load=False))
     state = jax.eval_shape(learner.init, jax.random.key(0), parents)
-    step = steps.train_step(learner, plan, task.image_size, steps.state_shardings(learner, parents, False))
+    step = jax.jit(functools.partial(steps.step, learner, plan, task.image_size), donate_argnums=1)
     rows = _rows(plan, algorithm.spec(task))
     # The CPU's special cases keep buffers that no accelerator would.
     with ops.stock() if devices.on_cpu() else contextlib.nullcontext():
@@ -85,8 +86,9 @@ def _needed(algorithm: Any, task: Task) -> Any:
 
 
 def _rows(plan: Plan, spec: Spec) -> dict[str, jax.ShapeDtypeStruct]:
-    recipe, size = AUGMENTATIONS[plan.augmentation], spec.image_size
-    side = canvas_side(size, recipe.area) if recipe else size
+    augmentation = AUGMENTATIONS[plan.augmentation]
+    size = spec.image_size
+    side = canvas_side(size, augmentation.area) if augmentation else size
     rows = {"label": ((), "int32"), "domain": ((), "int32"), "frame": ((3,), "float32")}
     rows["image"] = (side, side, 3), "uint8"
     for part, blocks in plan.cached.items():  # whole towers, in every shipped config

@@ -29,6 +29,7 @@ class Setup:
             settings |= {
                 "generator": "small",
                 "batch_size": 8,
+                "base.steps": 6,
                 "base.batch_size": 4,
                 "base.augmentation": "none",
             }
@@ -40,6 +41,10 @@ class Setup:
             settings |= {"width": 2, "depth": 1, "batch_size": 4, "specific.batch_size": 4}
             settings |= {"augmentation": "none", "specific.augmentation": "none"}
         return self._load("lrdg", "resnet18", settings, {"target": target, "lists": self.lists})
+
+    def targets(self) -> list[str]:
+        domains = list(load_data(self.data).domains)
+        return domains[:1] if self.tiny else domains
 
     def identity(self) -> dict[str, Any]:
         """What a record must share with this setup to be continued. Paths play no part."""

@@ -64,7 +64,8 @@ def stage(setup: Setup, name: str) -> tuple[Any, Data]:
 def work(setup: Setup, name: str) -> torch_trainers.Work:
     algorithm, data = stage(setup, name)
     task = task_of(data.sources)
-    plan, recipe = algorithm.plan(task), AUGMENTATIONS[algorithm.augmentation]
+    plan = algorithm.plan(task)
+    augmentation = AUGMENTATIONS[algorithm.augmentation]
     return torch_trainers.Work(
         algorithm.name,
         "resnet50" if name in ("erm_resnet50", "dispel") else "resnet18",
@@ -72,7 +73,7 @@ def work(setup: Setup, name: str) -> torch_trainers.Work:
         plan.batch_size,
         task.image_size,
         len(task.classes),
-        dataclasses.asdict(recipe) if recipe else None,
+        dataclasses.asdict(augmentation) if augmentation else None,
     )
 
 
@@ -81,10 +82,10 @@ def trainer(setup: Setup, name: str) -> timing.Trainer:
     algorithm, data = stage(setup, name)
     task, scratch = task_of(data.sources), tempfile.TemporaryDirectory()
     atexit.register(scratch.cleanup)
-    plan, parents = algorithm.plan(task), untrained_parents(algorithm, task)
+    parents = untrained_parents(algorithm, task)
     folder = storage.resolve(scratch.name)
-    loop = Loop(name, algorithm.learner(task), plan, parents, data.sources, 0, folder, Options())
-    read = dataclasses.replace(loop.feed.reader, augmentation=AUGMENTATIONS[plan.augmentation])
+    loop = Loop(algorithm, parents, data.sources, 0, folder, Options())
+    read = dataclasses.replace(loop.feed.reader, augmentation=AUGMENTATIONS[loop.plan.augmentation])
     for images in data.sources.train:
         for _ in prefetch(evaluation_batches(images, read, 32, slice(None))):
             pass

@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 
 from benchmarks.accelerator import agreement, speed
+from dgjax.experiments.records import RESULT_VERSION
 from dgjax.experiments.report.blocks import interval
 from dgjax.experiments.report.statistics import Pair, difference
-from dgjax.experiments.results import RESULT_VERSION, RESULTS
+from dgjax.experiments.results import RESULTS
 from dgjax.runtime import storage
 
 Table = list[list[str]]
 Part = Mapping[str, Any]
 ERRORS = ("logits", "float32 loss", "float32 update", "bfloat16 loss", "bfloat16 update")
 CONTRASTS = {
-    "dispel": [("dispel", "erm"), ("refit", "erm")],
-    "lrdg": [("lrdg", "erm"), ("lrdg", "erm by domain")],
+    "dispel": [("dispel", "erm"), ("dispel plain", "erm"), ("refit", "erm")],
+    "lrdg": [("lrdg", "erm"), ("lrdg", "lrdg without penalties"), ("lrdg", "erm by domain")],
 }
 
 
@@ -74,20 +75,18 @@ def sizes(stages: Part) -> Table:
 def accuracies(jobs: Part, contrasts: list[tuple[str, str]], folder: pathlib.Path) -> Table:
     """In percent. With one seed, an interval allows for the test images alone."""
     table = [["", *jobs, "Mean", "95% interval", "Source validation"]]
-    for method in next(iter(jobs.values()))["runs"]:
+    methods = next(iter(jobs.values()))["runs"]
+    for method in methods:
         runs = [job["runs"][method] for job in jobs.values()]
         validation = mean(run["validation_accuracy"] for run in runs)
         table.append(
             [method, *_with_mean([run["accuracy"] for run in runs], ".1f"), "", f"{100 * validation:.1f}"]
         )
-    for method, baseline in contrasts:
+    for method, baseline in (pair for pair in contrasts if set(pair) <= set(methods)):
         pairs = [_pair(job["runs"][method], job["runs"][baseline], folder) for job in jobs.values()]
         gains = _with_mean([pair.difference for pair in pairs], "+.1f")
         overall = difference([[pair] for pair in pairs])
         table.append([f"{method} − {baseline}", *gains, interval(overall), ""])
-    for rule in list(next(iter(jobs.values())).get("rules", ()))[1:]:  # the first is the default
-        found = [job["rules"][rule] for job in jobs.values()]
-        table.append([f"dispel, inference={rule}", *_with_mean(found, ".1f"), "", ""])
     return table
 
 

@@ -107,13 +107,13 @@ def _loader(work: Work, pinned: bool) -> Any:
     from torchvision import datasets, transforms
 
     size, steps = work.image_size, [transforms.Resize((work.image_size, work.image_size))]
-    if recipe := work.augmentation:
-        jitter = transforms.ColorJitter(*[recipe["strength"]] * 3, recipe["hue"])
+    if augmentation := work.augmentation:
+        jitter = transforms.ColorJitter(*[augmentation["strength"]] * 3, augmentation["hue"])
         steps = [
-            transforms.RandomResizedCrop(size, scale=(recipe["area"], 1.0)),
-            transforms.RandomHorizontalFlip(recipe["flip"]),
-            transforms.RandomApply([jitter], recipe["jitter"]),
-            transforms.RandomGrayscale(recipe["grey"]),
+            transforms.RandomResizedCrop(size, scale=(augmentation["area"], 1.0)),
+            transforms.RandomHorizontalFlip(augmentation["flip"]),
+            transforms.RandomApply([jitter], augmentation["jitter"]),
+            transforms.RandomGrayscale(augmentation["grey"]),
         ]
     normalise = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     transform = transforms.Compose([*steps, transforms.ToTensor(), normalise])

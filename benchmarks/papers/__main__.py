@@ -1,9 +1,8 @@
 """Runs a study on each target and seed, and keeps a record of each row as it ends. Run it again to resume."""
 
 import argparse
-import dataclasses
 import pathlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,26 +10,30 @@ import numpy as np
 import dgjax
 from benchmarks import program
 from benchmarks.papers import tables, variants
-from benchmarks.papers.studies import STUDIES, Study
-from dgjax.config import Config, load_config
-from dgjax.config.resolve import takes_base
-from dgjax.data import Data
+from benchmarks.papers.studies import STUDIES, Row, Study
+from benchmarks.program import Record
+from dgjax.config import load_config
+from dgjax.data import Data, load_images
+from dgjax.errors import refuse_unknown
 from dgjax.experiments.run import run
-from dgjax.inference import passes
+from dgjax.model import Model
 from dgjax.runtime import console, storage
 from dgjax.training.loop import Options
 
-KEPT = ("validation_accuracy", "settings", "stage", "stage_seconds", "protocol", "tables", "hardware")
+KEPT = (
+    *("validation_accuracy", "mean_mask", "predictions_changed", "settings", "stage", "stage_seconds"),
+    *("protocol", "data", "tables", "hardware"),
+)
 OPTIONS = Options(checkpoint_seconds=60)
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.papers", description=__doc__)
     parser.add_argument("study", choices=STUDIES)
-    parser.add_argument("data", help="the folder of PACS")
-    parser.add_argument("--targets", nargs="+", default=tables.TARGETS)
+    parser.add_argument("data", help="the folder of PACS, or of the data set in the study's name")
+    parser.add_argument("--targets", nargs="+", help="default: every domain")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--rows", nargs="+", help="default: all of the study's. ERM always runs")
+    parser.add_argument("--rows", nargs="+", help="default: all of the study's. Its first always runs")
     parser.add_argument("--workdir", default="runs")
     parser.add_argument("--records", type=pathlib.Path, default=tables.RECORDS)
     return parser.parse_args(argv)
@@ -39,57 +42,59 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 def measure(study: Study, given: Mapping[str, Any], workdir: str, path: pathlib.Path) -> None:
     """All rows on one target and seed. `given` holds the config's overrides that say which."""
     rows = storage.read_record(path, "study", tables.VERSION)["rows"] if path.exists() else {}
-    configs = {name: _config(study, name, given) for name in study.rows}
-    erm = configs["ERM"].algorithm()
+    first = next(iter(study.rows))
     for name in [name for name in study.rows if name not in rows]:
-        algorithm, data = configs[name].algorithm(), configs[name].data()
-        if takes_base(algorithm.name):
-            base = dict(_row("ERM", erm, data, workdir, erm))["ERM"]
-            program.check_base(base["right"], rows["ERM"]["right"], path)
-        rows |= dict(_row(name, algorithm, data, workdir, erm))
+        baseline, erm = _scored(*_load(study.config, study.rows[first], given), workdir)
+        rows.setdefault(first, baseline)
+        if name != first:
+            found = _rows(name, *_load(study.config, study.rows[name], given), erm, workdir)
+            rows |= {each: program.paired(row, baseline, rows[first]) for each, row in found.items()}
         storage.write_record(path, "study", tables.VERSION, {"rows": rows})
 
 
-def _config(study: Study, name: str, given: Mapping[str, Any]) -> Config:
-    text, own = study.rows[name]
-    settings = {f"algorithm.{setting}": value for setting, value in own.items()}
-    return load_config(f"configs/{study.config},{text}", {**given, **settings})
-
-
-def _row(name: str, algorithm: Any, data: Data, workdir: str, erm: Any) -> Iterator[Any]:
-    assert data.target is not None
-    snapshots = f"{workdir}/snapshots/{storage.digest([repr(algorithm), data.sources.fingerprint])}"
-    if name == "DISPEL":
-        settings = {field.name: getattr(algorithm, field.name) for field in dataclasses.fields(algorithm)}
-        algorithm = variants.Remembering(**settings, folder=snapshots)
-    result = run(algorithm, data, workdir, OPTIONS)
-    result["settings"].pop("folder", None)
-    (scored,), model = result["targets"].values(), dgjax.load(result["model"])
-    labels, more = passes.labels_for(model, data.target), {}
+def _rows(name: str, algorithm: Any, data: Data, erm: Model, workdir: str) -> dict[str, Record]:
+    row, model = _scored(algorithm, data, workdir)
     if algorithm.name == "lrdg":
-        baseline = dgjax.load(run(erm, data, workdir, OPTIONS)["model"])  # trained again if `workdir` is new
         only = ("mapped", "source_distance", "target_distance")
-        more = dgjax.analyze(model, data, baseline=baseline, only=only)["results"]
-    facts = {key: result[key] for key in (*KEPT, "mean_mask", "predictions_changed") if key in result}
-    yield name, _outcome(np.array(scored["predictions"].split(), int), labels) | facts | more
-    for variant, found in variants.predictions(model, data, snapshots) if name == "DISPEL" else ():
-        yield variant, _outcome(found, labels)
+        row |= dgjax.analyze(model, data, baseline=erm, only=only)["results"]
+    return {name: row} | (_variants(algorithm, model, data, workdir) if name == "DISPEL" else {})
 
 
-def _outcome(predictions: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
-    right = predictions == labels
-    return {"accuracy": float(right.mean()), "right": "".join(map(str, right.astype(int)))}
+def _load(config: str, row: Row, given: Mapping[str, Any]) -> tuple[Any, Data]:
+    settings = {f"algorithm.{setting}": value for setting, value in row.settings.items()}
+    loaded = load_config(f"configs/{config},{row.text}", {**given, **settings})
+    algorithm = loaded.algorithm()
+    return row.change(algorithm) if row.change else algorithm, loaded.data()
+
+
+def _scored(algorithm: Any, data: Data, workdir: str) -> tuple[Record, Model]:
+    result = run(algorithm, data, workdir, OPTIONS)
+    return program.record_of(result, KEPT), dgjax.load(result["model"])
+
+
+def _variants(dispel: Any, model: Model, data: Data, workdir: str) -> dict[str, Record]:
+    assert data.target is not None
+    probe = dgjax.fit(variants.generator_probe(dispel), data, workdir)
+    sources = [(variants.predictions(model, probe, each), each.labels) for each in data.sources.validation]
+    rows = {}
+    for name, found in variants.predictions(model, probe, data.target).items():
+        validation = np.mean([np.mean(theirs[name] == labels) for theirs, labels in sources])
+        right = np.array(model.spec.classes)[found] == np.array(data.target.classes)[data.target.labels]
+        rows[name] = program.outcome(right) | {"validation_accuracy": float(validation)}
+    return rows
 
 
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
     config, rows = STUDIES[args.study]
-    study = Study(config, {name: rows[name] for name in ["ERM", *(args.rows or rows)]})
+    refuse_unknown("row", args.rows or (), rows)
+    study = Study(config, {name: rows[name] for name in [next(iter(rows)), *(args.rows or rows)]})
+    targets = args.targets or [domain.name for domain in load_images(args.data)]
     for seed in args.seeds:
-        for target in args.targets:
+        for target in targets:
             given = {"seed": seed, "data.root": args.data, "data.target": target}
             measure(study, given, args.workdir, args.records / args.study / f"{target}-{seed}.json")
-    print(console.table(tables.accuracies(tables.read(args.records / args.study))))
+    print(console.table(tables.gains(tables.read(args.records / args.study))))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
-from benchmarks.papers.tables import Runs, covered, gain_cells, names
+from benchmarks.papers.tables import Runs, covered, names
 
 
 def effects(runs: Runs) -> list[list[str]]:
@@ -30,22 +30,6 @@ def _distances(rows: list[Mapping[str, Any]], side: str) -> list[str]:
     between = fmean(pair[side]["pad"] for row in rows for pair in row["source_distance"]["pairs"])
     to_target = fmean(each[side]["pad"] for row in rows for each in row["target_distance"]["targets"])
     return [f"{between:.2f}", f"{to_target:.2f}"]
-
-
-def by_length(*studies: Runs) -> list[list[str]]:
-    """LRDG beside its ERM in each study, on the targets that have it in all of them."""
-    table = [["Unseen", "Steps", "ERM", "LRDG", "Over ERM", "95% interval", "Source validation, ERM / LRDG"]]
-    for target in sorted(set.intersection(*(set(covered(runs, "LRDG")[0]) for runs in studies))):
-        for runs in ({target: study[target]} for study in studies):
-            every = [runs[target][seed] for seed in covered(runs, "LRDG")[1]]
-            cells = [target, str(every[0]["LRDG"]["settings"]["steps"]), *_both(every, "accuracy")]
-            cells += gain_cells(runs, "LRDG")
-            table.append([*cells, " / ".join(_both(every, "validation_accuracy"))])
-    return table
-
-
-def _both(every: list[Mapping[str, Any]], figure: str) -> list[str]:
-    return [f"{100 * fmean(rows[name][figure] for rows in every):.1f}" for name in ("ERM", "LRDG")]
 
 
 def stage_one(runs: Runs) -> list[list[str]]:

@@ -1,8 +1,15 @@
-"""The runs of each study. A row is the text after a config's colon, and the settings to change."""
+"""The runs of each study. Rows come in the order of their worth, so a study that is cut short still tells."""
 
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-Row = tuple[str, dict[str, Any]]
+from benchmarks.papers import variants
+
+
+class Row(NamedTuple):
+    text: str  # after the config's colon
+    settings: Mapping[str, Any] = {}
+    change: Callable[[Any], Any] | None = None  # makes a control that no settings can
 
 
 class Study(NamedTuple):
@@ -10,29 +17,48 @@ class Study(NamedTuple):
     rows: dict[str, Row]  # the first is what the others are compared with
 
 
-DISPEL: dict[str, Row] = {
-    "ERM": ("algorithm=erm", {}),
-    "DISPEL": ("algorithm=dispel", {}),
-    "Refitted head": ("algorithm=refit", {}),
+def given(rows: dict[str, Row], **settings: Any) -> dict[str, Row]:
+    return {name: row._replace(settings={**row.settings, **settings}) for name, row in rows.items()}
+
+
+ERM = {"ERM": Row("algorithm=erm")}
+DISPEL = ERM | {
+    "DISPEL": Row("algorithm=dispel"),
+    "DISPEL, plain layer": Row("algorithm=dispel", {"centre": False}),
+    "Global mask": Row("algorithm=global_mask"),
+    "Refitted head": Row("algorithm=refit"),
 }
-LRDG: dict[str, Row] = {
-    "ERM": ("algorithm=erm", {}),
-    # CORAL without its penalty is ERM with batch statistics by domain, as LRDG's classifier has them.
-    "ERM, statistics by domain": ("algorithm=coral", {"gamma": 0}),
-    "LRDG": ("algorithm=lrdg", {}),
-    "LRDG, λ₂ = λ₃ = 0": ("algorithm=lrdg", {"lambda2": 0, "lambda3": 0}),
-    # The authors' advice for sketch, which rests on that target.
-    "LRDG, λ₂ = 10, λ₃ = 1e-4": ("algorithm=lrdg", {"lambda2": 10, "lambda3": 1e-4}),
+DISPEL_IN_FULL = DISPEL | {
+    "DISPEL, temperature 1": Row("algorithm=dispel", {"temperature": 1}),
+    "DISPEL on the base's own features": Row("algorithm=dispel", change=variants.on_own_features),
+    "DISPEL, DINOv2 generator": Row("algorithm=dispel", {"generator": "dinov2_small"}),
 }
-THREEFOLD = {"steps": 900, "eval_every": 300}
-LONGER = {name: (text, own | THREEFOLD) for name, (text, own) in LRDG.items()}
-BASES: dict[str, Row] = {"ERM": ("algorithm=erm", {}), "ERM, 900 steps": ("algorithm=erm", THREEFOLD)}
-ON_DINOV2: Row = ("algorithm=dispel", {"generator": "dinov2_small"})
+ON_CORAL = {"CORAL": Row("algorithm=coral"), "DISPEL": Row("algorithm=dispel,base=coral")}
+
+LRDG = {
+    "LRDG": Row("algorithm=lrdg"),
+    "LRDG, λ₂ = λ₃ = 0": Row("algorithm=lrdg", {"lambda2": 0, "lambda3": 0}),
+}
+# The authors' advice for sketch, which rests on that target.
+FOR_SKETCH = {"LRDG, λ₂ = 10, λ₃ = 1e-4": Row("algorithm=lrdg", {"lambda2": 10, "lambda3": 1e-4})}
+# CORAL without its penalty is ERM with batch statistics by domain.
+BY_DOMAIN = {"ERM, statistics by domain": Row("algorithm=coral", {"gamma": 0, "domain_statistics": True})}
+# As in the authors' code, the U-Net draws the whole image, and each source has its own batch statistics.
+PLAIN_FORM = dict(residual=False, identity_steps=100, domain_statistics=True)
+PLAIN_LRDG = ERM | given(LRDG | FOR_SKETCH, **PLAIN_FORM) | BY_DOMAIN
+THREEFOLD = dict(steps=900, eval_every=300, warmup_steps=20)
+
 STUDIES = {
-    "dispel_cpu": Study("dispel_pacs.py:cpu", DISPEL | {"DISPEL, frozen DINOv2 generator": ON_DINOV2}),
-    "lrdg_cpu": Study("lrdg_pacs.py:cpu", LRDG),
+    "dispel_cpu": Study("dispel_pacs.py:cpu", DISPEL_IN_FULL),
+    "dispel_coral": Study("dispel_pacs.py:cpu", ON_CORAL),
+    "dispel_rsscn7": Study("folder.py:cpu", DISPEL),
+    "dispel_mitosis": Study("folder.py:cpu", DISPEL),
     "dispel_short": Study("dispel_pacs.py:short,backbone=resnet18", DISPEL),
-    "erm_short": Study("dispel_pacs.py:short,backbone=resnet18", BASES),
-    "lrdg_cpu_longer": Study("lrdg_pacs.py:cpu", LONGER),
-    "lrdg_short": Study("lrdg_pacs.py:short", LRDG),
+    "erm_short": Study(
+        "dispel_pacs.py:short,backbone=resnet18", ERM | {"ERM, 900 steps": Row("algorithm=erm", THREEFOLD)}
+    ),
+    "lrdg_cpu": Study("lrdg_pacs.py:cpu", ERM | LRDG),
+    "lrdg_short": Study("lrdg_pacs.py:short", ERM | LRDG),
+    "lrdg_plain": Study("lrdg_pacs.py:cpu", PLAIN_LRDG),
+    "lrdg_plain_longer": Study("lrdg_pacs.py:cpu", given(PLAIN_LRDG, **THREEFOLD)),
 }

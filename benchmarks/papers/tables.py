@@ -1,17 +1,17 @@
-"""A study's records as a table and a figure. Every difference is paired with the first row."""
+"""A study's records as a table. Every difference is paired with the first row."""
 
+import itertools
 import pathlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from statistics import mean
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from dgjax.data.benchmarks import PACS
+from dgjax.experiments.records import scored_places
 from dgjax.experiments.report.blocks import interval, percent
 from dgjax.experiments.report.statistics import Difference, Pair, difference
-from dgjax.experiments.results import scored_places
 from dgjax.runtime import storage
 
 VERSION = 1
@@ -39,16 +39,25 @@ def covered(runs: Runs, name: str) -> tuple[list[str], list[int]]:
     return targets, sorted(set.intersection(*(seeds[target] for target in targets)))
 
 
+def baseline(runs: Runs, target: str, seed: int, name: str) -> Mapping[str, Any]:
+    """The run that a row is paired with: the study's first, unless that was trained again beside it."""
+    rows = runs[target][seed]
+    return rows[name].get("baseline", rows[names(runs)[0]])
+
+
+def _groups(base: Mapping[str, Any], target: str, seed: int) -> np.ndarray:
+    """What counts once in an interval. Early records name their images only by their order."""
+    if "ids" in base:
+        return np.array(base.get("groups", base["ids"]).split(), np.uint64)
+    split = {"protocol": base["protocol"], "seed": seed, "data": base.get("data", {"counts": PACS.counts})}
+    return scored_places(split, target, len(base["right"]))
+
+
 def gain(runs: Runs, name: str) -> Difference:
     def pair(target: str, seed: int) -> Pair:
-        ours, base = runs[target][seed][name], runs[target][seed][names(runs)[0]]
-        gains = np.array(list(ours["right"]), int) - np.array(list(base["right"]), int)
-        split = {
-            "protocol": base["protocol"],
-            "seed": seed,
-            "data": base.get("data", {"counts": PACS.counts}),
-        }
-        return Pair(float(gains.mean()), scored_places(split, target, len(gains)), gains)
+        base = baseline(runs, target, seed, name)
+        gains = np.array(list(runs[target][seed][name]["right"]), int) - np.array(list(base["right"]), int)
+        return Pair(float(gains.mean()), _groups(base, target, seed), gains)
 
     targets, seeds = covered(runs, name)
     return difference([[pair(target, seed) for seed in seeds] for target in targets])
@@ -60,26 +69,26 @@ def gain_cells(runs: Runs, name: str) -> list[str]:
     return [percent(found.mean, "+"), interval(found)]
 
 
-def accuracies(runs: Runs) -> list[list[str]]:
-    table = [["", *runs, "Mean", "Over ERM", "95% interval", "Seeds"]]
-    for name in names(runs):
+def gains(runs: Runs, rows: Sequence[str] = ()) -> list[list[str]]:
+    """The first row's accuracies, and the others' points over it on the targets and seeds that they have."""
+    first, *others = [name for name in rows or names(runs) if name in names(runs)]
+    table = [["", *runs, "Mean", "95% interval", "Source validation", "Seeds"]]
+    for name in (first, *others):
         targets, seeds = covered(runs, name)
-        each = {target: 100 * mean(runs[target][s][name]["accuracy"] for s in seeds) for target in targets}
-        cells = [f"{each[target]:.1f}" if target in each else "-" for target in runs]
-        cells.append(f"{mean(each.values()):.1f}" if len(each) == len(runs) else "-")
-        paired = ["", ""] if name == names(runs)[0] else gain_cells(runs, name)
-        table.append([name, *cells, *paired, str(len(seeds))])
+        sign = "" if name == first else "+"
+        each = {target: _mean(runs, [target], seeds, name, "accuracy") for target in targets}
+        cells = [percent(each.get(target), sign) for target in runs]
+        cells.append(percent(mean(each.values()), sign))
+        cells.append("" if name == first else interval(gain(runs, name)))
+        cells.append(percent(_mean(runs, targets, seeds, name, "validation_accuracy"), sign))
+        table.append([f"{name}, %" if name == first else name, *cells, str(len(seeds))])
     return table
 
 
-def figure(runs: Runs) -> Figure:
-    rows = names(runs)[1:]
-    drawn = Figure(figsize=(7, 0.9 + 0.3 * len(rows)), layout="constrained")
-    axes = drawn.subplots()
-    middle, low, high = 100 * np.array([gain(runs, name)[:3] for name in rows]).T
-    axes.axvline(0, color="black", linewidth=0.7)
-    axes.errorbar(middle, range(len(rows)), xerr=[middle - low, high - middle], fmt="o")
-    axes.set_yticks(range(len(rows)), rows)
-    axes.set(xlabel="Points over ERM, with 95% intervals", ylim=(len(rows) - 0.5, -0.5))
-    axes.spines[["top", "right"]].set_visible(False)
-    return drawn
+def _mean(runs: Runs, targets: list[str], seeds: list[int], name: str, field: str) -> float:
+    """The first row's own mean, or another's mean difference from it."""
+    cases = list(itertools.product(targets, seeds))
+    own = mean(runs[target][seed][name][field] for target, seed in cases)
+    if name == names(runs)[0]:
+        return own
+    return own - mean(baseline(runs, target, seed, name)[field] for target, seed in cases)

@@ -6,13 +6,10 @@ import pathlib
 import time
 from typing import Any
 
-import numpy as np
-
 from benchmarks import program
 from benchmarks.ranking import tables
 from dgjax.config import Config, load_config
 from dgjax.data import load_images
-from dgjax.experiments.results import class_scores
 from dgjax.experiments.run import run
 from dgjax.runtime import storage
 from dgjax.training.loop import Options
@@ -40,15 +37,12 @@ def config_of(method: str, root: pathlib.Path, target: str, seed: int) -> Config
     return load_config(f"{CONFIG}:algorithm={name}", given | changes)
 
 
-def measure(config: Config, target: str, workdir: str) -> dict[str, Any]:
+def measure(config: Config, workdir: str) -> dict[str, Any]:
     """The time is the processor's, on all cores. It leaves out any stage that is in `workdir` already."""
     data = config.data()
     start = time.process_time()
     result = run(config.algorithm(), data, workdir, Options(checkpoint_seconds=600))
-    scored = result["targets"][target]
-    right = np.array(scored["labels"].split()) == np.array(scored["predictions"].split())
-    found = {"right": "".join(map(str, right.astype(int))), "seconds": round(time.process_time() - start, 1)}
-    return {key: result[key] for key in KEPT} | class_scores(scored) | found
+    return program.record_of(result, KEPT) | {"seconds": round(time.process_time() - start, 1)}
 
 
 def record(method: str, root: pathlib.Path, target: str, seed: int, args: argparse.Namespace) -> None:
@@ -57,13 +51,15 @@ def record(method: str, root: pathlib.Path, target: str, seed: int, args: argpar
 
     if path(method).exists():
         return
-    if base := tables.BUILT_ON.get(method):
-        record(base, root, target, seed, args)
-        here = measure(config_of(base, root, target, seed), target, args.workdir)
-        recorded = storage.read_record(path(base), "ranking", tables.VERSION)
-        program.check_base(here["right"], recorded["right"], path(base))
-    found = measure(config_of(method, root, target, seed), target, args.workdir)
-    storage.write_record(path(method), "ranking", tables.VERSION, found)
+    erm = measure(config_of("erm", root, target, seed), args.workdir)
+    if not path("erm").exists():
+        storage.write_record(path("erm"), "ranking", tables.VERSION, erm)
+    recorded = storage.read_record(path("erm"), "ranking", tables.VERSION)
+    for name in (tables.BUILT_ON.get(method, "erm"), method):  # a base goes first, to be timed on its own
+        if name != "erm":
+            found = program.paired(measure(config_of(name, root, target, seed), args.workdir), erm, recorded)
+            if not path(name).exists():
+                storage.write_record(path(name), "ranking", tables.VERSION, found)
 
 
 def main(argv: list[str] | None = None) -> None:

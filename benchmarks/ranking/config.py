@@ -1,4 +1,4 @@
-"""The `cpu` preset, cut to what lets every method run on seven targets in about 8 hours on 2 cores."""
+"""The `cpu` preset, cut to what lets every method run on all of PACS in about 5 hours on 2 cores."""
 
 from ml_collections import ConfigDict
 

@@ -1,12 +1,9 @@
-"""The records of `benchmarks.ranking` as tables and a figure. Every difference is paired with ERM."""
+"""The records of `benchmarks.ranking` as tables. Every difference is paired with ERM."""
 
 import pathlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from statistics import fmean, median
 from typing import Any
-
-import numpy as np
-from matplotlib.figure import Figure
 
 from benchmarks.papers.tables import Runs, covered, gain, gain_cells, names
 from dgjax import algorithms
@@ -17,8 +14,8 @@ RECORDS = pathlib.Path(__file__).parent.parent / "results" / "ranking"
 CONTROLS: dict[str, tuple[str, dict[str, Any]]] = {
     # For the methods that average weights.
     "erm_constant_rate": ("erm", {"algorithm.schedule": "constant"}),
-    # For those that take batch statistics from one source at a time. It is CORAL without its penalty.
-    "erm_by_domain": ("coral", {"algorithm.gamma": 0}),
+    # What batch statistics from one source at a time would cost. It is CORAL without its penalty.
+    "erm_by_domain": ("coral", {"algorithm.gamma": 0, "algorithm.domain_statistics": True}),
     # A U-Net in front of the classifier, with nothing asked of it but to help classify.
     "lrdg_no_penalties": ("lrdg", {"algorithm.lambda2": 0, "algorithm.lambda3": 0}),
 }
@@ -57,11 +54,6 @@ def mean(runs: Runs, name: str, field: str) -> float:
     return fmean(runs[target][seed][name][field] for target in targets for seed in seeds)
 
 
-def gains_by_target(runs: Runs, name: str) -> list[float]:
-    targets, seeds = covered(runs, name)
-    return [gain({target: {seed: runs[target][seed] for seed in seeds}}, name).mean for target in targets]
-
-
 def gains_by_seed(runs: Runs, name: str) -> list[float]:
     targets, seeds = covered(runs, name)
     return [gain({target: {seed: runs[target][seed]} for target in targets}, name).mean for seed in seeds]
@@ -98,29 +90,3 @@ def _cost(runs: Runs, name: str) -> float:
     """The median of its runs' ratios to ERM, since runs may come from machines of different speeds."""
     pairs = (rows for seeds in runs.values() for rows in seeds.values() if name in rows)
     return median(rows[name]["seconds"] / rows["erm"]["seconds"] for rows in pairs)
-
-
-def figure(sets: Mapping[str, Runs]) -> Figure:
-    """Each data set's differences side by side, and the cost on the first, which also sets the order."""
-    first = next(iter(sets.values()))
-    rows = [name for name in ranked(first) if name != "erm"]
-    drawn = Figure(figsize=(4 + 3.5 * len(sets), 1.1 + 0.2 * len(rows)), layout="constrained")
-    *panels, costs = drawn.subplots(1, len(sets) + 1, sharey=True, width_ratios=[2] * len(sets) + [1])
-    for axes, (dataset, runs) in zip(panels, sets.items(), strict=True):
-        present = [name for name in rows if name in names(runs)]
-        middle, low, high = 100 * np.array([gain(runs, name)[:3] for name in present]).T
-        axes.axvline(0, color="black", linewidth=0.7)
-        for name in present:
-            each = 100 * np.array(gains_by_target(runs, name))
-            axes.plot(each, np.full(len(each), rows.index(name)), "|", color="darkorange")
-        axes.errorbar(middle, [*map(rows.index, present)], xerr=[middle - low, high - middle], fmt="o", ms=4)
-        axes.set_title(f"{dataset}: {', '.join(runs)}", fontsize=10)
-        axes.set_xlabel("Points over ERM, with 95% intervals\nAn orange tick is one unseen domain")
-    costs.barh(range(len(rows)), [_cost(first, name) + (name in BUILT_ON) for name in rows], color="grey")
-    costs.axvline(1, color="black", linewidth=0.7)
-    costs.set(xlabel="Cost, with its base\nERM = 1", ylim=(len(rows) - 0.5, -0.5))
-    costs.set_yticks(range(len(rows)), rows)
-    for axes in (*panels, costs):
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(axis="y", alpha=0.25)
-    return drawn

@@ -60,7 +60,7 @@ def torchvision_host() -> Work:
     from torchvision import datasets, transforms
 
     torch.set_num_threads(1)
-    recipe = [
+    augmentation = [
         transforms.RandomResizedCrop(224, scale=(0.7, 1.0)),
         transforms.RandomHorizontalFlip(),
         transforms.ColorJitter(0.3, 0.3, 0.3, 0.3),
@@ -68,11 +68,11 @@ def torchvision_host() -> Work:
         transforms.ToTensor(),
         transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
     ]
-    folder = datasets.ImageFolder(photos(IMAGES), transforms.Compose(recipe))
+    folder = datasets.ImageFolder(photos(IMAGES), transforms.Compose(augmentation))
     return lambda: torch.stack([folder[int(i)][0] for i in torch.randint(len(folder), (BATCH,))])
 
 
-def dgjax_steps(count: int) -> Work:
+def dgjax_steps(count: int, backbone: str = "resnet18", size: int = 112) -> Work:
     """ResNet-18 at 112 px through the real pipeline, with a pixel cache that only the smaller set fits."""
     os.environ["DGJAX_PIXEL_CACHE_MB"] = "24"
     import jax
@@ -80,23 +80,27 @@ def dgjax_steps(count: int) -> Work:
     from dgjax import load_data
     from dgjax.algorithms import ERM
     from dgjax.cli import process
-    from dgjax.training import steps
+    from dgjax.runtime import devices
     from dgjax.training.feed import Feed
     from dgjax.training.graph import task_of
+    from dgjax.training.programs import Program
 
     process.keep_compilations()
-    sources = load_data(photos(count), image_size=112).sources
-    erm, task = ERM(backbone="resnet18", weights="none", batch_size=16), task_of(sources)
-    plan, learner = erm.plan(task), erm.learner(task)
-    shardings, key = steps.state_shardings(learner, {}, False), jax.random.key(0)
-    state: Any = steps.initial_state(learner, key, {}, shardings)
-    step, batches = steps.train_step(learner, plan, 112, shardings), Feed(sources, plan, 0, None).batches(0)
+    sources = load_data(photos(count), image_size=size).sources
+    erm = ERM(backbone=backbone, weights="none", batch_size=16)
+    task = task_of(sources)
+    plan = erm.plan(task)
+    program = Program(erm, task, plan, devices.replicated())
+    state: Any = program.initial_state(jax.random.key(0), {})
+    key = devices.replicate(jax.random.key_data(jax.random.key(0)))
+    batches = Feed(sources, plan, 0, None).batches(0)
+    step, numbers = program.step(key, state, {}, next(batches))
 
-    def work() -> None:
+    def work() -> Any:
         nonlocal state
         for batch in itertools.islice(batches, STEPS):
-            state, _ = step(jax.random.key_data(key), state, {}, batch)
-        jax.block_until_ready(state)
+            state, _ = step(key, state, {}, batch, numbers=numbers)
+        return jax.block_until_ready(state)
 
     return work
 

@@ -13,20 +13,21 @@ from dgjax.algorithms.core.interface import Task
 from tests.support import QUICK, write_folder
 
 
+@pytest.mark.full
 def test_the_tiny_form_runs_every_part_and_resumes(tmp_path, capsys):
     data, out = write_folder(tmp_path / "images", domains="abc"), tmp_path / "out"
     arguments = [str(data), "--tiny", "--minutes=0.01", f"--out={out}"]
-    assert main([*arguments, "--parts", "comparison"]) == 2
-    assert "Add speed to --parts" in capsys.readouterr().err
+    assert main([*arguments, "--parts", "comparison"]) == 0
+    assert "dispel plain − erm" in capsys.readouterr().out
     assert main(arguments) == 0
     printed, record = capsys.readouterr().out, json.loads((out / "record.json").read_text())
     assert record["agreement"]["coral"]["agrees"] and record["agreement"]["coral"]["bfloat16 update"] > 1e-4
     assert record["memory"]["demo.py"]["float32"] > 1e6 and set(record["steps"].values()) == {6}
-    masked = record["comparison"]["dispel a"]
-    assert masked["rules"]["expected"] == masked["runs"]["dispel"]["accuracy"]
+    runs = record["comparison"]["dispel a"]["runs"]
+    assert runs["erm"] == record["bases"]["a"] and runs["dispel"]["stage"] != runs["dispel plain"]["stage"]
 
     assert main([*arguments, "--minutes=100"]) == 0
-    assert capsys.readouterr().out == printed and "lrdg − erm by domain" in printed
+    assert capsys.readouterr().out == printed and "lrdg − lrdg without penalties" in printed
     (data / "a/bars/0.png").unlink()
     assert main(arguments) == 2
     assert "other data, weights or hardware" in capsys.readouterr().err
@@ -40,10 +41,11 @@ def test_an_updates_error_is_relative_to_the_update_and_not_to_the_weights():
 
 def test_lengths_fill_the_time_and_stop_at_the_papers():
     speed = {row: {"dgjax": {"fed": [0.01]}} for row in comparison.BUDGET}
-    steps = comparison.lengths(speed, 1000, 4)
-    seconds = sum(4 * runs * steps[row] * 0.01 for row, (_, runs, _) in comparison.BUDGET.items())
+    steps = comparison.fitting(speed, 1000, 4)
+    seconds = sum(4 * budget.runs * steps[row] * 0.01 for row, budget in comparison.BUDGET.items())
     assert seconds == pytest.approx(1000 * comparison.TRAINING, rel=0.01)
-    assert comparison.lengths(speed, 1e9, 4)["lrdg_stage_2"] == 178_800
+    assert comparison.fitting(speed, 1e9, 4)["lrdg_stage_2"] == 178_800
+    assert comparison.fitting({}, -60, 4)["dispel"] == comparison.BUDGET["dispel"].least
 
 
 def test_the_control_updates_its_classifier_as_lrdg_does_behind_an_identity():

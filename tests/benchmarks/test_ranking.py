@@ -2,7 +2,6 @@ import pytest
 
 from benchmarks.ranking import tables
 from benchmarks.ranking.__main__ import config_of, main
-from dgjax.errors import TrainingError
 from dgjax.runtime import storage
 
 
@@ -28,21 +27,18 @@ def test_a_method_is_set_against_the_erm_of_its_own_targets(tmp_path):
     ]
 
 
-def test_a_targets_own_gain_has_the_seeds_that_the_mean_has(tmp_path):
-    for run, right in {"a-0": "1000", "a-1": "1111", "b-0": "1110"}.items():
-        write(tmp_path, "erm", run, "1100", 10)
-        write(tmp_path, "coral", run, right, 10)
-    assert tables.gains_by_target(tables.read(tmp_path), "coral") == [-0.25, 0.25]
+def test_a_method_is_paired_with_the_erm_that_was_trained_beside_it(folder, tmp_path, monkeypatch):
+    def measure(config, workdir):
+        right = {"erm": "1110", "refit": "1111"}[config.algorithm().name]
+        return dict(right=right, protocol="deepdg", data={"counts": {}})
 
-
-def test_a_method_is_not_recorded_beside_another_model_than_its_base(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("benchmarks.ranking.__main__.measure", lambda *_: {"right": "1110"})
+    monkeypatch.setattr("benchmarks.ranking.__main__.measure", measure)
     records = tmp_path / folder.name
     write(records, "erm", "a-0", "1110", 10)
-    write(records, "erm", "b-0", "1100", 10)
-    with pytest.raises(TrainingError, match=r"b-0\.json, so the gain would not be paired"):
-        main([str(folder), "--methods=refit", f"--records={tmp_path}"])
-    assert [path.name for path in (records / "refit").iterdir()] == ["a-0.json"]
+    write(records, "erm", "b-0", "0000", 10)  # as on another machine
+    main([str(folder), "--methods=refit", "--targets", "a", "b", f"--records={tmp_path}"])
+    runs = tables.read(records)
+    assert tables.gain(runs, "refit").mean == 0.25 and runs["b"][0]["erm"]["right"] == "0000"
 
 
 def test_rows_of_one_table_share_their_seeds(tmp_path):

@@ -4,6 +4,7 @@ from functools import partial
 from benchmarks.__main__ import lines
 from benchmarks.measure import Row, measure
 from benchmarks.rows import feeding
+from tests import support  # noqa: F401 (it registers the tiny backbone)
 
 
 def test_ratios_are_of_medians_and_above_one_when_dgjax_is_faster():
@@ -30,7 +31,8 @@ def test_sides_take_two_turns_each_in_a_process_of_their_own(tmp_path):
     assert len(found["b"]["seconds"]) == 3
 
 
-def test_the_row_that_trains_can_still_be_set_up():
-    """It reaches deepest into the training code. Its steps are too slow for a test."""
-    row = Row("steps", 1, {"dgjax": partial(feeding.dgjax_steps, 42)})
-    assert list(measure(row, repeats=0)) == ["dgjax"]
+def test_each_call_of_the_row_that_trains_takes_the_steps_that_it_counts(monkeypatch):
+    monkeypatch.setenv("DGJAX_PIXEL_CACHE_MB", "24")  # which the row sets, and this puts back
+    monkeypatch.setattr("dgjax.cli.process.keep_compilations", lambda: None)
+    work = feeding.dgjax_steps(42, "tiny", 12)
+    assert [int(work().step), int(work().step)] == [feeding.STEPS, 2 * feeding.STEPS]

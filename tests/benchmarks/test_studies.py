@@ -2,17 +2,19 @@ import pathlib
 
 import pytest
 
-from benchmarks.papers import lrdg, tables
-from benchmarks.papers.__main__ import measure
-from benchmarks.papers.studies import Study
-from dgjax.errors import TrainingError
+import dgjax
+from benchmarks.papers import lrdg, tables, variants
+from benchmarks.papers.__main__ import _load, measure
+from benchmarks.papers.studies import STUDIES, Row, Study
 from dgjax.runtime import storage
+from tests.support import assert_identical
 
 BRIEF = {"steps": 2, "eval_every": 2, "batch_size": 4}
-ERM = ("algorithm=erm", BRIEF)
-LRDG = ("algorithm=lrdg", BRIEF | {"depth": 1, "specific.steps": 1, "specific.batch_size": 4})
+ERM = Row("algorithm=erm", BRIEF)
+LRDG = Row("algorithm=lrdg", BRIEF | {"depth": 1, "specific.steps": 1, "specific.batch_size": 4})
 
 
+@pytest.mark.full
 def test_a_study_goes_on_from_its_records_on_another_machine(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(pathlib.Path(__file__).parents[2])
     given = {"data.name": str(folder), "data.target": "d", "data.image_size": 12}
@@ -28,11 +30,11 @@ def test_a_study_goes_on_from_its_records_on_another_machine(folder, tmp_path, m
     assert "source_distance" in after["LRDG"]
 
 
-def test_a_method_is_recorded_only_beside_the_erm_that_it_builds_on(folder, tmp_path, monkeypatch):
+def test_a_method_is_paired_with_the_erm_that_it_builds_on(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(pathlib.Path(__file__).parents[2])
     given = {"data.name": str(folder), "data.target": "d", "data.image_size": 12}
     ours, theirs = tmp_path / "ours" / "d-0.json", tmp_path / "theirs" / "d-0.json"
-    refit = ("algorithm=refit", BRIEF | {f"base.{name}": value for name, value in BRIEF.items()})
+    refit = Row("algorithm=refit", BRIEF | {f"base.{name}": value for name, value in BRIEF.items()})
     study = Study("demo.py:", {"ERM": ERM, "Refit": refit})
 
     measure(study, given, str(tmp_path), ours)
@@ -41,9 +43,32 @@ def test_a_method_is_recorded_only_beside_the_erm_that_it_builds_on(folder, tmp_
 
     other = {"ERM": rows["ERM"] | {"right": rows["ERM"]["right"].translate(str.maketrans("01", "10"))}}
     storage.write_record(theirs, "study", tables.VERSION, {"rows": other})
-    with pytest.raises(TrainingError, match="would not be paired"):
-        measure(study, given, str(tmp_path), theirs)
-    assert tables.read(theirs.parent)["d"][0] == other
+    measure(study, given, str(tmp_path), theirs)
+    continued = tables.read(theirs.parent)
+    assert continued["d"][0]["ERM"] == other["ERM"]
+    assert tables.gain(continued, "Refit") == tables.gain(tables.read(ours.parent), "Refit")
+
+
+@pytest.mark.full
+def test_dispels_controls_are_scored_on_its_images(folder, tmp_path):
+    given = {"data.name": str(folder), "data.target": "d", "data.image_size": 12}
+    brief = BRIEF | {f"base.{name}": value for name, value in BRIEF.items()} | {"freeze_generator": True}
+    dispel = Row("algorithm=dispel", brief)
+    rows = {"ERM": ERM, "DISPEL": dispel, "Own": dispel._replace(change=variants.on_own_features)}
+    measure(Study("demo.py:", rows), given, str(tmp_path), tmp_path / "records" / "d-0.json")
+    found = tables.read(tmp_path / "records")["d"][0]
+    assert {len(row["right"]) for row in found.values()} == {len(found["ERM"]["right"])}
+    assert "That probe alone" in found
+    own = dgjax.load(tmp_path / "stages" / found["Own"]["stage"] / "model")
+    assert_identical(own.params["generator0"], own.params["encoder"])
+
+
+@pytest.mark.parametrize("name", STUDIES)
+def test_a_studys_masks_build_on_its_first_row(name, monkeypatch):
+    monkeypatch.setattr("dgjax.config.Config.data", lambda _: None)
+    config, rows = STUDIES[name]
+    first, *others = (_load(config, row, {})[0] for row in rows.values())
+    assert all(getattr(other, "base", first) == first != other for other in others)
 
 
 def lrdg_run(sources, matrix, validation, moved, between, to_target):
@@ -105,12 +130,13 @@ def of_length(steps, erm, ours):
     return {0: {"ERM": row(erm, 0.9), "LRDG": row(ours, 0.8)}}
 
 
-def test_each_length_is_compared_with_its_own_erm_on_the_targets_that_have_both():
-    brief = {"photo": of_length(300, 835, 668), "sketch": of_length(300, 0, 0)}
-    longer = {"photo": of_length(900, 1002, 1336), "sketch": {0: {"ERM": {}}}}
-
+def test_an_interval_allows_for_the_test_images():
     # Gains of -1 on a tenth of the images have a standard error of sqrt(0.1 * 0.9 / 1670), or 0.73 points.
-    assert lrdg.by_length(brief, longer)[1:] == [
-        ["photo", "300", "50.0", "40.0", "-10.0", "-11.4 to -8.6", "90.0 / 80.0"],
-        ["photo", "900", "60.0", "80.0", "+20.0", "+18.1 to +21.9", "90.0 / 80.0"],
-    ]
+    assert tables.gain_cells({"photo": of_length(300, 835, 668)}, "LRDG") == ["-10.0", "-11.4 to -8.6"]
+
+
+def test_a_gain_is_over_the_baseline_of_its_own_seeds():
+    runs = {"photo": {0: of_length(300, 835, 1002)[0], 1: {"ERM": of_length(300, 167, 0)[0]["ERM"]}}}
+    _, erm, ours = tables.gains(runs)
+    assert erm == ["ERM, %", "30.0", "30.0", "", "90.0", "2"]
+    assert [*ours[:3], *ours[4:]] == ["LRDG", "+10.0", "+10.0", "-10.0", "1"]
