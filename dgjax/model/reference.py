@@ -81,7 +81,9 @@ class Region(NamedTuple):
         return self.gaussian.distances(unit(features)) / self.radius
 
     def moved_to(self, features: np.ndarray) -> Region:
-        return self._replace(gaussian=self.gaussian._replace(mean=unit(features).mean(0)))
+        moved = self._replace(gaussian=self.gaussian._replace(mean=unit(features).mean(0)))
+        typical = float(np.quantile(moved.distances(features), SHIFTED, method="higher"))
+        return moved._replace(shifted=min(typical, 1.0))
 
 
 class Classes(NamedTuple):
