@@ -123,9 +123,6 @@ def estimate_sentences(card: Card) -> Iterator[str]:
         )
 
 
-outlook = estimate_sentences
-
-
 def _words(value: Any) -> str:
     return ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 

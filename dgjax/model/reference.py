@@ -29,11 +29,6 @@ MAX_ERROR = 0.05  # by default
 ERROR_RATES = np.concatenate([np.arange(100) / 1000, np.arange(10, 101) / 100])
 
 
-class Trial(NamedTuple):
-    confidence: np.ndarray
-    right: np.ndarray
-
-
 class Thresholds(NamedTuple):
     """For each of `ERROR_RATES`, the least confidence that kept to it on held-out sources."""
 
@@ -120,8 +115,6 @@ class Reference:
         train: Sequence[Examples], validation: Sequence[np.ndarray], thresholds: Thresholds | None = None
     ) -> Reference | None:
         """From each source's features, as the head reads them. None if there are too few to hide one."""
-        if isinstance(thresholds, Trial):
-            thresholds = Thresholds.of(*thresholds)
         train = _without_lone_images([_distinct(source) for source in train])
         small = [i for i, source in enumerate(train) if len(source.labels) < LEAST_FOR_A_REGION]
         pools = [[i] for i in range(len(train)) if i not in small]
@@ -166,10 +159,6 @@ class Reference:
     def shifted(self) -> float:
         """The median distance beyond which a set has shifted."""
         return max(0.5, *(region.shifted for region in self.regions))
-
-    @property
-    def trial(self) -> Thresholds | None:
-        return self.thresholds
 
     def as_arrays(self) -> dict[str, np.ndarray]:
         tree: dict[str, Any] = {"regions": {}}

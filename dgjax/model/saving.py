@@ -130,7 +130,9 @@ def _write(model: Model, folder: epath.Path, weights: bytes) -> None:
     fields = {"spec": model.spec.as_dict(), "normalisation": _normalisation(model.spec)}
     if designs := _designs(model.spec):
         fields["designs"] = designs
-    save_card(folder, model.card)
+    card = public(model.card)
+    storage.write_record(folder / CARD, "card", CARD_VERSION, {"card": card})
+    storage.write_bytes(folder / CARD_TEXT, markdown(card).encode(errors="backslashreplace"))
     storage.write_bytes(folder / WEIGHTS, weights)
     if reference := _reference_file(model.reference):
         storage.write_bytes(folder / REFERENCE, reference)
@@ -171,12 +173,6 @@ def _reference_file(reference: Reference | None) -> bytes:
 
 def _checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
-
-
-def save_card(folder: storage.PathLike, card: Mapping[str, Any]) -> None:
-    card = public(card)
-    storage.write_record(storage.resolve(folder) / CARD, "card", CARD_VERSION, {"card": card})
-    storage.write_bytes(storage.resolve(folder) / CARD_TEXT, markdown(card).encode(errors="backslashreplace"))
 
 
 def load_card(folder: storage.PathLike) -> dict[str, Any]:
