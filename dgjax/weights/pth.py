@@ -7,7 +7,6 @@ inert placeholder.
 
 import dataclasses
 import functools
-import math
 import mmap
 import pathlib
 import pickletools
@@ -176,7 +175,7 @@ def _view(tensor: _Tensor, content: bytes) -> np.ndarray:
     """NumPy checks that the view lies inside the storage."""
     dtype = tensor.storage.dtype
     strides = [stride * dtype.itemsize for stride in tensor.strides]
-    if min([tensor.offset, *strides]) < 0 or (not content and math.prod(tensor.shape)):
+    if min([tensor.offset, *strides]) < 0 or (not content and 0 not in tensor.shape):
         raise ValueError("a tensor lies outside its storage")
     return np.ndarray(tensor.shape, dtype, content, tensor.offset * dtype.itemsize, strides)
 
