@@ -43,8 +43,8 @@ Probability = Annotated[float, Range("from 0 to 1", lambda x: 0 <= x <= 1)]
 Fraction = Annotated[float, Range("at least 0 and below 1", lambda x: 0 <= x < 1)]
 Seed = Annotated[int, Range("from 0 to 2147483647", lambda x: 0 <= x < 2**31)]
 Replica = Annotated[int, Range("from 0 to 4294967295", lambda x: 0 <= x < 2**32)]
-# A hub id, a file, "default" or "none". Stage keys leave it out, and hold what it points to instead.
-WeightsSource = Annotated[str, Range('a hub id, a file, "default" or "none"', bool)]
+# Stage keys leave it out, and hold what it points to instead.
+WeightsSource = Annotated[str, Range('a hub id, a file, a folder, "default" or "none"', bool)]
 # A class and then its texts, for each of some classes. A mapping is taken too.
 Descriptions = Annotated[
     tuple[tuple[str, ...], ...],
