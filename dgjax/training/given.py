@@ -39,11 +39,16 @@ def check(what: str, model: Model, sources: Sources) -> None:
         resize=sources.resize,
         pixel_range=sources.pixel_range,
     ).items():
-        if (there := getattr(model.spec, field)) != here:
-            fix = (
-                "They must match" if field in ("classes", "sources") else f"Set the data's {field} to {there}"
-            )
-            raise ConfigError(f"{what} was trained with {field} {there}, but this run has {here}. {fix}.")
+        there = getattr(model.spec, field)
+        if there == here:
+            continue
+        if field in ("classes", "sources"):
+            fix = "They must match"
+        elif there is None:
+            fix = f"Import or train it with that {field}"
+        else:
+            fix = f"Set the data's {field} to {there}"
+        raise ConfigError(f"{what} was trained with {field} {there}, but this run has {here}. {fix}.")
     card = model.card
     if card.get("unknown_sources") or "split" not in card:
         log.warning("%s has unknown sources, so it may have seen the validation images or the target.", what)
