@@ -26,7 +26,8 @@ def lines(name: str, result: dict[str, Any]) -> list[tuple[str, ...]]:
     table: list[tuple[str, ...]] = []
     for side, found in result["sides"].items():
         seconds = found["seconds"]
-        middle, first = statistics.median(seconds), (found["warm_up_seconds"] + seconds)[0]
+        middle = statistics.median(seconds)
+        first = (found["warm_up_seconds"] + seconds)[0]
         rates = (f"{result['images'] / s:.1f}" for s in (middle, max(seconds), min(seconds)))
         ratio = f"{middle / ours:.2f}x" if table else ""
         label = "" if table else name

@@ -22,7 +22,8 @@ from PIL import Image
 from dgjax.data import load_data
 from dgjax.runtime.console import progress, table
 
-DOMAINS, CLASSES = 6, 345
+DOMAINS = 6
+CLASSES = 345
 
 
 def jpeg(shade: int) -> bytes:
@@ -36,7 +37,8 @@ def write_data(root: pathlib.Path, files: int) -> pathlib.Path:
     content = jpeg(0)
     lines: list[list[str]] = [[] for _ in range(DOMAINS)]
     for i in progress(range(files), desc="Writing files"):
-        domain, label = i % DOMAINS, i // DOMAINS % CLASSES
+        domain = i % DOMAINS
+        label = i // DOMAINS % CLASSES
         name = f"domain_{domain}/class_{label:03d}/domain_{domain}_{label:03d}_{i:06d}.jpg"
         file = root / "images" / name
         if i < DOMAINS * CLASSES:

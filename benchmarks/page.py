@@ -69,7 +69,8 @@ def speeds(name: str) -> Table:
             ratios = (
                 f"{side}: {middle * median(it['seconds']) / found['images']:.2f}" for side, it in others
             )
-            speed, peak = f"{middle:,.0f} ({low:,.0f}–{high:,.0f})", f"{ours['peak_bytes'] / 1e9:.1f}"
+            speed = f"{middle:,.0f} ({low:,.0f}–{high:,.0f})"
+            peak = f"{ours['peak_bytes'] / 1e9:.1f}"
             table.append([f"`{row}`", str(found["images"]), speed, "; ".join(ratios), peak])
     return table
 
@@ -103,7 +104,8 @@ def sites() -> dict[str, list[list[str]]]:
 def headline() -> Table:
     table = [["Method", "Unseen domains", "Accuracy, %", "Points over its ERM", "95% interval", "Seeds"]]
     if records := site_tables.read(site_tables.RECORDS).get("PACS", {}).get("recipe"):
-        accuracy, seeds = 100 * site_tables.mean(records, "plain", "accuracy"), len(records) // 4
+        accuracy = 100 * site_tables.mean(records, "plain", "accuracy")
+        seeds = len(records) // 4
         table.append(["The recommended recipe, on SigLIP", "all four", f"{accuracy:.1f}", "", "", str(seeds)])
     for name in ("DISPEL", "LRDG"):
         runs = studies()[f"{name.lower()}_cpu"]

@@ -8,7 +8,9 @@ from PIL import Image
 
 from dgjax.runtime import storage
 
-DOMAINS, CLASSES, SIDE = ("a", "b", "c"), 7, 227
+DOMAINS = "a", "b", "c"
+CLASSES = 7
+SIDE = 227
 
 
 def photos(count: int) -> pathlib.Path:
@@ -18,7 +20,8 @@ def photos(count: int) -> pathlib.Path:
         path = root / DOMAINS[n % len(DOMAINS)] / str(n % CLASSES) / f"{n}.jpg"
         if not path.exists():
             blobs = np.random.default_rng(n).integers(0, 256, (40, 40, 3), np.uint8)
-            picture, content = Image.fromarray(blobs).resize((SIDE, SIDE)), io.BytesIO()
+            picture = Image.fromarray(blobs).resize((SIDE, SIDE))
+            content = io.BytesIO()
             picture.save(content, "JPEG")
             storage.write_bytes(path, content.getvalue())
     return root

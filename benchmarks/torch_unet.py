@@ -8,8 +8,10 @@ from torch.nn import functional
 class Block(nn.Module):
     def __init__(self, inputs: int, middle: int, outputs: int) -> None:
         super().__init__()
-        self.conv1, self.bn1 = nn.Conv2d(inputs, middle, 3, padding=1), nn.BatchNorm2d(middle)
-        self.conv2, self.bn2 = nn.Conv2d(middle, outputs, 3, padding=1), nn.BatchNorm2d(outputs)
+        self.conv1 = nn.Conv2d(inputs, middle, 3, padding=1)
+        self.bn1 = nn.BatchNorm2d(middle)
+        self.conv2 = nn.Conv2d(middle, outputs, 3, padding=1)
+        self.bn2 = nn.BatchNorm2d(outputs)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_())).relu_()
@@ -20,7 +22,8 @@ class UNet(nn.ModuleDict):
         super().__init__({"in": Block(3, width, width), "out": nn.Conv2d(width, 3, 1)})
         self.depth = depth
         channels = [width * 2**level for level in range(depth)]
-        deeper, shallower = [*channels[1:], channels[-1]], [width, *channels[:-1]]
+        deeper = [*channels[1:], channels[-1]]
+        shallower = [width, *channels[:-1]]
         for level, here in enumerate(channels):
             self[f"down{level + 1}"] = Block(here, deeper[level], deeper[level])
             self[f"up{depth - level}"] = Block(2 * here, here, shallower[level])

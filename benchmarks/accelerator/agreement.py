@@ -124,11 +124,14 @@ def _case(setup: Setup, name: str) -> tuple[Any, Sources]:
 
 
 def _train(algorithm: Any, sources: Sources, parents: Parents, state: State, precision: str) -> Any:
-    task, key = task_of(sources), np.zeros(2, np.uint32)
+    task = task_of(sources)
+    key = np.zeros(2, np.uint32)
     changes: Any = dict(steps=STEPS, precision=precision, augmentation="domainbed", cached={})
-    learner, plan = algorithm.learner(task), dataclasses.replace(algorithm.plan(task), **changes)
+    learner = algorithm.learner(task)
+    plan = dataclasses.replace(algorithm.plan(task), **changes)
     step = jax.jit(functools.partial(steps.step, learner, plan, task.image_size))
-    state, losses = devices.replicate(jax.tree.map(np.array, state)), []
+    state = devices.replicate(jax.tree.map(np.array, state))
+    losses = []
     for rows in Feed(sources, plan, 0, None).batches(0):
         state, metrics = step(key, state, parents, rows)
         losses.append(float(metrics.get("loss", 0)))
@@ -137,5 +140,6 @@ def _train(algorithm: Any, sources: Sources, parents: Parents, state: State, pre
 
 def _predict(algorithm: Any, sources: Sources, parents: Parents, state: State) -> np.ndarray:
     learner = algorithm.learner(task_of(sources))
-    model, images = jax.jit(learner.readout)(state, parents), sources.validation[0].take(slice(16))
+    model = jax.jit(learner.readout)(state, parents)
+    images = sources.validation[0].take(slice(16))
     return passes.predict(model, images, domain=np.int32(0)).logits

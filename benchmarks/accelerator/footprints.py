@@ -59,7 +59,8 @@ def footprint(name: str) -> dict[str, Any]:
     file, _, parent = name.partition(" ")
     config = load_config(f"configs/{file}")
     sources, classes = (5, 345) if "domainnet" in file else (3, 7)
-    labels, domains = tuple(map(str, range(classes))), tuple(map(str, range(sources)))
+    labels = tuple(map(str, range(classes)))
+    domains = tuple(map(str, range(sources)))
     task = Task(labels, domains, (2000,) * sources, config.data_options["image_size"])
     algorithm: Any = config.algorithm()
     if parent:
@@ -75,7 +76,8 @@ def footprint(name: str) -> dict[str, Any]:
 
 
 def _needed(algorithm: Any, task: Task) -> Any:
-    learner, plan = algorithm.learner(task), algorithm.plan(task)
+    learner = algorithm.learner(task)
+    plan = algorithm.plan(task)
     parents = jax.eval_shape(lambda: untrained_parents(algorithm, task, load=False))
     state = jax.eval_shape(learner.init, jax.random.key(0), parents)
     step = jax.jit(functools.partial(steps.step, learner, plan, task.image_size), donate_argnums=1)

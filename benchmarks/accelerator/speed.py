@@ -80,7 +80,8 @@ def work(setup: Setup, name: str) -> torch_trainers.Work:
 def trainer(setup: Setup, name: str) -> timing.Trainer:
     """The real loop, logging included, once every image has been decoded."""
     algorithm, data = stage(setup, name)
-    task, scratch = task_of(data.sources), tempfile.TemporaryDirectory()
+    task = task_of(data.sources)
+    scratch = tempfile.TemporaryDirectory()
     atexit.register(scratch.cleanup)
     parents = untrained_parents(algorithm, task)
     folder = storage.resolve(scratch.name)

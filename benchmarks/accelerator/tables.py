@@ -39,7 +39,8 @@ def errors(cases: Part) -> Table:
     for kind in ERRORS:
         known = {name: case[kind] for name, case in sorted(cases.items()) if kind in case}
         if found := {name: np.inf if error is None else error for name, error in known.items()}:
-            worst, limit = max(found, key=found.__getitem__), agreement.LIMITS.get(kind)
+            worst = max(found, key=found.__getitem__)
+            limit = agreement.LIMITS.get(kind)
             over = ", ".join(name for name, error in found.items() if limit and error > limit)
             figures = f"{median(found.values()):.1e}", f"{found[worst]:.1e}"
             table.append([kind, *figures, worst, f"{limit:.0e}" if limit else "-", over or "none"])
@@ -51,7 +52,8 @@ def speeds(rows: Part) -> Table:
     """Pairs are dgjax's figure and then PyTorch's. Waiting is the share of a step that feeding adds."""
     table = [["Work", "Batch", "Images/s from files", "Ratio", "On one batch", "Ratio", "Waiting", "Peak GB"]]
     for name in (name for name in speed.ROWS if name in rows):
-        images, sides = rows[name]["images"], [rows[name][s] for s in ("dgjax", "torch") if s in rows[name]]
+        images = rows[name]["images"]
+        sides = [rows[name][s] for s in ("dgjax", "torch") if s in rows[name]]
         fed, resident = ([median(side[kind]) for side in sides] for kind in ("fed", "resident"))
         cells = [name, str(images)]
         for seconds in (fed, resident):

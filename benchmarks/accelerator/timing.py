@@ -38,7 +38,8 @@ def time_steps(seconds: float) -> dict[str, Any]:
 
 def _window(trainer: Trainer, batches: Iterator[Any], seconds: float) -> float:
     """Whole rounds of the workers, since they tend to finish their batches together."""
-    start, steps = time.perf_counter(), 0
+    start = time.perf_counter()
+    steps = 0
     while not steps or time.perf_counter() - start < seconds:
         for _ in range(WORKERS):
             trainer.step(next(batches))

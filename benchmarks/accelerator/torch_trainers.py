@@ -25,7 +25,8 @@ def trainer(work: Work) -> Trainer:
     import torch
 
     cuda = torch.cuda.is_available()
-    device, torch.backends.cudnn.benchmark = "cuda" if cuda else "cpu", True
+    device = "cuda" if cuda else "cpu"
+    torch.backends.cudnn.benchmark = True
     networks, loss = _method(work)
     networks.to(device, memory_format=torch.channels_last)
     trained = [weight for weight in networks.parameters() if weight.requires_grad]
@@ -72,7 +73,8 @@ def _method(work: Work) -> tuple[Any, Callable[[Any, Any], Any]]:
 
     def dispel(x: Any, y: Any) -> Any:
         generator, encoder, head = nets
-        z, a = encoder(x), generator(x).float()
+        z = encoder(x)
+        a = generator(x).float()
         mask = torch.sigmoid((torch.logit(torch.rand_like(a), 1e-6) - a) / 0.1)
         return cross_entropy(head(mask * z), head(z).softmax(-1))
 
@@ -81,7 +83,8 @@ def _method(work: Work) -> tuple[Any, Callable[[Any, Any], Any]]:
         return cross_entropy(own, y[: len(own)]) + negative_entropy(others)
 
     def stage_2(x: Any, y: Any) -> Any:
-        (mapper, classifier, *specific), total = nets, 0
+        mapper, classifier, *specific = nets
+        total = 0
         for f, images, labels in zip(specific, x.chunk(len(specific)), y.chunk(len(specific)), strict=True):
             mapped = mapper(images)
             penalties = 0.01 * negative_entropy(f(mapped)) + 0.1 * mse_loss(mapped, images)
@@ -90,14 +93,18 @@ def _method(work: Work) -> tuple[Any, Callable[[Any, Any], Any]]:
 
     match work.algorithm:
         case "erm":
-            loss, nets = erm, [resnet(work.backbone)]
+            loss = erm
+            nets = [resnet(work.backbone)]
         case "dispel":
             base = [frozen(resnet(outputs=0)), frozen(torch.nn.Linear(512, work.classes))]
-            loss, nets = dispel, [resnet(work.backbone, 512), *base]
+            loss = dispel
+            nets = [resnet(work.backbone, 512), *base]
         case "domain_specific":
-            loss, nets = stage_1, [resnet().eval()]
+            loss = stage_1
+            nets = [resnet().eval()]
         case _:
-            loss, nets = stage_2, [UNet(), resnet(), *(frozen(resnet()) for _ in work.groups)]
+            loss = stage_2
+            nets = [UNet(), resnet(), *(frozen(resnet()) for _ in work.groups)]
     return torch.nn.ModuleList(nets), loss
 
 
@@ -106,7 +113,8 @@ def _loader(work: Work, pinned: bool) -> Any:
     from torch.utils import data
     from torchvision import datasets, transforms
 
-    size, steps = work.image_size, [transforms.Resize((work.image_size, work.image_size))]
+    size = work.image_size
+    steps = [transforms.Resize((work.image_size, work.image_size))]
     if augmentation := work.augmentation:
         jitter = transforms.ColorJitter(*[augmentation["strength"]] * 3, augmentation["hue"])
         steps = [

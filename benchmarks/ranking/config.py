@@ -4,7 +4,8 @@ from ml_collections import ConfigDict
 
 from dgjax import presets
 
-STEPS, IMAGE_SIZE = 180, 64
+STEPS = 180
+IMAGE_SIZE = 64
 
 
 def get_config(text: str = "") -> ConfigDict:

@@ -11,11 +11,16 @@ from typing import Any
 from benchmarks.measure import Row, Work
 from benchmarks.photos import CLASSES, photos
 
-IMAGES, SIZE, STEPS, BATCH, TAU = 420, 112, 60, 32, 0.1
+IMAGES = 420
+SIZE = 112
+STEPS = 60
+BATCH = 32
+TAU = 0.1
 
 
 def dgjax_stage() -> Work:
-    source, scratch = photos(IMAGES), tempfile.TemporaryDirectory()
+    source = photos(IMAGES)
+    scratch = tempfile.TemporaryDirectory()
     os.environ["DGJAX_CACHE"] = scratch.name
     import dgjax
     from dgjax.algorithms import DISPEL, ERM
@@ -55,7 +60,8 @@ def torch_stage() -> Work:
         sgd = torch.optim.SGD(generator.parameters(), 1e-3, 0.9, weight_decay=5e-4, nesterov=True)
         sampler = data.RandomSampler(train, replacement=True, num_samples=STEPS * BATCH)
         for x, _ in data.DataLoader(train, BATCH, sampler=sampler):
-            z, a = encoder(x.to(device)), generator(x.to(device))
+            z = encoder(x.to(device))
+            a = generator(x.to(device))
             mask = torch.sigmoid((torch.logit(torch.rand_like(a), 1e-6) - a) / TAU)
             sgd.zero_grad()
             functional.cross_entropy(head(mask * z), head(z).softmax(-1)).backward()

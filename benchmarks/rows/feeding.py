@@ -8,7 +8,9 @@ from typing import Any
 from benchmarks.measure import Row, Work
 from benchmarks.photos import photos
 
-IMAGES, BATCH, STEPS = 420, 96, 4
+IMAGES = 420
+BATCH = 96
+STEPS = 4
 EPOCH = 35  # batches in the training part of ten times the images
 
 
@@ -23,8 +25,10 @@ def dgjax_host(with_device: bool) -> Work:
     from dgjax.training.graph import task_of
     from dgjax.training.steps import to_batch
 
-    sources, read = load_data(photos(IMAGES)).sources, Reader(224, "squash", AUGMENTATIONS["domainbed"])
-    plan, step = ERM().plan(task_of(sources)), itertools.count()
+    sources = load_data(photos(IMAGES)).sources
+    read = Reader(224, "squash", AUGMENTATIONS["domainbed"])
+    plan = ERM().plan(task_of(sources))
+    step = itertools.count()
     batches = training_batches(sources.train, plan.groups, read, steps=10**6, batch_size=BATCH // 3, seed=0)
     for images in sources.train:
         for index in range(len(images)):

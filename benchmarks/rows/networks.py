@@ -99,7 +99,8 @@ def with_dgjax(job: Job, dtype: str = "float32") -> Work:
         return [optax.apply_updates(params, updates), stats, moments]
 
     adam = optax.adam(RATE)
-    step, state = jax.jit(update, donate_argnums=(0, 1, 2)), [params, stats, jax.jit(adam.init)(params)]
+    step = jax.jit(update, donate_argnums=(0, 1, 2))
+    state = [params, stats, jax.jit(adam.init)(params)]
 
     def work() -> None:
         state[:] = jax.block_until_ready(step(*state, images, labels))

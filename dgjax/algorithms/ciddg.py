@@ -48,7 +48,8 @@ class CIDDG(Supervised):
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         z, net = net.embed(batch)
-        logits, labels = net.classify(z), batch.labels
+        logits = net.classify(z)
+        labels = batch.labels
 
         def balanced(guesses: Array) -> Array:
             sums, counts = class_totals(
@@ -66,7 +67,8 @@ class CIDDG(Supervised):
         return Loss(optax.tree.sum(terms), net, terms)
 
     def extra_params(self, key: Array, task: Task) -> Tree:
-        keys, widths = jax.random.split(key), (self.spec(task).width, *self.hidden, len(task.sources))
+        keys = jax.random.split(key)
+        widths = self.spec(task).width, *self.hidden, len(task.sources)
         return {
             "class_discriminators": heads.init_mlps(keys[0], len(task.classes), widths),
             "discriminator": heads.init_mlp(keys[1], widths),

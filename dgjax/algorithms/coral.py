@@ -27,7 +27,8 @@ class CORAL(DomainPasses):
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         z, net = self.embed(net, batch)
-        risk, penalty = cross_entropy(net.classify(z), batch.labels), mean_over_pairs(coral, z)
+        risk = cross_entropy(net.classify(z), batch.labels)
+        penalty = mean_over_pairs(coral, z)
         return Loss(risk + self.gamma * penalty, net, {"risk": risk, "penalty": penalty})
 
     def check(self, task: Task) -> None:

@@ -48,11 +48,13 @@ class DSAM(Supervised):
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         *blocks, last = get_backbone(self.backbone).blocks
-        x, maps = normalise(self.backbone, merge(batch.images)), []
+        x = normalise(self.backbone, merge(batch.images))
+        maps = []
         for level in range(len(blocks)):
             x, net = net.blocks(x, level, level + 1)
             maps.append(unmerge(x, batch))
-        sources, features = batch.labels.shape[1], []
+        sources = batch.labels.shape[1]
+        features = []
         for s, key in enumerate(jax.random.split(ctx.key, sources)):
             links = net.params["encoder"][last][f"chain{s}"]
             features.append(chains.run(links, [each[:, s] for each in maps], key, self.chain_dropout))
@@ -65,7 +67,8 @@ class DSAM(Supervised):
         return dataclasses.replace(super().spec(task), branches="chains")
 
     def initial(self, key: Array, task: Task, parents: Parents) -> Weights:
-        (params, stats), backbone = super().initial(key, task, parents), get_backbone(self.backbone)
+        params, stats = super().initial(key, task, parents)
+        backbone = get_backbone(self.backbone)
         keys = jax.random.split(jax.random.fold_in(key, 9), len(task.sources))
         new = {f"chain{s}": chains.init(own, backbone, task.image_size) for s, own in enumerate(keys)}
         return Weights(params | {"encoder": params["encoder"] | {backbone.blocks[-1]: new}}, stats)

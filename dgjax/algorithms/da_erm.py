@@ -56,7 +56,8 @@ class DAERM(Supervised):
     def initial(self, key: Array, task: Task, parents: Parents) -> Weights:
         params, stats = super().initial(key, task, parents)
         neck_key, mlp_key = jax.random.split(jax.random.fold_in(key, 9))
-        width, context = self.spec(task).width, parents["embedder"].params["prototypes"].shape[1]
+        width = self.spec(task).width
+        context = parents["embedder"].params["prototypes"].shape[1]
         mlp = heads.init_mlp(mlp_key, [width + context, self.hidden, len(task.classes)])
         return Weights(
             params | {"head": {"neck": heads.init_dense(neck_key, width, width), "mlp": mlp}}, stats

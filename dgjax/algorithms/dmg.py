@@ -40,14 +40,13 @@ class DMG(Supervised):
         z, net = net.embed(batch)
         p = jax.nn.sigmoid(net.params["keep"])
         mask = p + jax.lax.stop_gradient(jax.random.bernoulli(ctx.key, p, z.shape) - p)
-        risk, overlap = (
-            cross_entropy(net.classify(mask * z), batch.labels),
-            mean_over_pairs(soft_iou, p[None]),
-        )
+        risk = cross_entropy(net.classify(mask * z), batch.labels)
+        overlap = mean_over_pairs(soft_iou, p[None])
         return Loss(risk + self.penalty_weight * overlap, net, {"risk": risk, "overlap": overlap})
 
     def read_out(self, task: Task, state: State, parents: Parents) -> Model:
-        head, p = state.params["head"], jax.nn.sigmoid(state.params["keep"]).mean(0)
+        head = state.params["head"]
+        p = jax.nn.sigmoid(state.params["keep"]).mean(0)
         folded = state.params | {"head": head | {"kernel": p[:, None] * head["kernel"]}}
         return super().read_out(task, state._replace(params=folded), parents)
 

@@ -61,7 +61,9 @@ class EntropyReg(Supervised):
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         z, net = net.embed(batch)
-        params, labels, keys = net.params, batch.labels, jax.random.split(ctx.key, 4)
+        params = net.params
+        labels = batch.labels
+        keys = jax.random.split(ctx.key, 4)
 
         def on_own(mlps: Tree, z: Array, key: Array) -> Array:
             run = jax.vmap(lambda mlp, z, key: heads.mlp(mlp, z, key, self.mlp_dropout), (0, 1, 0), 1)
@@ -69,14 +71,16 @@ class EntropyReg(Supervised):
             return mean_of_means(*_totals(logits, labels)).mean()
 
         def on_others(mlp: Tree, source: Array) -> Array:
-            passed, key = scale_gradient(z, self.transfer_weight), jax.random.fold_in(keys[3], source)
+            passed = scale_gradient(z, self.transfer_weight)
+            key = jax.random.fold_in(keys[3], source)
             sums, counts = _totals(heads.mlp(mlp, passed, key, self.mlp_dropout), labels)
             others = 1 - jax.nn.one_hot(source, len(sums))
             return mean_of_means(others @ sums, others @ counts)
 
         opposed = scale_gradient(z, -self.adversary_weight)
         guesses = heads.mlp(params["discriminator"], opposed, keys[0], self.mlp_dropout)
-        fixed, sources = jax.lax.stop_gradient(params["teachers"]), domain_labels(labels)
+        fixed = jax.lax.stop_gradient(params["teachers"])
+        sources = domain_labels(labels)
         terms = {
             "risk": cross_entropy(net.classify(z), labels),
             "discriminator": cross_entropy(guesses, sources),
@@ -88,7 +92,8 @@ class EntropyReg(Supervised):
 
     def extra_params(self, key: Array, task: Task) -> Tree:
         """T_s are the teachers, and T′_s the adversaries."""
-        keys, sources = jax.random.split(key, 3), len(task.sources)
+        keys = jax.random.split(key, 3)
+        sources = len(task.sources)
         widths = self.spec(task).width, *self.hidden
         return {
             "discriminator": heads.init_mlp(keys[0], (*widths, sources)),

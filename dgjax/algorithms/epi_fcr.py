@@ -51,7 +51,8 @@ class EpiFCR(DomainPasses):
     eval_every: Count = 100
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
-        labels, sources = batch.labels, range(batch.labels.shape[1])
+        labels = batch.labels
+        sources = range(batch.labels.shape[1])
         z, net = self.embed(net, batch)
         own = []
         for s in sources:
@@ -81,7 +82,8 @@ class EpiFCR(DomainPasses):
         return len(task.sources)
 
     def extra_params(self, key: Array, task: Task) -> Tree:
-        keys, widths = jax.random.split(key), (self.spec(task).width, len(task.classes))
+        keys = jax.random.split(key)
+        widths = self.spec(task).width, len(task.classes)
         return {
             "heads": heads.init_mlps(keys[0], len(task.sources), widths),
             "random_head": heads.init_dense(keys[1], *widths),

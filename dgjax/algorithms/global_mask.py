@@ -46,7 +46,8 @@ class GlobalMask(Algorithm):
             return State(jnp.zeros((), jnp.int32), {"importance": jnp.zeros(self.spec(task).width)}, {}, None)
 
         def step(key: Array, state: State, parents: Parents, batch: Batch) -> tuple[State, Metrics]:
-            base, (inputs, labels) = parents["base"], merge(batch)
+            base = parents["base"]
+            inputs, labels = merge(batch)
             outputs = base(inputs)
             rise = permutation_importance(key, base, outputs.features * outputs.mask, labels, inputs)
             importance = state.params["importance"] + (state.step < self.steps) * rise / self.steps
@@ -54,7 +55,8 @@ class GlobalMask(Algorithm):
             return state, {"loss": cross_entropy(outputs.logits, labels)}
 
         def readout(state: State, parents: Parents) -> Model:
-            base, importance = parents["base"], state.params["importance"]
+            base = parents["base"]
+            importance = state.params["importance"]
             share = jnp.array(self.shares)[jnp.maximum(state.step - self.steps, 0)]
             mask = {"importance": importance, "keep": keep_important(importance, share)}
             return Model(self.spec(task), base.params | {f"mask{len(base.spec.masks)}": mask}, base.stats)

@@ -84,7 +84,8 @@ def shuffle_tiles(image: Array, order: Array, grey: Array) -> Array:
 def permutations(count: int) -> np.ndarray:
     """The identity, then `count` orders, each as far in Hamming distance from those before as can be."""
     every = np.array(list(itertools.permutations(range(TILES))), np.int8)
-    chosen, nearest = [every[0]], np.full(len(every), TILES)
+    chosen = [every[0]]
+    nearest = np.full(len(every), TILES)
     for _ in range(count):
         nearest = np.minimum(nearest, (every != chosen[-1]).sum(1))
         chosen.append(every[nearest.argmax()])

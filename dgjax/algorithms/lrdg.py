@@ -146,7 +146,8 @@ class LRDG(LRDGStage):
 
     def _frozen_logits(self, specific: Model, mapped: Array) -> Array:
         """F_i's weights are frozen and it runs as at inference, but gradients pass through it into M."""
-        params, stats = specific.params["encoder"], specific.stats.get("encoder", {})
+        params = specific.params["encoder"]
+        stats = specific.stats.get("encoder", {})
         z, _ = get_backbone(self.backbone).apply(params, stats, mapped, remat=self.remat)
         return specific.classify(z)
 
@@ -155,7 +156,8 @@ class LRDG(LRDGStage):
             # The paper names no network. These are the maps of the pretrained backbone's first two blocks.
             params, stats = parents["weights"]
             early = functools.partial(get_backbone(self.backbone).apply, params, stats, stop=2)
-            mapped, x = early(mapped)[0], early(x)[0]
+            mapped = early(mapped)[0]
+            x = early(x)[0]
         error = mapped.astype(jnp.float32) - x
         return jnp.abs(error) if self.reconstruction == "l1" else error**2
 
@@ -220,7 +222,8 @@ class LRDG(LRDGStage):
             rows = ([name, *(card[on][score] for on in task.sources)] for name, card in cards.items())
             return [["classifier", *task.sources], *rows]
 
-        chance, uniform = 1 / len(task.classes), math.log(len(task.classes))
+        chance = 1 / len(task.classes)
+        uniform = math.log(len(task.classes))
         return {
             f"Stage 1: validation accuracy on each source (chance is {chance:.3f})": matrix("accuracy"),
             f"Stage 1: validation entropy on each source (uniform is {uniform:.3f})": matrix("entropy"),

@@ -104,9 +104,11 @@ def semi_hard_triplets(x: Array, labels: Array, margin: float) -> Array:
     A pair's negative is the nearest that is further from the anchor than the positive, or else the furthest.
     """
     lengths = (x**2).sum(1)
-    d, negative = lengths[:, None] + lengths - 2 * x @ x.T, labels[:, None] != labels
+    d = lengths[:, None] + lengths - 2 * x @ x.T
+    negative = labels[:, None] != labels
     pairs = ~negative & ~jnp.eye(len(x), dtype=bool) & negative.any(1, keepdims=True)
     beyond = negative[:, None] & (d[:, None] > d[:, :, None])  # [anchor, positive, negative]
-    nearest, furthest = jnp.where(beyond, d[:, None], jnp.inf).argmin(2), jnp.where(negative, d, -1).argmax(1)
+    nearest = jnp.where(beyond, d[:, None], jnp.inf).argmin(2)
+    furthest = jnp.where(negative, d, -1).argmax(1)
     chosen = jnp.take_along_axis(d, jnp.where(beyond.any(2), nearest, furthest[:, None]), 1)
     return (pairs * jax.nn.relu(margin + d - chosen)).sum() / jnp.maximum(pairs.sum(), 1)

@@ -42,7 +42,8 @@ def over_matches(values: Array, labels: Array) -> Array:
 
 def contrastive(z: Array, labels: Array, tau: float) -> Array:
     z = unit(z)
-    matches, everyone = jnp.einsum("eik,ejk->eij", z, z) / tau, z @ merge(z).T / tau
+    matches = jnp.einsum("eik,ejk->eij", z, z) / tau
+    everyone = z @ merge(z).T / tau
     negatives = jax.nn.logsumexp(jnp.where(labels[..., None] != merge(labels), everyone, -1e9), -1)
     return over_matches(jax.nn.softplus(negatives[..., None] - matches), labels)
 

@@ -99,7 +99,8 @@ class MDSDI(MetaLearning):
         return 1
 
     def extra_params(self, key: Array, task: Task) -> Tree:
-        keys, width = jax.random.split(key), self.spec(task).width // 2
+        keys = jax.random.split(key)
+        width = self.spec(task).width // 2
         return {
             "discriminator": heads.init_mlp(keys[0], (width, width, width, len(task.sources))),
             "domain_head": heads.init_dense(keys[1], width, len(task.sources)),

@@ -51,7 +51,8 @@ class Regulariser(MetaRegStage):
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         z, net = net.embed(batch)
-        labels, own = batch.labels, net.params["heads"]
+        labels = batch.labels
+        own = net.params["heads"]
         risk = cross_entropy(jax.vmap(heads.mlp, (0, 1), 1)(own, z), labels)
 
         a, b = jax.random.permutation(ctx.key, labels.shape[1])[:2]

@@ -44,14 +44,17 @@ class MetaVIB(Supervised):
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         h, net = net.embed(batch)
-        labels, running = batch.labels, ctx.memory
+        labels = batch.labels
+        running = ctx.memory
         sums, counts = class_totals(h, labels, len(running))
         others = (counts.sum(0) - counts)[..., None]  # [held-out source, class, 1]
         means = jnp.where(others > 0, (sums.sum(0) - sums) / jnp.maximum(others, 1), running)
         centre = means.mean(1)
-        h, means = h - centre, means - centre[:, None]
+        h = h - centre
+        means = means - centre[:, None]
 
-        p, psi = gaussian(heads.dense(net.params["latent"], h)), class_weights(net.params, means)
+        p = gaussian(heads.dense(net.params["latent"], h))
+        psi = class_weights(net.params, means)
         prior = gaussian(heads.dense(net.params["latent"], means[domain_labels(labels), labels]))
         z_key, psi_key = jax.random.split(ctx.key)
         logits = (
@@ -71,14 +74,16 @@ class MetaVIB(Supervised):
         return mean + deviation * jax.random.normal(key, (*mean.shape[:-2], self.samples, self.latent))
 
     def read_out(self, task: Task, state: State, parents: Parents) -> Model:
-        centre, dot = state.memory.mean(0), functools.partial(jnp.matmul, precision="highest")
+        centre = state.memory.mean(0)
+        dot = functools.partial(jnp.matmul, precision="highest")
         psi = class_weights(state.params, state.memory - centre)[0].T / self.latent**0.5
         head = jax.tree.map(lambda array: dot(gaussian(array)[0], psi), state.params["latent"])
         head["bias"] -= dot(centre, head["kernel"])
         return super().read_out(task, state._replace(params=state.params | {"head": head}), parents)
 
     def extra_params(self, key: Array, task: Task) -> Tree:
-        keys, width = jax.random.split(key), self.spec(task).width
+        keys = jax.random.split(key)
+        width = self.spec(task).width
         return {
             "latent": heads.init_dense(keys[0], width, 2 * self.latent),
             "classes": heads.init_mlp(keys[1], (width, self.latent, 2 * self.latent)),

@@ -25,7 +25,8 @@ from dgjax.model import Tree, normalise
 from dgjax.nets.backbones import get_backbone
 from dgjax.runtime.settings import Count, NonNegative, Positive
 
-FLOOR, START = 1e-5, 0.1
+FLOOR = 1e-5
+START = 0.1
 
 
 class MIRO(Supervised):
@@ -39,7 +40,8 @@ class MIRO(Supervised):
     eval_every: Count = 200
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
-        backbone, (params, stats) = get_backbone(self.backbone), ctx.parents.get("weights") or ctx.memory
+        backbone = get_backbone(self.backbone)
+        params, stats = ctx.parents.get("weights") or ctx.memory
         f = f0 = normalise(self.backbone, merge(batch.images))
         penalty = jnp.zeros(())
         for level, block in enumerate(backbone.blocks[:-1]):
@@ -53,7 +55,8 @@ class MIRO(Supervised):
         return Loss(risk + self.penalty_weight * penalty, net, {"risk": risk, "penalty": penalty}, ctx.memory)
 
     def extra_params(self, key: Array, task: Task) -> Tree:
-        backbone, start = get_backbone(self.backbone), math.log(math.expm1(START - FLOOR))
+        backbone = get_backbone(self.backbone)
+        start = math.log(math.expm1(START - FLOOR))
         shapes = zip(backbone.blocks[:-1], backbone.map_shapes(task.image_size), strict=True)
         return {"variances": {block: jnp.full(shape[-1], start, jnp.float32) for block, shape in shapes}}
 

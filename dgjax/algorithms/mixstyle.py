@@ -68,9 +68,7 @@ class MixStyle(Supervised):
 def mix_styles(maps: Array, partners: Array, share: Array) -> Array:
     x = maps.astype(jnp.float32)
     fixed = jax.lax.stop_gradient(x)
-    mean, deviation = (
-        fixed.mean((1, 2), keepdims=True),
-        jnp.sqrt(fixed.var((1, 2), ddof=1, keepdims=True) + 1e-6),
-    )
+    mean = fixed.mean((1, 2), keepdims=True)
+    deviation = jnp.sqrt(fixed.var((1, 2), ddof=1, keepdims=True) + 1e-6)
     new_mean, new_deviation = (share * own + (1 - share) * own[partners] for own in (mean, deviation))
     return ((x - mean) / deviation * new_deviation + new_mean).astype(maps.dtype)

@@ -30,7 +30,8 @@ class MMD(DomainPasses):
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         z, net = self.embed(net, batch)
-        risk, penalty = cross_entropy(net.classify(z), batch.labels), mean_over_pairs(mmd, z)
+        risk = cross_entropy(net.classify(z), batch.labels)
+        penalty = mean_over_pairs(mmd, z)
         return Loss(risk + self.gamma * penalty, net, {"risk": risk, "penalty": penalty})
 
 

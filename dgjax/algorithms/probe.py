@@ -67,7 +67,8 @@ class Probe(Prompted, Gradient):
         """The mean and the variance are those of all the batches so far."""
         model = self.model(task, state.params, state.stats, ctx.parents)
         z = model.spec.head.reads(model.tower("encoder", merge(batch.inputs)))
-        old, share = state.params["moments"], 1 / (ctx.step + 1)
+        old = state.params["moments"]
+        share = 1 / (ctx.step + 1)
         mean = old["mean"] + share * (z.mean(0) - old["mean"])
         variance = old["variance"] + share * (jnp.mean((z - mean) * (z - old["mean"])) - old["variance"])
         params = state.params | {"moments": {"mean": mean, "variance": variance}}
@@ -99,7 +100,8 @@ class Probe(Prompted, Gradient):
 
     def initial(self, key: Array, task: Task, parents: Parents) -> Weights:
         """Pretrained weights stay with the parent, so that steps and checkpoints handle the head alone."""
-        width, classes = self.spec(task).width, len(task.classes)
+        width = self.spec(task).width
+        classes = len(task.classes)
         params = {
             "head": {"kernel": jnp.zeros((width, classes)), "bias": jnp.zeros(classes)},
             "moments": {"mean": jnp.zeros(width), "variance": jnp.ones(())},

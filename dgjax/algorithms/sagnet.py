@@ -65,7 +65,8 @@ class SagNet(Supervised):
         metrics = {}
         for (name, (objective, parts)), key in zip(turns.items(), jax.random.split(ctx.key, 3), strict=True):
             grads, loss = self.gradient(objective, task, state, batch, ctx._replace(key=key))
-            state, metrics[name] = state._replace(stats=self.stats_after(loss, state)), loss.value
+            state = state._replace(stats=self.stats_after(loss, state))
+            metrics[name] = loss.value
             for part in parts:
                 state = self.apply(state, grads, lr, part)
         return state, metrics
@@ -85,7 +86,8 @@ def _style_logits(net: Network, batch: Batch, key: Array) -> tuple[Array, Networ
 
 def _split(z: Array) -> tuple[Array, Array, Array]:
     """Content, mean and variance, across the features of each row."""
-    mean, variance = z.mean(-1, keepdims=True), z.var(-1, ddof=1, keepdims=True)
+    mean = z.mean(-1, keepdims=True)
+    variance = z.var(-1, ddof=1, keepdims=True)
     return (z - mean) / jnp.sqrt(variance + EPSILON), mean, variance
 
 

@@ -44,7 +44,8 @@ class StableNet(Supervised):
         z, net = net.embed(batch)
         rows = jax.lax.stop_gradient(merge(z))
         v = self.balance(ctx.key, rows, *ctx.memory)
-        w, losses = jax.nn.softmax(v), merge(example_losses(net.classify(z), batch.labels))
+        w = jax.nn.softmax(v)
+        losses = merge(example_losses(net.classify(z), batch.labels))
         share = jnp.maximum(1 / (ctx.step + 1), 1 - self.ema)  # a plain mean at first
         memory = jax.tree.map(lambda old, new: old + share * (new - old), ctx.memory, (rows, v))
         return Loss(w @ losses, net, {"risk": losses.mean(), "largest_weight": len(w) * w.max()}, memory)

@@ -38,8 +38,10 @@ BLOCKS = 2  # of the backbone, in f
 
 def encode(model: Model, images: Array) -> list[Array]:
     """The maps after each of f's blocks."""
-    backbone, maps = get_backbone(model.spec.backbone), [normalise(model.spec.backbone, images)]
-    params, stats = model.params["encoder"], model.stats.get("encoder", {})
+    backbone = get_backbone(model.spec.backbone)
+    maps = [normalise(model.spec.backbone, images)]
+    params = model.params["encoder"]
+    stats = model.stats.get("encoder", {})
     for level in range(BLOCKS):
         maps.append(backbone.apply(params, stats, maps[-1], start=level, stop=level + 1)[0])
     return maps[1:]
@@ -79,7 +81,8 @@ class StyleTransfer(Supervised):
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         x = merge(batch.images)
-        maps, partners = encode(net.model, x), jax.random.permutation(ctx.key, len(x))
+        maps = encode(net.model, x)
+        partners = jax.random.permutation(ctx.key, len(x))
         t = mix_styles(maps[-1], partners, jnp.zeros(()))
         drawn = encode(net.model, draw(net.model, x, t - maps[-1]))
         styles = [_error(style(new), style(old)[partners]) for new, old in zip(drawn, maps, strict=True)]
@@ -127,7 +130,8 @@ class Stylized(ERM):
     batch_norm: Literal["frozen", "train"] = "train"
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
-        x, (partner_key, on_key) = merge(batch.images), jax.random.split(ctx.key)
+        x = merge(batch.images)
+        partner_key, on_key = jax.random.split(ctx.key)
         redrawn = restyle(
             ctx.parents["transfer"], x, jax.random.permutation(partner_key, len(x)), self.strength
         )

@@ -44,7 +44,8 @@ class SWAD(Wrapper):
 
     def valley(self, losses: Sequence[float]) -> tuple[range, bool]:
         """The segments to average, given the losses so far, and whether training should stop."""
-        n_s, n_e = self.start_patience, self.end_patience
+        n_s = self.start_patience
+        n_e = self.end_patience
         start = next((k for k in range(len(losses) - n_s + 1) if losses[k] == min(losses[k : k + n_s])), None)
         if start is None:
             return range(0), False
@@ -82,7 +83,8 @@ class SWAD(Wrapper):
     def _review(self, state: State, validation: Validation) -> tuple[State, bool]:
         segments = _close(state.memory[1], state.step, np.mean(validation.loss))
         losses = np.asarray(segments.losses)[: int(segments.closed)].tolist()
-        (added, _), (wanted, stop) = self.valley(losses[:-1]), self.valley(losses)
+        added, _ = self.valley(losses[:-1])
+        wanted, stop = self.valley(losses)
         # Until there is a valley, the last segment stands in for it.
         for count, k in list(enumerate(wanted or [len(losses) - 1], 1))[len(added) :]:
             segments = _add(segments, k % self.end_patience, count)
@@ -138,7 +140,8 @@ def refreshed(inner: Learner, steps: int) -> Learner:
     """
 
     def init(key: Array, parents: Parents) -> State:
-        state, average = inner.init(key, parents), parents["average"]
+        state = inner.init(key, parents)
+        average = parents["average"]
         params = {part: average.params.get(part, weights) for part, weights in state.params.items()}
         stats = {part: average.stats.get(part, own) for part, own in state.stats.items()}
         return state._replace(params=params, stats=stats, memory=(state.memory, stats))

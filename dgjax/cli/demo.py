@@ -32,10 +32,12 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
     from dgjax.experiments import run as experiment
 
     process.keep_compilations()
-    rows, figures = {}, []
+    rows = {}
+    figures = []
     for name, (algorithm, settings, figure) in ROWS.items():
         config = load_config(f"configs/demo.py:algorithm={algorithm}", settings | {"seed": args.seed})
-        result = experiment.run(config.algorithm(), data := config.data(), args.workdir)
+        data = config.data()
+        result = experiment.run(config.algorithm(), data, args.workdir)
         rows[name] = {key: result[key] for key in ("validation_accuracy", "accuracy", "model")}
         if figure:
             figures.append(f"{analyze(load(result['model']), data, only=figure)['folder']}/{figure}.png")

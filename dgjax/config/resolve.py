@@ -38,7 +38,8 @@ def takes_base(algorithm: str) -> bool:
 
 def chain_of(options: Mapping[str, Any]) -> Chain:
     """A base that is left out is ERM. One that is a saved model ends the chain."""
-    name, base = options.get("name", "erm"), options.get("base") or {}
+    name = options.get("name", "erm")
+    base = options.get("base") or {}
     return (name, *chain_of(base)) if takes_base(name) and isinstance(base, dict) else (name,)
 
 

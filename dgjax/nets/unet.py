@@ -49,7 +49,8 @@ def _doubled(x: jax.Array, axis: int, padded: int) -> jax.Array:
     n = x.shape[axis]
     k = np.arange(n).reshape(n, *[1] * (x.ndim - axis - 1))
     back, forth = (jnp.asarray(share / (2 * n - 1), x.dtype) for share in (k, n - 1 - k))
-    before, after = ops.pad(x, axis, 1, -1), ops.pad(x, axis, -1, 1)
+    before = ops.pad(x, axis, 1, -1)
+    after = ops.pad(x, axis, -1, 1)
     pairs = jnp.stack([x + back * (before - x), x + forth * (after - x)], axis + 1)
     return ops.pad(jax.lax.collapse(pairs, axis, axis + 2), axis, 0, padded - 2 * n)
 
@@ -69,12 +70,15 @@ class _Network(nn.Module):
 
     @nn.compact
     def __call__(self, images: jax.Array, train_bn: int = False, remat: bool = False) -> jax.Array:
-        width, depth, residual = self.settings.width, self.settings.depth, self.settings.residual
+        width = self.settings.width
+        depth = self.settings.depth
+        residual = self.settings.residual
 
         def block(name: str, x: jax.Array, *channels: int) -> jax.Array:
             return layers.run_block(_Block((channels[0], channels[1]), name=name), x, train_bn, remat)
 
-        x, skips = block("in", images, width, width), []
+        x = block("in", images, width, width)
+        skips = []
         for level in range(1, depth + 1):
             skips.append(x)
             channels = width * 2 ** min(level, depth - 1)

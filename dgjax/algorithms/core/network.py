@@ -95,7 +95,8 @@ class Network:
         backbone = get_backbone(self._backbone(part))
         stop = len(backbone.blocks) if stop is None else stop
         first_trained = min(max(start, self.frozen_blocks), stop)
-        params, stats = self.params[part], self.model.stats.get(part, {})
+        params = self.params[part]
+        stats = self.model.stats.get(part, {})
         key, dropout_key = jax.random.split(self.key)
         if start < first_trained:
             x, _ = backbone.apply(params, stats, x, start=start, stop=first_trained, remat=self.remat)

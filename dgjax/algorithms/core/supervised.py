@@ -113,10 +113,8 @@ class Supervised(Gradient):
         encoder = initial_backbone(encoder_key, self.backbone, task, parents.get("weights"))
         head = heads.init_dense(head_key, self.spec(task).width, len(task.classes), bias=self.head_bias)
         if probe := parents.get("head"):
-            encoder, head = (
-                Weights(probe.params["encoder"], probe.stats.get("encoder", {})),
-                probe.params["head"],
-            )
+            encoder = Weights(probe.params["encoder"], probe.stats.get("encoder", {}))
+            head = probe.params["head"]
         encoders = ("encoder", *map(copy_name, range(self.encoder_copies(task))))
         params = dict.fromkeys(encoders, encoder.params) | {"head": head} | self.extra_params(extra_key, task)
         return Weights(params, dict.fromkeys(encoders, encoder.stats))
