@@ -26,6 +26,7 @@ DETAILS = {
     "Versions": "versions",
     "Hardware": "hardware",
 }
+HEADING = "# Image classifier:"
 LEFT_OUT = "(path left out)"
 PRIVATE = ("command", "original", "labelled")  # in stored cards: a command line, a path, and images' hashes
 NAMES = ("classes", "sources", "validation", "targets", "expected", "tables", "descriptions", "prompt")
@@ -67,7 +68,7 @@ def markdown(card: Card) -> str:
 
 
 def _blocks(card: Card) -> Iterator[str]:
-    yield f"# Image classifier: {markdown_text(str(card.get('algorithm', 'made with dgjax')))}"
+    yield f"{HEADING} {markdown_text(str(card.get('algorithm', 'made with dgjax')))}"
     shown = FACTS | (STEPS if card.get("steps") else {})
     facts = [[title, _words(card[key])] for title, key in shown.items() if card.get(key) not in (None, [])]
     if facts:

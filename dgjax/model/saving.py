@@ -15,7 +15,7 @@ from flax import traverse_util
 
 from dgjax.errors import ConfigError, StorageError
 from dgjax.model import Mask, Model, Spec, first_reference
-from dgjax.model.card import markdown, public
+from dgjax.model.card import HEADING, markdown, public
 from dgjax.model.reference import Reference
 from dgjax.nets.backbones import BUILT_IN, define, get_backbone
 from dgjax.nets.families import Design
@@ -57,6 +57,7 @@ def save(model: Model, path: storage.PathLike, *, overwrite: bool = False) -> No
     folder = storage.resolve(path)
     weights = safetensors.numpy.save(named_arrays(model))
     if overwrite or _holds(folder, model, weights):
+        outputs.check_output(folder / CARD_TEXT, "card", is_own=_is_a_card, overwrite=overwrite)
         _write(model, folder, weights)
     else:
         with claiming(folder):
@@ -122,19 +123,25 @@ def _holds(folder: epath.Path, model: Model, weights: bytes) -> bool:
     return bool(same_card) and _reference_file(reference) == _reference_file(model.reference)
 
 
+def _is_a_card(file: epath.Path) -> bool:
+    return outputs.first_bytes(file).startswith(HEADING.encode())
+
+
 def _has_record(file: epath.Path, kind: str) -> bool:
     return storage.exists(file) and not file.is_dir() and bool(storage.sound_record(file, kind, sys.maxsize))
 
 
 def _write(model: Model, folder: epath.Path, weights: bytes) -> None:
     fields = {"spec": model.spec.as_dict(), "normalisation": _normalisation(model.spec)}
-    if designs := _designs(model.spec):
+    designs = _designs(model.spec)
+    if designs:
         fields["designs"] = designs
     card = public(model.card)
     storage.write_record(folder / CARD, "card", CARD_VERSION, {"card": card})
     storage.write_bytes(folder / CARD_TEXT, markdown(card).encode(errors="backslashreplace"))
     storage.write_bytes(folder / WEIGHTS, weights)
-    if reference := _reference_file(model.reference):
+    reference = _reference_file(model.reference)
+    if reference:
         storage.write_bytes(folder / REFERENCE, reference)
         fields["reference"] = {"version": REFERENCE_VERSION, "sha256": _checksum(reference)}
     storage.write_record(folder / SPEC, "model", MODEL_VERSION, fields | {"sha256": _checksum(weights)})

@@ -10,6 +10,7 @@ from dgjax.errors import StorageError
 from dgjax.model import saving
 from dgjax.model.card import LEFT_OUT, public
 from dgjax.runtime import storage
+from dgjax.training import references
 from tests.support import QUICK
 
 
@@ -30,6 +31,22 @@ def test_a_file_of_the_users_is_replaced_only_on_request(erm, tmp_path, name):
     assert [file.read_text() for file in tmp_path.iterdir()] == ['{"mine": true}']
     dgjax.save(erm, tmp_path, overwrite=True)
     assert dgjax.load(tmp_path).spec == erm.spec
+
+
+def test_a_card_that_the_user_wrote_for_a_model_stays(erm, tmp_path):
+    dgjax.save(erm, tmp_path)
+    (tmp_path / "card.md").write_text("mine")
+    with pytest.raises(StorageError, match="--overwrite"):
+        dgjax.save(erm, tmp_path)
+    assert (tmp_path / "card.md").read_text() == "mine"
+
+
+def test_a_class_that_one_source_has_gets_its_mean_from_a_small_sample(erm, data, monkeypatch):
+    monkeypatch.setattr(references, "SAMPLE", 1)
+    first, *others = data.sources.train
+    train = (first, *(images.take(images.labels > 0) for images in others))
+    sources = dataclasses.replace(data.sources, train=train)
+    assert references.with_reference(erm, sources, {}, None).reference.classes.labels.tolist() == [0, 1, 2]
 
 
 def test_saving_over_a_model_leaves_nothing_of_it(erm, tmp_path):
