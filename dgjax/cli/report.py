@@ -87,7 +87,7 @@ def _signed(body: bytes, kind: str) -> bytes:
 
 
 def _render(tables: Any, kind: str, published: bool) -> str:
-    from dgjax.experiments.report import document, formats
+    from dgjax.experiments.report import document, formats, latex
 
     if kind == "csv":
         return formats.as_csv(tables, published)
@@ -95,5 +95,7 @@ def _render(tables: Any, kind: str, published: bool) -> str:
         from dgjax.experiments.report import page
 
         return page.html(tables, document.sections(tables, published))
-    write = {"text": formats.text, "markdown": formats.markdown, "latex": formats.latex}[kind]
+    if kind == "latex":
+        return latex.latex(tables, published)
+    write = formats.text if kind == "text" else formats.markdown
     return write(document.whole(tables, published))

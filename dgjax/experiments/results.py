@@ -79,6 +79,8 @@ class Run:
     effective_images: float | None = None  # of the target, with each group counted once
     point: str = ""  # equal for the settings that a random search starts from, and for its draws
     drawn: bool = False
+    trial: int = 0  # the number of its draw
+    kept_out: int = 0  # target images that share a patient or a picture with the sources, and are not scored
     variant: tuple[str, ...] = ()  # in an ablation, the settings that name its row
     adapted: bool = False  # to the target, by a sweep, which keeps no such model
 
@@ -103,6 +105,12 @@ def failure_path(workdir: epath.Path, result: str) -> epath.Path:
     return workdir / FAILURES / result.replace("/", "-")
 
 
+def failure_of(workdir: epath.Path, result: str) -> str | None:
+    """Why a planned run stopped, if it did."""
+    record = storage.sound_record(failure_path(workdir, result), "failure", FAILURE_VERSION)
+    return record.get("error") if record else None
+
+
 def read_runs(workdir: epath.Path, only: Collection[str] | None = None) -> list[Run]:
     """Every finished or planned run, in the order that wins ties. `only` names the results to keep."""
     planned = _planned(workdir)
@@ -111,7 +119,8 @@ def read_runs(workdir: epath.Path, only: Collection[str] | None = None) -> list[
     folds = _fold_accuracies(workdir)
     found: list[Run] = []
     for name in names if only is None else [name for name in only if name in names]:
-        entry, scored = planned.get(name, {}), []
+        entry = planned.get(name, {})
+        scored = []
         with _unless_damaged(workdir / name):
             scored = list(_finished(workdir / name, entry, folds)) if name in finished else []
         with _unless_damaged(workdir / SWEEPS):
@@ -130,7 +139,8 @@ def _under_one_name(runs: Sequence[Run]) -> list[Run]:
     def nameless(setup: Setup) -> Setup:
         return dataclasses.replace(setup, dataset="", weights="" if setup.network else setup.weights)
 
-    setups, merged = sorted({run.setup for run in runs}), {}
+    setups = sorted({run.setup for run in runs})
+    merged = {}
     for setup in setups:
         first, *others = (each for each in setups if nameless(each) == nameless(setup))
         names = {name for each in others for name in (each.dataset, each.weights)}
@@ -179,7 +189,7 @@ def _candidate(record: Result) -> str:
     shared = [record[name] for name in ("seed", "protocol", "image_size", "resize")]
     settings = _settings(record)["base"] if "adapted" in record else _settings(record)
     code = {name: value for name, value in record.get("contents", {}).items() if name != "settings"}
-    return storage.digest([shared, settings, code, record["data"]["fingerprint"]])
+    return storage.digest([shared, settings, code, _fingerprint(record["data"])])
 
 
 def _settings(record: Result) -> Result:
@@ -193,14 +203,17 @@ def _innermost(settings: Result) -> Result:
 
 def _finished(path: epath.Path, entry: Result, folds: Mapping[Any, float]) -> Iterator[Run]:
     result = records.read_result(path)
-    candidate, sources = _candidate(result), frozenset(result["sources"])
-    held_out = [folds[key] for name in sources if (key := (candidate, sources - {name}, name)) in folds]
+    candidate = _candidate(result)
+    sources = frozenset(result["sources"])
+    keys = [(candidate, sources - {name}, name) for name in sources]
+    held_out = [folds[key] for key in keys if key in folds]
     scores = {
         "source": result["validation_accuracy"],
         "leave-one-out": statistics.fmean(held_out) if len(held_out) == len(sources) else None,
     }
     caveats = [f"uses the target: {result['uses_target']}"] if result["uses_target"] else []
-    caveats += [UNKNOWN_SOURCES] if result.get("unknown_sources") else []
+    if result.get("unknown_sources"):
+        caveats.append(UNKNOWN_SOURCES)
     for target, scored in result["targets"].items():
         yield dataclasses.replace(
             _run(result, entry, target),
@@ -215,6 +228,7 @@ def _finished(path: epath.Path, entry: Result, folds: Mapping[Any, float]) -> It
             balanced_accuracy=scored["balanced_accuracy"],
             guessing_accuracy=scored["guessing_accuracy"],
             effective_images=scored.get("effective_images"),
+            kept_out=scored.get("kept_out", 0),
         )
 
 
@@ -223,8 +237,7 @@ def class_scores(scored: Result) -> Result:
 
 
 def _absent(workdir: epath.Path, entry: Result) -> Iterator[Run]:
-    path = failure_path(workdir, entry["result"])
-    error = (storage.sound_record(path, "failure", FAILURE_VERSION) or {}).get("error")
+    error = failure_of(workdir, entry["result"])
     for target in entry["targets"]:
         yield dataclasses.replace(
             _run(entry, entry, target), status="failed" if error else "missing", error=error
@@ -241,6 +254,7 @@ def _run(record: Result, entry: Result, target: str) -> Run:
         settings=flat(_settings(record)),
         point=entry.get("search") or search_name(_settings(record)),
         drawn=bool(entry.get("search")),
+        trial=entry.get("trial", 0),
         adapted="adapted" in record,
         code=record.get("contents", {}).get("code", ""),
         stage=record["stage"],
@@ -250,10 +264,8 @@ def _run(record: Result, entry: Result, target: str) -> Run:
 
 def _setup(record: Result, target: str) -> Setup:
     data = record["data"]
-    groups = data.get("groups")  # which make another split
-    weights, content = (
-        _innermost(each).get("weights", "") for each in (record["settings"], _settings(record))
-    )
+    weights = _innermost(record["settings"]).get("weights", "")
+    content = _innermost(_settings(record)).get("weights", "")
     file = content.removeprefix("sha256:") if content != weights else ""
     every_other = {*record["sources"], target} == set(data["counts"])
     return Setup(
@@ -264,11 +276,17 @@ def _setup(record: Result, target: str) -> Setup:
         image_size=record["image_size"],
         resize=record["resize"],
         sources=() if every_other else tuple(record["sources"]),
-        fingerprint=storage.digest([data["fingerprint"], groups]) if groups else data["fingerprint"],
+        fingerprint=_fingerprint(data),
         domains=tuple(data["counts"]),
         differs_from_published=bool(data["differs_from_published"]) or _is_partial_benchmark(data),
         network=record.get("contents", {}).get("backbone", "") + file,
     )
+
+
+def _fingerprint(data: Result) -> str:
+    """Of the images, and of whatever else decides how they are split."""
+    splitting = [data[name] for name in ("groups", "test_images") if data.get(name)]
+    return storage.digest([data["fingerprint"], *splitting]) if splitting else data["fingerprint"]
 
 
 def _is_partial_benchmark(data: Result) -> bool:

@@ -31,6 +31,11 @@ class Cell:
     def candidates(self, seed: int) -> int:
         return sum(run.seed == seed for run in self.runs)
 
+    def without_folds(self, rule: str) -> int:
+        """Trained models that could not compete. DomainBed's checkpoints are not counted one by one."""
+        unscored = (run for run in self.having("finished") if run.stage and run.scores[rule] is None)
+        return sum(run not in self.chosen.values() for run in unscored)
+
 
 def group(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
     groups = defaultdict(list)
@@ -63,17 +68,21 @@ def _order(name: str) -> tuple[bool, list[str | float]]:
     return name.split(" ")[0] != "erm", [float(part) if i % 2 else part for i, part in enumerate(parts)]
 
 
+def varied_settings(runs: Sequence[Run]) -> list[str]:
+    names = dict.fromkeys(name for run in runs for name in run.settings)
+    return [name for name in names if len({str(run.settings.get(name)) for run in runs}) > 1]
+
+
 def as_ablation(runs: Sequence[Run]) -> Iterator[Run]:
     """Names each run by the settings that vary in its method, so that these get rows and do not compete.
 
     The draws of a random search stay with the settings that it started from.
     """
     for alike in group(runs, lambda run: (run.setup, run.method)).values():
-        starts = {run.point: run.settings for run in alike if run.point and not run.drawn}
-        names = dict.fromkeys(name for settings in starts.values() for name in settings)
-        varied = [name for name in names if len({str(each.get(name)) for each in starts.values()}) > 1]
+        starts = {run.point: run for run in alike if run.point and not run.drawn}
+        varied = varied_settings(list(starts.values()))
         for run in alike:
-            own = starts.get(run.point, {})
+            own = starts[run.point].settings if run.point in starts else {}
             yield dataclasses.replace(run, variant=tuple(f"{n}={own.get(n, 'default')}" for n in varied))
 
 
@@ -81,8 +90,8 @@ def choose(candidates: Sequence[Run], rule: str) -> Run | None:
     """The first of the best. A lone trained model needs no score, since every rule would choose it."""
     if len(candidates) == 1 and candidates[0].stage and candidates[0].status == "finished":
         return candidates[0]
-    scored = [(score, run) for run in candidates if (score := run.scores.get(rule)) is not None]
-    return max(scored, key=lambda pair: pair[0])[1] if scored else None
+    scored = [run for run in candidates if run.scores.get(rule) is not None]
+    return max(scored, key=lambda run: run.scores[rule] or 0.0, default=None)
 
 
 def _pools(runs: Sequence[Run]) -> dict[str, list[Run]]:

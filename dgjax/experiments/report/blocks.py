@@ -1,30 +1,16 @@
 """What a report is made of: sections, grids and cells of plain text, which each format escapes."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from dgjax.algorithms import CLASSES
 from dgjax.experiments.report.statistics import Difference, Estimate
 from dgjax.experiments.results import Setup
-
-PROPER = CLASSES | {
-    "probe": "Linear probe",
-    "zero_shot": "Zero-shot",
-    "global_mask": "Global mask",
-    "refit": "Refitted head",
-    "cdann": "C-DANN",
-    "da_erm": "DA-ERM",
-    "erm_plus_plus": "ERM++",
-    "vrex": "V-REx",
-}
 
 
 class Grid(NamedTuple):
     caption: str
     rows: Sequence[Sequence[str]]  # the first is the header
     notes: Sequence[str] = ()
-    name: str = "table"  # a word for its kind, for a label
 
 
 class Section(NamedTuple):
@@ -39,15 +25,6 @@ class Name(str):
 
 class Best(str):
     """A cell with the highest figure of its column."""
-
-
-def proper(name: str) -> str:
-    """As papers write it: `dispel:coral [tau=1]` is CORAL + DISPEL [tau=1]."""
-
-    def written(found: re.Match[str]) -> str:
-        return " + ".join(PROPER.get(each, each) for each in reversed(found[0].split(":")))
-
-    return "its " * name.startswith("its ") + re.sub(r"^[^(\[]*[^(\[ ]", written, name.removeprefix("its "))
 
 
 def percent(share: float | None, sign: str = "") -> str:

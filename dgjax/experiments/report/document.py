@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from dgjax.experiments.report import domainbed, published, ranking
+from dgjax.experiments.report import domainbed, published, ranking, searches
 from dgjax.experiments.report.blocks import Grid, Name, Section, interval, marked, percent, traits, with_error
 from dgjax.experiments.report.statistics import Difference
 from dgjax.experiments.report.summary import Row, Table, mean_of
 from dgjax.experiments.results import Run, Setup
-from dgjax.experiments.selection import RULES, Cell, group
+from dgjax.experiments.selection import RULES, group
 from dgjax.runtime.console import duration
-from dgjax.runtime.words import count
 from dgjax.scoring.metrics import LEVEL
 
 LISTED = 8  # unfinished runs named under a table
@@ -21,11 +20,14 @@ def whole(tables: Sequence[Table], with_published: bool = False) -> list[Section
 
 def sections(tables: Sequence[Table], with_published: bool = False) -> list[Section]:
     """One for each table."""
-    namesakes, found = group(tables, lambda table: _title(table.setup)), []
+    namesakes = group(tables, lambda table: _title(table.setup))
+    found = []
     for table in tables:
         title = _title(table.setup)
         grids = [_accuracies(table), _differences(table), _costs(table)]
-        grids += [_published(table.setup)] if with_published else []
+        if with_published:
+            grids.append(published_grid(table.setup))
+        grids += searches.grids(table)
         version = _version(table.setup, [each.setup for each in namesakes[title]])
         found.append(Section(title + version, [g for g in grids if len(g.rows) > 1 or g.notes]))
     return found
@@ -51,37 +53,34 @@ def _accuracies(table: Table) -> Grid:
         seeds = str(counts[0]) if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
         cells = [
             marked(
-                _cell(row, target, table.rule, counts[-1]),
+                ranking.cell_text(row, target, table.rule, counts[-1]),
                 row.accuracy.get(target),
                 [each.accuracy.get(target) for each in table.rows],
             )
             for target in table.targets
         ]
-        average = marked(with_error(row.average), row.average, [each.average for each in table.rows])
-        rows.append([Name(row.name), *cells, *([average] if several else []), seeds])
+        if several:
+            cells.append(marked(with_error(row.average), row.average, [each.average for each in table.rows]))
+        rows.append([Name(row.name), *cells, seeds])
     caption = (
         "Accuracy on the unseen domain, % (mean ± standard error, over seeds only). "
         f"Selected by {RULES[table.rule]}."
     )
-    return Grid(caption, rows, [*_remarks(table), *_unfinished(table)], "accuracy")
+    notes = [*searches.warnings(table), *_remarks(table), *kept_out_notes(table.rows), *_unfinished(table)]
+    return Grid(caption, rows, notes)
 
 
-def _cell(row: Row, target: str, rule: str, most_seeds: int) -> str:
-    if (cell := row.cells.get(target)) is None:
-        return "not run"
-    lacks = {status: len(cell.having(status)) for status in ("failed", "missing")}
-    lacks["no folds"] = _without_folds(cell, rule)
-    if (estimate := row.accuracy.get(target)) is None:
-        return ", ".join(what for what, number in lacks.items() if number) or "no folds"
-    flags = [count(estimate.seeds, "seed")] if estimate.seeds < most_seeds else []
-    flags += [f"{number} {what.replace('no ', 'without ')}" for what, number in lacks.items() if number]
-    return with_error(estimate) + (f" ({', '.join(flags)})" if flags else "")
-
-
-def _without_folds(cell: Cell, rule: str) -> int:
-    """Trained models that could not compete. DomainBed's checkpoints are not counted one by one."""
-    unscored = (run for run in cell.having("finished") if run.stage and run.scores[rule] is None)
-    return sum(run not in cell.chosen.values() for run in unscored)
+def kept_out_notes(rows: Sequence[Row]) -> list[str]:
+    runs = [run for row in rows for run in row.chosen if run.kept_out]
+    numbers = []
+    for target, own in sorted(group(runs, lambda run: run.target).items()):
+        counts = {run.kept_out for run in own}
+        numbers.append(f"{'up to ' if len(counts) > 1 else ''}{max(counts):,} of {target}")
+    if not numbers:
+        return []
+    return [
+        f"Images that share a patient or a picture with the sources are not scored: {', '.join(numbers)}."
+    ]
 
 
 def _remarks(table: Table) -> Iterator[str]:
@@ -94,7 +93,7 @@ def _remarks(table: Table) -> Iterator[str]:
             "so these figures are optimistic and are not domain generalization."
         )
     if table.rule == "leave-one-out" and any(
-        _without_folds(cell, table.rule) or (theirs and not cell.chosen) for cell in cells
+        cell.without_folds(table.rule) or (theirs and not cell.chosen) for cell in cells
     ):
         fix = (
             "DomainBed's runs with two test domains" if theirs else "`dgjax sweep --selection=leave-one-out`"
@@ -111,7 +110,7 @@ def _remarks(table: Table) -> Iterator[str]:
     most = {row.name: _most_candidates(row) for row in table.rows}
     if not theirs and max(most.values()) > 1:
         counts = ", ".join(f"{name} {number}" for name, number in most.items() if number)
-        yield f"Candidates for each target and seed, at most: {counts}. --ablation shows each setting."
+        yield f"Candidates for each target and seed, at most: {counts}. Each is listed below."
     for row in table.rows:
         caveats = {run.caveat for cell in row.cells.values() for run in cell.runs if run.caveat}
         yield from (f"{row.name} {caveat}." for caveat in sorted(caveats))
@@ -133,13 +132,14 @@ def _unfinished(table: Table) -> list[str]:
     )
     groups = group(runs, lambda run: (run.status, run.method, run.target))
     lines = [_lack(each) for _, each in sorted(groups.items())]
-    return lines[:LISTED] + (
-        [f"And {len(lines) - LISTED} more cells lack runs."] if len(lines) > LISTED else []
-    )
+    if len(lines) <= LISTED:
+        return lines
+    return [*lines[:LISTED], f"And {len(lines) - LISTED} more cells lack runs."]
 
 
 def _lack(runs: Sequence[Run]) -> str:
-    first, seeds = runs[0], sorted({run.seed for run in runs})
+    first = runs[0]
+    seeds = sorted({run.seed for run in runs})
     noun = "seeds" if len(seeds) > 1 else "seed"
     where = f"{first.method} on {first.target}, {noun} {', '.join(map(str, seeds))}"
     cause = first.error and first.error.split(". ")[0].rstrip(".") + "."  # the rest is advice
@@ -156,15 +156,14 @@ def _differences(table: Table) -> Grid:
             rows.append([Name(row.name), Name(row.against), target, *figures])
             shown.append(each)
     notes = list(_interval_notes(shown))
-    if alone := [
-        r.name for r in table.rows if r.chosen and r.chosen[0].method != "erm" and not r.differences
-    ]:
+    alone = [r.name for r in table.rows if r.chosen and r.chosen[0].method != "erm" and not r.differences]
+    if alone:
         notes.append(
-            f"No ERM run shares sources, a target and a seed with {', '.join(alone)}. Add erm to the sweep."
+            f"No erm run shares sources, a target and a seed with {', '.join(alone)}. Add erm to the sweep."
         )
     if any(row.differences and row.against_another_table for row in table.rows):
-        notes.append("An ERM from another table is scored on the same images, and differs as its name says.")
-    return Grid("Paired differences, in points, on the same split and seed.", rows, notes, "differences")
+        notes.append("An erm from another table is scored on the same images, and differs as its name says.")
+    return Grid("Paired differences, in points, on the same split and seed.", rows, notes)
 
 
 def _interval_notes(shown: Sequence[Difference]) -> Iterator[str]:
@@ -182,13 +181,14 @@ def _costs(table: Table) -> Grid:
     rows = [["method", "worst domain", "calibration error", "training time"]]
     for row in (row for row in table.rows if row.chosen):
         worst = f"{percent(row.accuracy[row.worst].mean)} ({row.worst})" if row.worst else "-"
-        seconds, error = mean_of(row.chosen, "seconds"), mean_of(row.chosen, "calibration_error")
+        seconds = mean_of(row.chosen, "seconds")
+        error = mean_of(row.chosen, "calibration_error")
         rows.append([Name(row.name), worst, percent(error), "-" if seconds is None else duration(seconds)])
     caption = "Worst domain and calibration error, %, and the time to train one model with its parents."
-    return Grid(caption, rows, name="costs")
+    return Grid(caption, rows)
 
 
-def _published(setup: Setup) -> Grid:
+def published_grid(setup: Setup) -> Grid:
     caption = "Published accuracy, %. Copied from the papers, not measured here."
     domains, figures = published.figures_for(setup)
     rows = [["method", "backbone", *domains, "average", "paper"]]
@@ -199,4 +199,4 @@ def _published(setup: Setup) -> Grid:
     note = "The papers train at full size, each under its own protocol. Compare rows of one paper only."
     notes = [*published.caveats(setup), note]
     none = [f"No published figures are known for {setup.dataset}."]
-    return Grid(caption, rows, notes if figures else none, "published")
+    return Grid(caption, rows, notes if figures else none)

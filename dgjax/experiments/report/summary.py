@@ -16,7 +16,7 @@ from dgjax.experiments.report import domainbed, statistics
 from dgjax.experiments.report.blocks import traits, with_traits
 from dgjax.experiments.report.statistics import Difference, Estimate, Pair
 from dgjax.experiments.results import Run, Setup
-from dgjax.experiments.selection import Cell, as_ablation, group, select
+from dgjax.experiments.selection import Cell, as_ablation, group, select, varied_settings
 from dgjax.runtime import storage
 from dgjax.scoring import metrics
 
@@ -77,7 +77,8 @@ def read_folder(path: storage.PathLike) -> list[Run]:
     folder = storage.resolve(path)
     if not storage.exists(folder) or not folder.is_dir():
         raise StorageError(f"There is no folder {folder}. Give the --workdir that training used.")
-    if runs := [*results.read_runs(folder), *domainbed.read_runs(folder)]:
+    runs = [*results.read_runs(folder), *domainbed.read_runs(folder)]
+    if runs:
         return runs
     raise StorageError(
         f"{folder} holds no run that was scored on a target. Give the --workdir of a sweep or of a run with "
@@ -93,7 +94,8 @@ def summarise(runs: Sequence[Run], rule: str, ablation: bool = False) -> list[Ta
     def pair(run: Run, erm: Run | None) -> Pair | None:
         if run.base_stage is None and run.base_accuracy is None:
             return _pair(run, erm, outcomes) if erm else None
-        if base := trained.get((run.base_stage, run.target, run.setup.fingerprint)):
+        base = trained.get((run.base_stage, run.target, run.setup.fingerprint))
+        if base:
             return _pair(run, base, outcomes)
         return None if run.base_accuracy is None else Pair((run.accuracy or 0) - run.base_accuracy)
 
@@ -103,7 +105,8 @@ def summarise(runs: Sequence[Run], rule: str, ablation: bool = False) -> list[Ta
 
 def _pair(run: Run, baseline: Run, outcomes: Callable[[Run], Outcomes | None]) -> Pair:
     """On the images that both scored."""
-    ours, theirs = outcomes(run), outcomes(baseline)
+    ours = outcomes(run)
+    theirs = outcomes(baseline)
     difference = (run.accuracy or 0) - (baseline.accuracy or 0)
     if ours is None or theirs is None:
         return Pair(difference)
@@ -117,14 +120,16 @@ def _pair(run: Run, baseline: Run, outcomes: Callable[[Run], Outcomes | None]) -
 
 
 def _table(setup: Setup, selected: Mapping[Setup, Rows], rule: str, pair: Callable[..., Any]) -> Table:
-    targets, rows = sorted({target for cells in selected[setup].values() for target in cells}), []
+    targets = sorted({target for cells in selected[setup].values() for target in cells})
+    rows = []
     for name, unordered in selected[setup].items():
         cells = {target: unordered[target] for target in targets if target in unordered}
         home, erm_name = _baseline(_first(cells), selected)
         erm = selected[home].get(erm_name, {})
         pairs: dict[str, dict[int, Pair]] = {target: {} for target in cells}
         for run in (run for cell in cells.values() for run in cell.chosen.values() if run.method != "erm"):
-            if found := pair(run, erm[run.target].chosen.get(run.seed) if run.target in erm else None):
+            found = pair(run, erm[run.target].chosen.get(run.seed) if run.target in erm else None)
+            if found:
                 pairs[run.target][run.seed] = found
         row = _row(name, cells, pairs, targets)
         if row.against == "erm":
@@ -203,7 +208,8 @@ def as_json(tables: Sequence[Table]) -> list[dict[str, Any]]:
 
 
 def _entry(table: Table, row: Row, target: str) -> dict[str, Any]:
-    setup, cell = table.setup, row.cells[target]
+    setup = table.setup
+    cell = row.cells[target]
     chosen = list(cell.chosen.values())
     overall = _figures(row, row.average, row.average_difference) | {
         "worst_domain": row.worst,
@@ -225,6 +231,8 @@ def _entry(table: Table, row: Row, target: str) -> dict[str, Any]:
         "sources": list(setup.sources or (name for name in setup.domains if name != target)),
         "data": setup.fingerprint,
         "chosen": [_choice(run, cell) for run in chosen],
+        "candidates": _candidates(cell, table.rule),
+        "kept_out": max((run.kept_out for run in chosen), default=0),
         "over_targets": overall,
     }
 
@@ -241,6 +249,24 @@ def _choice(run: Run, cell: Cell) -> dict[str, Any]:
     return about | (
         {"model": str(folder / "model"), "command": run.command} if folder else dict(run.settings)
     )
+
+
+def _candidates(cell: Cell, rule: str) -> list[dict[str, Any]]:
+    """With the settings in which they differ. DomainBed's are left out, since each checkpoint is one."""
+    runs = [run for run in cell.runs if run.stage]
+    names = varied_settings(runs)
+    return [
+        {
+            "seed": run.seed,
+            "drawn": run.drawn,
+            "settings": {name: run.settings.get(name) for name in names},
+            "status": run.status,
+            "score": run.scores.get(rule),
+            "accuracy": run.accuracy,
+            "chosen": run in cell.chosen.values(),
+        }
+        for run in runs
+    ]
 
 
 def stage_folder(run: Run) -> epath.Path | None:

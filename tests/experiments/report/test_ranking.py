@@ -1,5 +1,6 @@
 """The opening of a report, ablations, and LaTeX."""
 
+import base64
 import re
 import shutil
 import subprocess
@@ -28,8 +29,8 @@ def race(tmp_path):
 def test_it_opens_with_the_answer_and_ranks_all_backbones_together(race, capsys):
     _, answer, table, *_ = command(capsys, "report", race).split("\n\n")
     assert answer == (
-        "Linear probe leads with 80.0% on unseen domains; Linear probe (+20.0 points, with another backbone "
-        "or size), CORAL (+10.0 points) helped; DANN (-15.0 points) did harm."
+        "On unseen domains, probe leads with 80.0%; probe (+20.0 points, with another backbone or size), "
+        "coral (+10.0 points) helped; dann (-15.0 points) did harm."
     )
     assert re.findall(r"^(\w+) \(", table, re.MULTILINE) == ["probe", "coral", "erm", "vrex", "dann"]
     assert "Not ranked, for want of some targets: irm" in table and "over seeds only" in table
@@ -46,9 +47,16 @@ def test_another_backbone_is_paired_image_by_image(race, capsys):
 def test_one_seed_shows_nothing(tmp_path, capsys):
     write_result(tmp_path, correct=right(1))
     write_result(tmp_path, "coral", correct=right(9))
-    assert "on the unseen a; one seed cannot show that any method helped." in command(
-        capsys, "report", tmp_path
-    )
+    answer = "On the unseen a, coral leads with 90.0%; one seed cannot show that any method helped."
+    assert answer in command(capsys, "report", tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["text", "markdown", "html"])
+def test_a_method_has_one_spelling(race, capsys, kind):
+    text = command(capsys, "report", race, f"--format={kind}")
+    text = re.sub(r"base64,([^\"]*)", lambda found: base64.b64decode(found[1]).decode(), text)
+    names = set(re.findall(r"\b(?:erm|coral|v-?rex|(?:linear )?probe)\b", text, re.IGNORECASE))
+    assert names == {"erm", "coral", "vrex", "probe"}
 
 
 def test_the_range_for_a_new_domain_is_a_prediction_interval(race, capsys):
@@ -83,14 +91,26 @@ def test_an_ablation_has_a_row_for_each_setting_paired_with_the_like_erm(tmp_pat
     assert gains == pytest.approx([0.3, 0.1])
 
 
-def test_latex_has_proper_names_the_best_in_bold_and_distinct_labels(race, capsys):
+def test_latex_is_one_table_with_proper_names_and_no_advice(race, capsys):
     stage = write_result(race, "coral", seed=7)
-    write_result(race, "dispel", seed=7, settings={"base": {"name": "coral"}}, base_stage=stage)
+    settings = {"base": {"name": "coral", "weights": "default"}}
+    write_result(race, "dispel", seed=7, settings=settings, base_stage=stage, uses_target="it peeks")
     text = command(capsys, "report", race, "--format=latex")
-    assert r"Linear probe (big, 24 px) & \textbf{80.0 $\pm$ 0.0}" in text
-    assert "V-REx & 50.0" in text and "CORAL + DISPEL & its CORAL" in text
-    labels = re.findall(r"\\label\{tab:([a-z0-9-]+)\}", text)
-    assert len(set(labels)) == text.count(r"\caption{") == text.count(r"\begin{table}")
+    assert text.count(r"\begin{table}") == 1
+    assert r"Linear probe (big, 24 px) & 70.0 $\pm$ 0.0 (3 seeds) & \textbf{80.0 $\pm$ 0.0 (3 seeds)}" in text
+    assert "V-REx (tiny, 12 px) & 50.0" in text
+    assert re.findall(r"\\caption\{(.*)\}", text) == [
+        r"Accuracy (\%) on each unseen domain of toy (deepdg protocol). Mean $\pm$ standard error over "
+        "4 seeds. Selected by source validation. Each average is over its own row's targets. "
+        "CORAL + DISPEL (tiny, 12 px) uses the target: it peeks."
+    ]
+
+
+def test_latex_has_a_table_and_a_label_for_each_data_set(tmp_path, capsys):
+    write_result(tmp_path)
+    write_result(tmp_path, fingerprint="0")
+    text = command(capsys, "report", tmp_path, "--format=latex")
+    assert re.findall(r"\\label\{(.*)\}", text) == ["tab:toy-deepdg", "tab:toy-deepdg-2"]
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")

@@ -1,0 +1,227 @@
+"""The plots of a report's page."""
+
+import base64
+import io
+import json
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator, NullFormatter
+
+from dgjax.experiments.report import searches
+from dgjax.experiments.report.ranking import Ranking
+from dgjax.experiments.report.statistics import Difference
+from dgjax.experiments.report.summary import Row, Table, stage_folder
+from dgjax.experiments.results import Run
+from dgjax.experiments.selection import varied_settings
+from dgjax.runtime.console import log
+from dgjax.runtime.words import one_line
+from dgjax.scoring.metrics import LEVEL
+
+# Names are shown as they are: the browser draws the text, and a dollar sign starts no formula.
+STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "dgjax",
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+VERDICTS = {"better": "#1b7837", "worse": "#b2182b", "cannot tell": "#666666"}
+INTERVALS = (
+    f"Paired differences have {LEVEL:.0%} intervals: green is better, red worse, grey cannot tell. "
+    "A hollow point rests on one seed."
+)
+CURVES = {"validation/accuracy": "source validation accuracy", "loss": "training loss"}
+MOST_POINTS = 150
+PANELS_ACROSS = 4
+History = list[dict[str, Any]]
+
+
+class Picture(NamedTuple):
+    caption: str
+    uri: str
+
+
+def data_uri(content: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _picture(caption: str, figure: Figure) -> Picture:
+    out = io.BytesIO()
+    figure.savefig(out, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    return Picture(caption, data_uri(out.getvalue(), "svg+xml"))
+
+
+def _panels(count: int, height: float, **shared: Any) -> tuple[Figure, list[Any]]:
+    across = count if count <= PANELS_ACROSS + 1 else PANELS_ACROSS
+    down = math.ceil(count / across)
+    figure = Figure(figsize=(min(2 + 3 * across, 11), height * down), layout="constrained")
+    axes = list(figure.subplots(down, across, squeeze=False, **shared).flat)
+    for unused in axes[count:]:
+        unused.remove()
+    return figure, axes[:count]
+
+
+def _style(index: int) -> dict[str, Any]:
+    """Ten strong colours, then ten pale ones, and then dashes."""
+    colour = matplotlib.colormaps["tab20"]((2 * index + index // 10) % 20)
+    return {"color": colour, "linestyle": "-" if index < 20 else "--"}
+
+
+def _legend(figure: Figure, names: Sequence[str], title: str | None = None) -> None:
+    lines = [Line2D([], [], **_style(index)) for index in range(len(names))]
+    labels = [f" {one_line(name)}" for name in names]  # a legend drops what starts with "_"
+    figure.legend(lines, labels, title=title, loc="outside lower center", ncols=6, frameon=False)
+
+
+def _intervals(ax: Any, differences: Sequence[Difference | None]) -> None:
+    ax.axvline(0, color="black", linewidth=0.7)
+    for y, each in enumerate(differences):
+        if each is None:
+            continue
+        colour = VERDICTS[each.verdict]
+        firm = each.seeds > 1
+        if each.low is not None and each.high is not None:
+            ax.plot([100 * each.low, 100 * each.high], [y, y], "-" if firm else ":", color=colour)
+        ax.plot(100 * each.mean, y, "o", color=colour, markerfacecolor=colour if firm else "white")
+    ax.set_ylim(len(differences) - 0.5, -0.5)
+
+
+def ranking(order: Ranking) -> Picture:
+    entrants = order.ranked or order.entrants
+    rows = [each.row for each in entrants]
+    gains = [row.average_difference for row in rows]
+    figure = Figure(figsize=(10, 1.3 + 0.3 * len(rows)), layout="constrained")
+    axes = figure.subplots(1, 2 if any(gains) else 1, sharey=True, squeeze=False)[0]
+
+    def dots(name: str, values: Sequence[float | None], **style: Any) -> None:
+        points = [(100 * value, y) for y, value in enumerate(values) if value is not None]
+        if points:
+            axes[0].plot(*zip(*points, strict=True), linestyle="", label=f" {one_line(name)}", **style)
+
+    for i, target in enumerate(order.targets):
+        means = [row.accuracy[target].mean if target in row.accuracy else None for row in rows]
+        dots(target, means, marker="os^v<>"[i % 6], markersize=4.5, alpha=0.8)
+    if len(order.targets) > 1:
+        dots("mean", [row.average and row.average.mean for row in rows], marker="D", color="black")
+    guessing = [row.over_targets("guessing_accuracy") for row in rows]
+    dots("always guessing", guessing, marker="|", markersize=14, color=VERDICTS["worse"])
+    axes[0].set_yticks(range(len(rows)), [one_line(each.name) for each in entrants])
+    axes[0].set(xlabel="accuracy on the unseen domain, %", ylim=(len(rows) - 0.5, -0.5))
+    axes[0].grid(axis="y", color="#eeeeee")
+    figure.legend(loc="outside upper center", ncols=8, frameon=False)
+    caption = "Accuracy on each unseen domain."
+    if any(gains):
+        _intervals(axes[1], gains)
+        axes[1].set(xlabel="mean gain over erm or its base, points")
+        caption += f" {INTERVALS}"
+    return _picture(caption, figure)
+
+
+def differences(table: Table) -> Iterator[Picture]:
+    rows = [row for row in table.rows if row.differences]
+    if not rows:
+        return
+    panels = [(target, [row.differences.get(target) for row in rows]) for target in table.targets]
+    if len(table.targets) > 1:
+        panels.append(("average", [row.average_difference for row in rows]))
+    figure, axes = _panels(len(panels), 1.0 + 0.3 * len(rows), sharex=True, sharey=True)
+    for ax, (title, gains) in zip(axes, panels, strict=True):
+        _intervals(ax, gains)
+        ax.set(title=one_line(title), xlabel="points")
+    axes[0].set_yticks(range(len(rows)), [one_line(f"{row.name} − {row.against}") for row in rows])
+    yield _picture(INTERVALS, figure)
+
+
+def learning(table: Table) -> Iterator[Picture]:
+    """The curves that all methods have, and then each method's own."""
+    histories = {run: _history(run) for row in table.rows for run in row.chosen}
+    if not any(histories.values()):
+        return
+    for metric, label in CURVES.items():
+        figure, axes = _panels(len(table.targets), 2.9 + 0.03 * len(table.rows), sharey=True)
+        for index, row in enumerate(table.rows):
+            for run in row.chosen:
+                _curve(axes[table.targets.index(run.target)], histories[run], metric, index)
+        for ax, target in zip(axes, table.targets, strict=True):
+            ax.set_title(one_line(f"Unseen domain: {target}"))
+        axes[0].set_ylabel(label)
+        _legend(figure, [row.name for row in table.rows])
+        caption = f"The {label} of each chosen run, one line a seed. A method's parents are not in its steps."
+        if metric == "loss":
+            caption += " Each method has its own loss, so compare shapes and not heights."
+        yield _picture(caption, figure)
+    for row in table.rows:
+        yield from _own_metrics(row, table.targets, histories)
+
+
+def _own_metrics(row: Row, targets: Sequence[str], histories: dict[Run, History]) -> Iterator[Picture]:
+    logged = dict.fromkeys(name for run in row.chosen for entry in histories[run] for name in entry)
+    names = [n for n in logged if n not in ("step", "time", "loss", "lr") and not n.startswith("validation/")]
+    if not names:
+        return
+    figure, axes = _panels(len(names), 2.6)
+    for ax, name in zip(axes, names, strict=True):
+        for run in row.chosen:
+            _curve(ax, histories[run], name, targets.index(run.target))
+        ax.set_title(one_line(f"{row.name}: {name}"))
+    _legend(figure, targets, "Unseen domain")
+    yield _picture(f"What {row.name} itself logs in training, for each chosen run.", figure)
+
+
+def _curve(ax: Any, history: History, metric: str, index: int) -> None:
+    entries = [entry for entry in history if metric in entry]
+    entries = entries[:: math.ceil(len(entries) / MOST_POINTS) or 1]
+    steps = [entry["step"] for entry in entries]
+    values = [entry[metric] for entry in entries]
+    ax.plot(steps, values, linewidth=1, alpha=0.8, marker="." if len(entries) < 15 else "", **_style(index))
+    ax.set_xlabel("step")
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+
+
+def _history(run: Run) -> History:
+    folder = stage_folder(run)
+    try:
+        return [*map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())] if folder else []
+    except FileNotFoundError:  # results may be copied without their stages
+        return []
+    except (OSError, ValueError) as error:
+        log.warning("The curves in %s are left out: %s", folder, error)
+        return []
+
+
+def candidates(table: Table) -> Iterator[Picture]:
+    """For each method that had a choice: source validation against each number that varied."""
+    for row in table.rows:
+        runs = [run for run in searches.candidates(row) if run.validation_accuracy is not None]
+        names = [
+            name
+            for name in varied_settings(runs)
+            if all(type(run.settings.get(name)) in (int, float) for run in runs)
+        ]
+        if not names:
+            continue
+        figure, axes = _panels(len(names), 2.6, sharey=True)
+        for ax, name in zip(axes, names, strict=True):
+            for run in runs:
+                colour = _style(table.targets.index(run.target))["color"]
+                fill = "none" if run.drawn else colour
+                score = 100 * (run.validation_accuracy or 0)
+                ax.plot(run.settings[name], score, "o", markersize=4.5, color=colour, markerfacecolor=fill)
+            values = [run.settings[name] for run in runs]
+            if min(values) > 0 and max(values) > 20 * min(values):
+                ax.set_xscale("log")
+                ax.xaxis.set_major_formatter("{x:g}")
+                ax.xaxis.set_minor_formatter(NullFormatter())
+            ax.set_xlabel(one_line(name))
+        axes[0].set_ylabel("source validation, %")
+        _legend(figure, table.targets, "Unseen domain")
+        caption = f"Every candidate of {row.name}."
+        if any(run.drawn for run in runs):
+            caption += " A hollow point is a random draw."
+        yield _picture(caption, figure)
