@@ -3,7 +3,7 @@
   dgjax sweep --config=configs/folder.py:cpu --config.data.root=DIR --algorithms=erm,swad,dispel
   dgjax sweep --config=configs/dispel_pacs.py --algorithms=coral,dispel:coral --grid=algorithm.tau=0.1,0.5
   dgjax sweep --config=configs/dispel_pacs.py:cpu --grid=data.image_size=64,112 --ablation
-  dgjax sweep --config=configs/lrdg_pacs.py --search=10 --selection=leave-one-out --worker=0/4
+  dgjax sweep --config=configs/lrdg_pacs.py --search=10 --selection=leave-one-out --ray
 
 A --config.algorithm.NAME or --grid setting goes to each algorithm that has it. A base that is also
 swept is the very same model. The exit status is 1 if a run failed; the others still go on.
@@ -12,15 +12,20 @@ swept is the very same model. The exit status is 1 if a run failed; the others s
 from __future__ import annotations
 
 import argparse
+import contextlib
+import functools
+import os
+import pathlib
 import re
 import shlex
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from dgjax import algorithms
-from dgjax.cli import options
+from dgjax.cli import options, process
 from dgjax.cli.report import add_selection
-from dgjax.config import load_config
+from dgjax.config import load_config, run_file
 from dgjax.errors import ConfigError, unknown
 from dgjax.runtime.console import duration, log, table
 from dgjax.runtime.words import count, one_line
@@ -29,8 +34,10 @@ if TYPE_CHECKING:
     from etils import epath
 
     from dgjax.experiments.sweep import Job
+    from dgjax.training.loop import Options
 
 split_overrides = options.split_overrides
+LOCAL = "local"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,30 +74,64 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "class; 0 is unlabelled",
     )
     add_selection(parser)
-    parser.add_argument("--worker", default="0/1", metavar="I/N", help="do share I of N, counted from 0")
+    parser.add_argument(
+        "--ray",
+        nargs="?",
+        const=LOCAL,
+        metavar="ADDRESS",
+        help="train one stage on each device at once: of this machine, or of the Ray cluster at HOST:PORT",
+    )
+    parser.add_argument(
+        "--worker",
+        nargs="?",
+        const="0/1",
+        metavar="I/N",
+        help="be one of N commands that share the sweep, each claiming the next stage that is ready",
+    )
     parser.add_argument("--dry-run", action="store_true", help="print the plan and stop")
 
 
+@contextlib.contextmanager
+def surroundings(args: argparse.Namespace) -> Iterator[None]:
+    """Starts Ray before a plugin can start JAX, and leaves the accelerators to Ray's workers."""
+    if args.ray is None:
+        yield
+        return
+    if args.worker or args.distributed:
+        other = "--worker" if args.worker else "--distributed"
+        raise ConfigError(f"--ray gives each stage one device and deals them out itself. Leave {other} out.")
+    import jax
+
+    from dgjax.experiments import ray_node
+
+    ray_node.check_installed()
+    address = None if args.ray == LOCAL else args.ray
+    with contextlib.nullcontext() if args.dry_run else ray_node.connected(address):
+        jax.config.update("jax_platforms", "cpu")  # not in the environment, which workers inherit
+        yield
+
+
 def run(args: argparse.Namespace) -> tuple[Any, str]:
-    overrides, (worker, workers) = dict(args.overrides), _worker(args.worker)
-    targets, seeds = _axis(args, overrides, "targets", "data.target"), _axis(args, overrides, "seeds", "seed")
+    overrides = dict(args.overrides)
+    workers = _workers(args.worker)
+    targets = _axis(args, overrides, "targets", "data.target")
+    seeds = _numbers("seeds", _axis(args, overrides, "seeds", "seed")) or [0, 1, 2]
+    shots = _numbers("adapt", _words("adapt", args.adapt))
     if args.search < 1:
         raise ConfigError(f"--search must be at least 1, not {args.search}.")
     config = load_config(args.config, {k: v for k, v in overrides.items() if not k.startswith("algorithm.")})
-    names, numbers = _methods(args.algorithms), _numbers("seeds", seeds) or [0, 1, 2]
-    shots = _numbers("adapt", _words("adapt", args.adapt))
+    methods = _methods(args.algorithms)
     running = options.start_training(args)
 
     from dgjax.experiments import candidates, sweep
     from dgjax.runtime import storage
 
     workdir = storage.resolve(args.workdir)
-    space = candidates.space_of(args.config, names, overrides, args.grid, args.search, args.plugin)
-    space = sweep.from_each_domain(space, numbers[0]) if args.single_source else space
-    jobs = sweep.with_adaptation(sweep.plan(space, targets, numbers, args.selection, workdir), shots)
-    own = sweep.share(jobs, worker, workers)
-    whose = f"Worker {args.worker}, of {len(jobs)} runs in all" if workers > 1 else ""
-    plan, text = _plan(own, workdir, whose)
+    space = candidates.space_of(args.config, methods, overrides, args.grid, args.search, args.plugin)
+    if args.single_source:
+        space = sweep.from_each_domain(space, seeds[0])
+    jobs = sweep.with_adaptation(sweep.plan(space, targets, seeds, args.selection, workdir), shots)
+    plan, text = _plan(jobs, workdir, None if args.ray else workers)
     if args.search > 1:
         plan["search"] = {":".join(chain): space.searched(chain) for chain in space.methods}
         text += "".join(
@@ -101,11 +142,38 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
     if args.dry_run:
         return {"plan": plan}, text
     log.info("%s\n", text)
-    sweep.record(jobs, workdir, args.workdir)
-    failed = sweep.execute(own, workdir, running)
-    args.status = int(bool(failed))
+    failed = _execute(jobs, workdir, running, args)
+    args.status = 1 if failed else 0
     value, paragraphs = _outcome(jobs, failed, workdir, args)
     return {"plan": plan} | value, "\n\n".join(filter(None, [*paragraphs, config.notice]))
+
+
+def _execute(
+    jobs: Sequence[Job], workdir: epath.Path, running: Options, args: argparse.Namespace
+) -> dict[Job, str]:
+    """Runs the jobs that are not finished. Returns why each failed one did."""
+    from dgjax.experiments import schedule, sweep, tensorboard
+
+    record = sweep.record(jobs, workdir, args.workdir)
+    log.info("Curves: %s", shlex.join(["tensorboard", f"--logdir={workdir / tensorboard.FOLDER}"]))
+    left = schedule.Schedule(jobs, workdir, live=sys.stderr.isatty() and not args.worker)
+    with contextlib.closing(left.view):
+        if args.ray is None:
+            schedule.execute(left, workdir, running)
+        else:
+            from dgjax.experiments.ray_pool import Pool, Setting
+
+            prepare = functools.partial(_prepare_worker, args.plugin)
+            Pool(left, Setting(prepare, os.getcwd(), str(workdir), str(record), running)).run()
+    tensorboard.copy_all(jobs, workdir)
+    return {job: left.failed[job] for job in jobs if job in left.failed}
+
+
+def _prepare_worker(plugins: Sequence[str]) -> None:
+    process.set_up()
+    for plugin in plugins:
+        run_file(pathlib.Path(plugin).expanduser())
+    process.keep_compilations()
 
 
 def _words(flag: str, text: str | None) -> list[str]:
@@ -137,35 +205,45 @@ def _methods(text: str | None) -> list[str]:
     return methods
 
 
-def _worker(text: str) -> tuple[int, int]:
+def _workers(text: str | None) -> int:
+    if text is None:
+        return 1
     match = re.fullmatch(r"(\d+)/(\d+)", text)
     if not match or int(match[1]) >= int(match[2]):
         raise ConfigError(f"--worker takes I/N with I from 0 to N - 1, such as 0/4, not {text!r}.")
-    return int(match[1]), int(match[2])
+    return int(match[2])
 
 
-def _plan(jobs: Sequence[Job], workdir: epath.Path, whose: str) -> tuple[dict[str, Any], str]:
-    from dgjax.experiments import results
-    from dgjax.experiments.costs import costs_of
+def _plan(jobs: Sequence[Job], workdir: epath.Path, workers: int | None) -> tuple[dict[str, Any], str]:
+    """With `workers` unknown, other devices will do the work, so there is nothing to time here."""
+    from dgjax.experiments import costs, results
 
-    costs, finished = costs_of(jobs), sum(job.finished(workdir) for job in jobs)
-    folds, seconds = sum(job.kind == results.FOLDS for job in jobs), sum(c["seconds"] for c in costs.values())
-    rows = [
-        [name, c["stages"], c["shared"], c["finished"], duration(c["seconds"])] for name, c in costs.items()
-    ]
-    targets = sorted(
-        {images.name for job in jobs if job.kind != results.FOLDS for images in job.data.targets}
-    )
+    stages = costs.costs_of(jobs) if workers else costs.counts_of(jobs)
+    finished = sum(job.finished(workdir) for job in jobs)
+    folds = sum(job.kind == results.FOLDS for job in jobs)
+    targets = sorted({each.name for job in jobs if job.kind != results.FOLDS for each in job.data.targets})
     seeds = sorted({job.data.seed for job in jobs})
-    lines = [
-        f"{whose or 'Plan'}: {count(len(jobs), 'run')}{f' ({folds} of them folds)' if folds else ''}, "
-        f"{finished} finished. Targets: {', '.join(targets) or '-'}. "
-        f"Seeds: {', '.join(map(str, seeds)) or '-'}.",
-        table([["stage", "needed", "shared", "finished", "time left"], *rows]),
-        f"Roughly {duration(seconds)} here, with compiling and scoring, if the machine is otherwise idle.",
-    ]
+    rows: list[list[Any]] = [["stage", "needed", "shared", "finished"]]
+    rows += [[name, each["stages"], each["shared"], each["finished"]] for name, each in stages.items()]
+    seconds = None
+    estimate = []
+    if workers:
+        rows[0].append("time left")
+        for row, each in zip(rows[1:], stages.values(), strict=True):
+            row.append(duration(each["seconds"]))
+        seconds = round(sum(each["seconds"] for each in stages.values()) / workers)
+        where = f"on {workers} workers like this one" if workers > 1 else "here"
+        estimate = [
+            f"Roughly {duration(seconds)} {where}, with compiling and scoring, "
+            "if the machine is otherwise idle."
+        ]
+    of_folds = f" ({folds} of them folds)" if folds else ""
+    heading = (
+        f"Plan: {count(len(jobs), 'run')}{of_folds}, {finished} finished. "
+        f"Targets: {', '.join(targets)}. Seeds: {', '.join(map(str, seeds))}."
+    )
     value = {"runs": len(jobs), "folds": folds, "finished": finished, "targets": targets, "seeds": seeds}
-    return value | {"stages": costs, "seconds": seconds}, "\n".join(lines)
+    return value | {"stages": stages, "seconds": seconds}, "\n".join([heading, table(rows), *estimate])
 
 
 def _outcome(
@@ -176,26 +254,32 @@ def _outcome(
 
     runs = results.read_runs(workdir, sweep.result_names(jobs))
     tables = summary.summarise(runs, args.selection, args.ablation)
-    entries, commands = summary.as_json(tables), []
-    # A base that was not asked for, or an adaptation, has no command of its own.
-    swept = {job.method for job in jobs if job.shots is None}
-    for entry in (entry for entry in entries if entry["algorithm"] in swept):
-        for choice in (choice for choice in entry["chosen"] if choice["candidates"] > 1):
-            what = one_line(f"{entry['algorithm']} on {entry['target']}, seed {choice['seed']}")
-            commands += [f"# {what}", choice["command"]]
-    selection = [f"--selection={args.selection}"] if args.selection != "source" else []
-    page = shlex.join(
-        ["dgjax", "report", args.workdir, *selection, *["--ablation"] * args.ablation, "--out=report.html"]
+    entries = summary.as_json(tables)
+    paragraphs = [formats.text(document.whole(tables))]
+    commands = list(_chosen_commands(entries, jobs))
+    if commands:
+        heading = "The chosen settings. Each command prints its model's folder:"
+        paragraphs.append("\n".join([heading, *commands]))
+    if failed:
+        paragraphs.append(f"{len(failed)} of the runs failed. The same command tries them again.")
+    page = ["dgjax", "report", args.workdir]
+    if args.selection != "source":
+        page.append(f"--selection={args.selection}")
+    if args.ablation:
+        page.append("--ablation")
+    paragraphs.append(
+        f"Models are in {workdir / 'stages'}, and --json names each. "
+        f"For a page with curves: {shlex.join(page)} --out=report.html"
     )
-    paragraphs = [
-        formats.text(document.whole(tables)),
-        (
-            "\n".join(["The chosen settings. Each command prints its model's folder:", *commands])
-            if commands
-            else ""
-        ),
-        (f"{len(failed)} of the runs failed. The same command tries them again." if failed else ""),
-        f"Models are in {workdir / 'stages'}, and --json names each. For a page with curves: {page}",
-    ]
     failures = [{"run": str(job), "error": error} for job, error in failed.items()]
     return {"failed": failures, "report": entries}, paragraphs
+
+
+def _chosen_commands(entries: Sequence[dict[str, Any]], jobs: Sequence[Job]) -> Iterator[str]:
+    # A base that was not asked for, or an adaptation, has no command of its own.
+    swept = {job.method for job in jobs if job.shots is None}
+    for entry in entries:
+        for choice in entry["chosen"]:
+            if entry["algorithm"] in swept and choice["candidates"] > 1:
+                yield one_line(f"# {entry['algorithm']} on {entry['target']}, seed {choice['seed']}")
+                yield choice["command"]

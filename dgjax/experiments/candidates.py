@@ -30,6 +30,7 @@ class Candidate:
     overrides: Settings
     label: str = dataclasses.field(default="", compare=False)  # tells it from its method's other candidates
     plugins: Sequence[str] = ()
+    trial: int = dataclasses.field(default=0, compare=False)  # of the random search
 
     def config(self) -> Config:
         return load_config(self.choice, self.overrides)
@@ -62,7 +63,7 @@ class Space:
         reached = [name for name, value in point.items() if any(value is v for v in (placed | rest).values())]
         varied = [f"{name.removeprefix(PREFIX)}={point[name]}" for name in reached]
         label = ", ".join(varied + ([f"draw {trial}"] if trial else []))
-        return Candidate(self.methods[chain], rest | placed | {"seed": seed}, label, self.plugins)
+        return Candidate(self.methods[chain], rest | placed | {"seed": seed}, label, self.plugins, trial)
 
     def searched(self, chain: Chain) -> dict[str, list[str]]:
         """The settings that the random search draws, and the method's own others."""
@@ -81,7 +82,9 @@ class Space:
             named |= {name.removeprefix("base."): v for name, v in given.items() if name.startswith("base.")}
         settings = draw(chain, trial, seed)
         for name in sorted(named, key=lambda name: name.count("base.")):  # the more exact name wins
-            settings |= {where: named[name]} if (where := place(chain, name)) else {}
+            where = place(chain, name)
+            if where:
+                settings[where] = named[name]
         if chain[1:] in self.methods and "base" not in given:
             settings |= {f"base.{k}": v for k, v in self._settings(chain[1:], given, trial, seed).items()}
         return settings
@@ -147,7 +150,8 @@ def draw(chain: Chain, trial: int, seed: int) -> Settings:
     """
     if trial == 0:
         return {}
-    cls, stream = algorithms.get(chain[0]), seed_hash(trial, seed)
+    cls = algorithms.get(chain[0])
+    stream = seed_hash(trial, seed)
     for name, sample in cls.search.items():
         if name not in names_of(cls.name):
             raise ConfigError(unknown(f"setting in the `search` of {cls.name}:", name, names_of(cls.name)))

@@ -13,17 +13,27 @@ from dgjax.training import forecast
 from dgjax.training.graph import Stage, describe
 
 
-def costs_of(jobs: Sequence[Job]) -> dict[str, Counter[str]]:
-    """For each kind of stage: how many are needed, shared and finished, and the seconds for the rest."""
+def counts_of(jobs: Sequence[Job]) -> dict[str, Counter[str]]:
+    """For each kind of stage: how many are needed, shared and finished."""
     users = Counter(stage.key for job in jobs for stage in job.stage.walk())
     tally: dict[str, Counter[str]] = {}
+    for stage, _ in stages_of(jobs):
+        counts = tally.setdefault(_kind(stage), Counter())
+        counts.update(stages=1, shared=int(users[stage.key] > 1), finished=int(stage.finished))
+    return tally
+
+
+def costs_of(jobs: Sequence[Job]) -> dict[str, Counter[str]]:
+    """The counts, and the seconds for the stages that are not finished."""
+    tally = counts_of(jobs)
     stages = [(stage, task, stage.finished) for stage, task in stages_of(jobs)]
     targets = {each.key: _scored(job.data) for job in jobs for each in (job.stage, *bases(job.stage))}
     cached = {stage.key: _cached_passes(stage, task, targets.get(stage.key, {})) for stage, task, _ in stages}
     met = {key for stage, _, finished in stages if finished for key in cached[stage.key]}
     solved: set[Any] = set()
     for stage, task, finished in stages:
-        algorithm, passes = stage.algorithm, cached[stage.key]
+        algorithm = stage.algorithm
+        passes = cached[stage.key]
         uncached = dict.fromkeys(forecast.constant_blocks(algorithm, task), 0)
         for part, images in (passes[key] for key in passes.keys() - met):
             uncached[part] += images
@@ -35,10 +45,12 @@ def costs_of(jobs: Sequence[Job]) -> dict[str, Counter[str]]:
         else:
             scored = sum(targets.get(stage.key, {}).values())
             seconds = 0 if finished else forecast.seconds(algorithm, task, uncached, scored)
-        tally.setdefault(results.method_name(describe(algorithm)), Counter()).update(
-            stages=1, shared=int(users[stage.key] > 1), finished=int(finished), seconds=round(seconds)
-        )
+        tally[_kind(stage)].update(seconds=round(seconds))
     return tally
+
+
+def _kind(stage: Stage) -> str:
+    return results.method_name(describe(stage.algorithm))
 
 
 def _scored(data: Data) -> dict[str, int]:
@@ -63,7 +75,8 @@ def _cached_passes(
 def _origin(stage: Stage, part: str, task: Task) -> Pretrained | tuple[str, str]:
     """The pretrained weights that a stage's `part` has, or else the stage that last changed them."""
     if part in forecast.constant_blocks(stage.algorithm, task):
-        base, backbone = stage.parents.get("base"), stage.algorithm.spec(task).towers[part]
+        base = stage.parents.get("base")
+        backbone = stage.algorithm.spec(task).towers[part]
         if isinstance(base, Stage) and part in base.algorithm.spec(task).towers:
             return _origin(base, part, task)
         for parent in stage.parents.values():

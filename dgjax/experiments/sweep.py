@@ -1,27 +1,24 @@
-"""A sweep: its runs are planned, dealt out to workers, and then trained one after another."""
+"""The plan of a sweep: every run, checked against its data before the first one starts."""
 
 import dataclasses
 import itertools
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from etils import epath
 
 from dgjax.algorithms.core.interface import Task
 from dgjax.config import Config
 from dgjax.data import Data
-from dgjax.errors import ConfigError, DgjaxError, TrainingError
+from dgjax.errors import ConfigError
 from dgjax.experiments import adapted, results
 from dgjax.experiments.candidates import Candidate, Chain, Space
 from dgjax.experiments.results import FOLDS, RESULTS
-from dgjax.experiments.run import bases, is_scored, result_name, score_stage
+from dgjax.experiments.run import bases, is_scored, result_name
 from dgjax.runtime import devices, storage
-from dgjax.runtime.console import log
-from dgjax.training import forecast
 from dgjax.training.graph import Stage, backbone_of, contents, describe, stage_of, task_of
-from dgjax.training.loop import Options
 
 Loader = Callable[..., Data]
 SOURCES = "data.sources"
@@ -35,6 +32,7 @@ class Job:
     data: Data
     kind: str  # the folder of its result
     candidate: Candidate
+    target: str  # as the sweep names it. A fold is scored on one of the sources instead.
     search: str | None = None  # names the random search that drew it
     shots: int | None = None  # if the model adapts to the target first: its labelled images of each class
 
@@ -60,6 +58,28 @@ class Job:
         label = self.candidate.label and f", {self.candidate.label}"
         return f"{self.method} on {where}{fold}, seed {self.data.seed}{label}"
 
+    def order(self) -> "Order":
+        held_out = self.data.targets[0].name if self.kind == FOLDS else None
+        return Order(self.result, self.candidate, self.target, held_out, self.shots)
+
+
+@dataclass(frozen=True)
+class Order:
+    """A job as plain values, from which another process plans it again."""
+
+    result: str
+    candidate: Candidate
+    target: str
+    held_out: str | None  # in a fold
+    shots: int | None
+
+    def job(self, load: Loader, workdir: epath.Path) -> Job:
+        config = self.candidate.config()
+        data = load(config, target=self.target)
+        stage = stage_of(config.algorithm(), data, workdir)
+        job = Job(stage, data, RESULTS, self.candidate, self.target, shots=self.shots)
+        return job if self.held_out is None else _fold(job, self.held_out, config, load, workdir)
+
 
 def plan(
     space: Space, targets: Sequence[str], seeds: Sequence[int], rule: str, workdir: epath.Path
@@ -68,7 +88,7 @@ def plan(
 
     With no `targets`, each domain is one in turn.
     """
-    load = _loader()
+    load = loader()
     jobs: dict[str, Job] = {}
     targets = targets or _domains(space, seeds[0], load)
     for seed in seeds:
@@ -78,11 +98,13 @@ def plan(
                 if SOURCES in space.grid and target in load(config, target=None).sources.names:
                     continue
                 data = load(config, target=target)
-                job = Job(stage_of(config.algorithm(), data, workdir), data, RESULTS, candidate, search)
+                stage = stage_of(config.algorithm(), data, workdir)
+                job = Job(stage, data, RESULTS, candidate, target, search)
+                jobs.setdefault(job.result, job)
                 rivals = sum(other.data_options == config.data_options for _, other, _ in candidates)
-                choosing = rule == "leave-one-out" and rivals > 1
-                for each in [job, *(_folds(job, config, load, workdir) if choosing else ())]:
-                    jobs.setdefault(each.result, each)
+                if rule == "leave-one-out" and rivals > 1:
+                    for fold in _folds(job, config, load, workdir):
+                        jobs.setdefault(fold.result, fold)
     if not jobs:
         raise ConfigError(f"Every value of {SOURCES} holds every target. Leave a domain to score on.")
     return list(jobs.values())
@@ -105,16 +127,18 @@ def from_each_domain(space: Space, seed: int) -> Space:
     """The same sweep, with each domain in turn as the only source."""
     if SOURCES in {**space.grid, **space.overrides}:
         raise ConfigError(f"--single-source chooses the sources itself. Leave {SOURCES} out.")
-    names = _domains(dataclasses.replace(space, overrides=space.overrides | {SOURCES: ""}), seed, _loader())
+    names = _domains(dataclasses.replace(space, overrides=space.overrides | {SOURCES: ""}), seed, loader())
     return dataclasses.replace(space, grid={**space.grid, SOURCES: names})
 
 
-def _loader() -> Loader:
+def loader() -> Loader:
+    """Loads a config's data, with some options changed, and keeps it for the next run."""
     loaded: dict[str, Data] = {}
 
     def load(config: Config, **changes: Any) -> Data:
         options = {**config.data_options, **changes}
-        if (key := repr((config.seed, sorted(options.items())))) not in loaded:
+        key = repr((config.seed, sorted(options.items())))
+        if key not in loaded:
             loaded[key] = dataclasses.replace(config, data_options=options).data()
         return loaded[key]
 
@@ -138,7 +162,8 @@ def _tried(space: Space, chain: Chain, seed: int) -> Iterator[tuple[Candidate, C
     """A method's distinct candidates: a grid over a setting that it lacks leaves it with one."""
     seen: list[Candidate] = []
     for point, trial in itertools.product(space.points(), range(space.trials)):
-        if (candidate := space.candidate(chain, point, trial, seed)) not in seen:
+        candidate = space.candidate(chain, point, trial, seed)
+        if candidate not in seen:
             seen.append(candidate)
             config = candidate.config()
             if trial == 0:
@@ -153,69 +178,61 @@ def _folds(job: Job, config: Config, load: Loader, workdir: epath.Path) -> Itera
         if len(sources) < 2:
             raise ConfigError("Nothing would be left to train on.")
         for held_out in sources:
-            data = load(config, target=[held_out], sources=[name for name in sources if name != held_out])
-            yield Job(stage_of(job.stage.algorithm, data, workdir), data, FOLDS, job.candidate)
+            yield _fold(job, held_out, config, load, workdir)
     except ConfigError as error:
         raise ConfigError(
             f"Cannot leave one of {', '.join(sources)} out for {job}. {error} Or use --selection=source."
         ) from error
 
 
-def share(jobs: Sequence[Job], worker: int, workers: int) -> list[Job]:
-    """One worker's jobs. The deal reads no clock and no folder, so all workers make the same one.
-
-    Jobs with a stage in common stay together, unless a worker would be left idle. If they are parted,
-    one worker trains that stage under its lock while the others wait.
-    """
-    families = _families(jobs)
-    while len(families) < workers and len(largest := max(families, key=len)) > 1:
-        families.remove(largest)
-        families += [largest[: len(largest) // 2], largest[len(largest) // 2 :]]
-    loads, own = [0] * workers, set()
-    for family in sorted(families, key=_work, reverse=True):
-        lightest = loads.index(min(loads))
-        loads[lightest] += _work(family)
-        own |= set(family) if lightest == worker else set()
-    return [job for job in jobs if job in own]
+def _fold(job: Job, held_out: str, config: Config, load: Loader, workdir: epath.Path) -> Job:
+    sources = job.data.sources
+    data = load(config, target=[held_out], sources=[name for name in sources.names if name != held_out])
+    if data.record.get("test_images"):  # a source's own test part must not choose settings
+        index = sources.names.index(held_out)
+        usable = np.concatenate([sources.train[index].digests, sources.validation[index].digests])
+        data = dataclasses.replace(
+            data,
+            targets=tuple(each.take(np.isin(each.digests, usable)) for each in data.targets),
+            target_holdouts=tuple(each.take(np.isin(each.digests, usable)) for each in data.target_holdouts),
+        )
+    return Job(stage_of(job.stage.algorithm, data, workdir), data, FOLDS, job.candidate, job.target)
 
 
-def _families(jobs: Sequence[Job]) -> list[list[Job]]:
-    families: list[tuple[set[str], list[Job]]] = []
+def first_jobs(jobs: Sequence[Job]) -> dict[str, tuple[Stage, Job]]:
+    """Each stage, by its key, with the first run that ends in it, or else the first that needs it."""
+    found: dict[str, tuple[Stage, Job]] = {}
     for job in jobs:
-        keys = {stage.key for stage in job.stage.walk()}
-        related = [family for family in families if family[0] & keys]
-        families = [family for family in families if not family[0] & keys]
-        members = [each for _, family in related for each in family]
-        families.append((keys.union(*(others for others, _ in related)), [*members, job]))
-    return [members for _, members in families]
+        for stage in job.stage.walk():
+            found.setdefault(stage.key, (stage, job))
+    return found | {job.stage.key: (job.stage, job) for job in reversed(jobs)}
 
 
 def stages_of(jobs: Sequence[Job]) -> list[tuple[Stage, Task]]:
-    every = {stage.key: (stage, task_of(job.data.sources)) for job in jobs for stage in job.stage.walk()}
-    return list(every.values())
+    return [(stage, task_of(job.data.sources)) for stage, job in first_jobs(jobs).values()]
 
 
-def _work(jobs: Sequence[Job]) -> int:
-    return sum(1 + forecast.pixels_seen(stage.algorithm.plan(task), task) for stage, task in stages_of(jobs))
-
-
-def record(jobs: Sequence[Job], workdir: epath.Path, typed_workdir: str) -> None:
-    """Keeps the plan, so that a report can say which runs are missing."""
+def record(jobs: Sequence[Job], workdir: epath.Path, typed_workdir: str) -> epath.Path:
+    """Keeps the plan, so that a report can say which runs are missing. Returns its file."""
+    runs = [_entry(job, typed_workdir) for job in jobs if job.kind == RESULTS]
+    path = workdir / results.SWEEPS / f"{storage.digest([run['result'] for run in runs])}.json"
     if devices.is_leader():
-        runs = [_entry(job, typed_workdir) for job in jobs if job.kind == RESULTS]
-        path = workdir / results.SWEEPS / f"{storage.digest([run['result'] for run in runs])}.json"
         storage.write_record(path, "sweep", results.SWEEP_VERSION, {"runs": runs})
+    return path
 
 
 def _entry(job: Job, workdir: str) -> dict[str, Any]:
     """The fields of a result that are known beforehand."""
-    data, sources, targets = job.data, job.data.sources, [images.name for images in job.data.targets]
+    data = job.data
+    sources = data.sources
+    targets = [images.name for images in data.targets]
     entry = {
         "result": job.result,
         "stage": job.stage.folder.name,
         "settings": describe(job.stage.algorithm),
         "contents": contents(job.stage, task_of(sources)),
         "search": job.search,
+        "trial": job.candidate.trial,
         "seed": data.seed,
         "dataset": data.name,
         "data": data.record,
@@ -232,45 +249,3 @@ def result_names(jobs: Sequence[Job]) -> list[str]:
     """The results that the jobs leave, those of post-hoc methods' bases included."""
     below = (f"{RESULTS}/{result_name(stage, job.data)}" for job in jobs for stage in bases(job.stage))
     return list(dict.fromkeys([*(job.result for job in jobs), *below]))
-
-
-def execute(jobs: Sequence[Job], workdir: epath.Path, options: Options) -> dict[Job, str]:
-    """Runs the jobs that are not finished. Returns why each failed one did."""
-    failed: dict[Job, str] = {}
-    diverged: dict[str, str] = {}
-    for number, job in enumerate(jobs, 1):
-        if devices.on_any_host(job.finished(workdir)):
-            continue
-        log.info("Run %d of %d: %s", number, len(jobs), job)
-        try:
-            _attempt(job, workdir, options, diverged)
-        except Exception as error:  # running out of memory, say, must not stop the other runs either
-            if not isinstance(error, DgjaxError):
-                log.info("%s", traceback.format_exc())
-            failed[job] = str(error) if isinstance(error, DgjaxError) else f"{type(error).__name__}: {error}"
-            log.warning("%s failed: %s", job, failed[job])
-        _note_failure(job, failed.get(job), workdir)
-    return failed
-
-
-def _attempt(job: Job, workdir: epath.Path, options: Options, diverged: dict[str, str]) -> None:
-    """A parent that diverged for one job would do so again for the next, so it is not trained twice."""
-    for stage in job.stage.walk():
-        if stage.key in diverged:
-            raise TrainingError(diverged[stage.key])
-    try:
-        result = score_stage(job.stage, job.data, workdir / job.kind, options)
-    except TrainingError as error:
-        diverged[next((s for s in job.stage.walk() if not s.finished), job.stage).key] = str(error)
-        raise
-    if job.shots is not None:
-        adapted.score(job.stage, job.data, job.shots, workdir / job.kind, result)
-
-
-def _note_failure(job: Job, error: str | None, workdir: epath.Path) -> None:
-    path, label = results.failure_path(workdir, job.result), job.candidate.label
-    if devices.is_leader() and error:
-        reason = (f"With {label}: " if label else "") + error.splitlines()[0]
-        storage.write_record(path, "failure", results.FAILURE_VERSION, {"error": reason})
-    elif devices.is_leader():
-        path.unlink(missing_ok=True)

@@ -1,7 +1,9 @@
 """Lets one command at a time train a stage. The others wait, and then find it finished."""
 
 import contextlib
+import contextvars
 import errno
+import itertools
 import os
 import random
 import threading
@@ -16,19 +18,34 @@ from dgjax.runtime import devices, storage
 from dgjax.runtime.console import log
 
 LEASE_SECONDS = 120.0
+_claimed: contextvars.ContextVar[frozenset[str]] = contextvars.ContextVar("claimed", default=frozenset())
+
+
+@contextlib.contextmanager
+def claiming(folder: epath.Path) -> Iterator[bool]:
+    """Takes the lock if it is free, and says whether it did. The leader takes it for all of its hosts."""
+    if str(folder) in _claimed.get():
+        yield True
+        return
+    attempt = _lease if storage.is_remote(folder) else _file_lock
+    with contextlib.ExitStack() as held:
+        taken = bool(devices.on_any_host(devices.is_leader() and attempt(folder, held)))
+        if taken:
+            held.callback(_claimed.reset, _claimed.set(_claimed.get() | {str(folder)}))
+        yield taken
 
 
 @contextlib.contextmanager
 def holding(folder: epath.Path) -> Iterator[None]:
-    """The leader takes the lock for all of its hosts."""
-    with contextlib.ExitStack() as held:
-        attempt, waiting = _lease if storage.is_remote(folder) else _file_lock, False
-        while not devices.on_any_host(devices.is_leader() and attempt(folder, held)):
-            if not waiting:
-                log.info("Waiting for another command, which is training %s.", folder)
-            waiting = True
-            time.sleep(random.uniform(0.5, 2))
-        yield
+    """Waits for the lock."""
+    for tries in itertools.count():
+        with claiming(folder) as taken:
+            if taken:
+                yield
+                return
+        if tries == 0:
+            log.info("Waiting for another command, which is training %s.", folder)
+        time.sleep(random.uniform(0.5, 2))
 
 
 def _file_lock(folder: epath.Path, held: contextlib.ExitStack) -> bool:
@@ -64,8 +81,9 @@ def _lease(folder: epath.Path, held: contextlib.ExitStack) -> bool:
 
     thread = threading.Thread(target=keep_renewing, daemon=True)
     thread.start()
-    for release in (lambda: own.unlink(missing_ok=True), thread.join, done.set):  # run last to first
-        held.callback(release)
+    held.callback(own.unlink, missing_ok=True)  # these run last to first
+    held.callback(thread.join)
+    held.callback(done.set)
     return True
 
 

@@ -18,15 +18,39 @@ CONFIG = str(ROOT / "tests" / "experiments" / "tiny_config.py")
 
 
 def plan(
-    folder, names, overrides=None, *, text="", grid=(), trials=1, rule="source", targets="d", seeds=(0,)
+    folder,
+    names,
+    overrides=None,
+    *,
+    text="",
+    grid=(),
+    trials=1,
+    rule="source",
+    targets="d",
+    seeds=(0,),
+    workdir=None,
 ):
     overrides = {name: Text(value) for name, value in ({"data.root": folder} | (overrides or {})).items()}
     space = candidates.space_of(f"{CONFIG}:{text}", names.split(","), overrides, grid, trials)
-    return sweep.plan(space, list(targets), seeds, rule, storage.resolve(folder.parent / "unused"))
+    return sweep.plan(space, list(targets), seeds, rule, storage.resolve(workdir or folder.parent / "unused"))
 
 
 def arguments(folder, workdir, *more):
     return ["sweep", f"--config={CONFIG}", f"--config.data.root={folder}", f"--workdir={workdir}", *more]
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """The keys of the stages that are trained, in order."""
+    keys = []
+    train = stages._train
+
+    def counted(stage, *rest):
+        keys.append(stage.key)
+        train(stage, *rest)
+
+    monkeypatch.setattr(stages, "_train", counted)
+    return keys
 
 
 def test_the_estimate_counts_a_frozen_backbones_pass_over_a_domain_once(folder, monkeypatch):
@@ -111,15 +135,17 @@ def test_folds_do_not_depend_on_the_target(folder, tmp_path):
         )
 
 
-@pytest.mark.parametrize("workers", [1, 3, 8, 20, 50])
-def test_workers_share_out_every_run_once(folder, workers):
-    jobs = plan(folder, "erm,dispel,lrdg", grid=["algorithm.lambda2=1,2"], targets="", seeds=(0, 1))
-    shares = [sweep.share(jobs, worker, workers) for worker in range(workers)]
-    assert sorted(job.result for share in shares for job in share) == sorted(job.result for job in jobs)
-    assert sum(map(bool, shares)) == min(workers, 32)
-    if workers <= 16:  # the number of groups with no stage in common
-        keys = [{stage.key for job in share for stage in job.stage.walk()} for share in shares]
-        assert sum(map(len, keys)) == len(set().union(*keys))
+def test_folds_leave_out_a_sources_own_test_part(tmp_path):
+    for domain in "abcd":
+        for seed, part in enumerate(("train", "test")):
+            made = write_folder(tmp_path / "made", domain, seed=10 * ord(domain) + seed)
+            shutil.move(made / domain, tmp_path / "toy" / domain / part)
+    jobs = plan(tmp_path / "toy", "erm", grid=["algorithm.lr=0.1,0.2"], rule="leave-one-out")
+    folds = [job.data for job in jobs if job.kind == "folds"]
+    assert len(folds) == 6
+    for data in folds:
+        paths = [each.path(i) for each in (*data.targets, *data.target_holdouts) for i in range(len(each))]
+        assert len(paths) == 30 and all("/train/" in path for path in paths)
 
 
 @pytest.mark.parametrize(
@@ -144,11 +170,12 @@ def test_mistakes_stop_the_sweep_before_it_starts(folder, tmp_path, capsys, opti
     assert not (tmp_path / "runs").exists()
 
 
-def test_a_sweep_from_its_plan_to_its_chosen_model(folder, tmp_path, capsys, monkeypatch):
-    trained, train = [], stages._train
-    monkeypatch.setattr(
-        stages, "_train", lambda stage, *rest: (trained.append(stage.key), train(stage, *rest))
-    )
+def test_a_sweep_from_its_plan_to_its_chosen_model(folder, tmp_path, capsys, monkeypatch, trained):
+    counted = stages._train
+
+    def interrupt():
+        raise KeyboardInterrupt
+
     workdir = tmp_path / "my runs"
     options = (
         "--algorithms=erm,dispel",
@@ -162,7 +189,9 @@ def test_a_sweep_from_its_plan_to_its_chosen_model(folder, tmp_path, capsys, mon
     planned = json.loads(command(capsys, *sweeping, "--dry-run"))["plan"]
     assert (planned["runs"], planned["stages"]["erm"]["shared"], workdir.exists()) == (6, 2, False)
 
-    command(capsys, *sweeping, "--worker=1/2")
+    with monkeypatch.context() as patch:
+        patch.setattr(stages, "_train", lambda *all: interrupt() if len(trained) == 3 else counted(*all))
+        command(capsys, *sweeping, "--worker=1/2", status=130)
     half = cells(capsys, workdir)["dispel", "d"]
     assert (half["seeds"], half["missing"], len(trained)) == (1, 2, 3)
     assert "Missing: dispel on d, seed" in command(capsys, "report", workdir)
@@ -178,6 +207,16 @@ def test_a_sweep_from_its_plan_to_its_chosen_model(folder, tmp_path, capsys, mon
     assert (again["model"], again["accuracy"], len(trained)) == (chosen["model"], chosen["accuracy"], 6)
     assert chosen["command"] in command(capsys, *sweeping[:-1])
 
+    runs = sorted(path.relative_to(workdir / "tensorboard") for path in workdir.glob("tensorboard/*/*/*"))
+    assert [str(run)[:-7] for run in runs] == [
+        *(f"dispel/d/seed_{seed}-tau={tau}" for seed in (0, 1) for tau in (0.1, 0.5)),
+        *(f"erm/d/seed_{seed}" for seed in (0, 1)),
+    ]
+    for run in runs:
+        (stage,) = workdir.glob(f"stages/{run.parts[0]}-{run.name[-6:]}*")
+        copies = {file.name: file.read_bytes() for file in (workdir / "tensorboard" / run).iterdir()}
+        assert copies == {file.name: file.read_bytes() for file in stage.glob("events*")} != {}
+
     # Seeds score different images, which the interval must recognise from one seed to the next.
     for run in results.read_runs(storage.resolve(workdir)):
         outcomes = results.outcomes(run)
@@ -186,11 +225,7 @@ def test_a_sweep_from_its_plan_to_its_chosen_model(folder, tmp_path, capsys, mon
         assert outcomes.correct.mean() == run.accuracy
 
 
-def test_a_failed_run_is_reported_and_the_rest_go_on(folder, tmp_path, capsys, monkeypatch):
-    trained, train = [], stages._train
-    monkeypatch.setattr(
-        stages, "_train", lambda stage, *rest: (trained.append(stage.key), train(stage, *rest))
-    )
+def test_a_failed_run_is_reported_and_the_rest_go_on(folder, tmp_path, capsys, trained):
     options = ("--algorithms=erm,global_mask", "--grid=algorithm.lr=1e30,0.03", "--config.data.target=d")
     outcome = json.loads(
         command(capsys, *arguments(folder, tmp_path, *options, "--seeds=0", "--json"), status=1)
