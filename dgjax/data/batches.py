@@ -66,10 +66,9 @@ def draws(count: int, batch_size: int, seed: Any, replacement: bool) -> Callable
     return lambda step: np.asarray(epochs[step])
 
 
-def training_batches(
+def training_draws(
     domains: Sequence[Images],
     groups: Sequence[Sequence[int]],
-    read: Reader,
     *,
     steps: int,
     batch_size: int,
@@ -78,16 +77,18 @@ def training_batches(
     rows: slice = slice(None),
     matches: Sequence[np.ndarray] = (),
 ) -> grain.MapDataset:
-    """Batches of `[example, group, …]`, with `batch_size` images from each group of pooled domains.
+    """Which images each step trains on: `batch_size` from each group of pooled domains.
 
-    Every host draws the whole batch's indices and reads only its `rows`, so the global batch is the
+    `row`, `domain` and `label` are `[example, group]`, and rows count through all the domains in order.
+    Every host draws the whole batch and keeps only its `rows`, so the global batch is the
     same on any number of hosts.
 
     `matches[g][i]` holds, for image i of group g, the index of an image in every group. With it, each row
     keeps one of its drawn images, from each group in turn, and is filled with that one's matches.
     """
-    # For each group, one row of (domain, index, label) for each of its images.
-    pools = [np.concatenate([_listed(domain, domains[domain]) for domain in group]) for group in groups]
+    domain = np.repeat(np.arange(len(domains), dtype=np.int32), [len(images) for images in domains])
+    label = np.concatenate([images.labels for images in domains], dtype=np.int32)
+    pools = [np.concatenate([np.flatnonzero(domain == each) for each in group]) for group in groups]
     samplers = [draws(len(pool), batch_size, [seed, i], replacement) for i, pool in enumerate(pools)]
 
     def batch(step: int) -> Example:
@@ -95,17 +96,32 @@ def training_batches(
         if matches:
             anchors = (np.arange(batch_size) + step) % len(groups)
             indices = np.stack([matches[g][row[g]] for g, row in zip(anchors.tolist(), indices, strict=True)])
-        drawn = np.stack([pool[own] for pool, own in zip(pools, indices[rows].T, strict=True)], 1)
-        domain, index, label = drawn.reshape(-1, 3).T
-        examples = [read(domains[d], i) for d, i in zip(domain.tolist(), index.tolist(), strict=True)]
-        flat = read.stack(examples) | {"label": label.copy(), "domain": domain.copy()}
-        return {name: array.reshape(*drawn.shape[:2], *array.shape[1:]) for name, array in flat.items()}
+        row = np.stack(
+            [pool[own] for pool, own in zip(pools, indices[rows].T, strict=True)], 1, dtype=np.int32
+        )
+        return {"row": row, "domain": domain[row], "label": label[row]}
 
     return grain.MapDataset.range(steps).map(batch)
 
 
-def _listed(domain: int, images: Images) -> np.ndarray:
-    return np.stack([np.full(len(images), domain), np.arange(len(images)), images.labels], 1, dtype=np.int32)
+def training_batches(
+    domains: Sequence[Images], groups: Sequence[Sequence[int]], read: Reader, **drawing: Any
+) -> grain.MapDataset:
+    """`training_draws`, with each row's number replaced by what `read` gives for its image."""
+    starts = np.cumsum([0, *map(len, domains)])
+
+    def fill(drawn: Example) -> Example:
+        domain, label = drawn["domain"], drawn["label"]
+        index = drawn["row"] - starts[domain]
+        examples = [
+            read(domains[d], i) for d, i in zip(domain.ravel().tolist(), index.ravel().tolist(), strict=True)
+        ]
+        inputs = {
+            name: rows.reshape(*label.shape, *rows.shape[1:]) for name, rows in read.stack(examples).items()
+        }
+        return inputs | {"domain": domain, "label": label}
+
+    return training_draws(domains, groups, **drawing).map(fill)
 
 
 def evaluation_batches(images: Images, read: Reader, batch_size: int, rows: slice) -> grain.MapDataset:

@@ -7,18 +7,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from jax import Array
 
 from dgjax.algorithms.core.interface import Plan
 from dgjax.data import Sources
-from dgjax.data.batches import Reader, prefetch, training_batches
+from dgjax.data.batches import Reader, prefetch, training_batches, training_draws
 from dgjax.data.pixels.augment import AUGMENTATIONS
 from dgjax.inference import passes
 from dgjax.model import Model
 from dgjax.runtime import devices
 from dgjax.scoring import metrics
+from dgjax.training import resident
 from dgjax.training.features import cached_reader
 from dgjax.training.matching import matches
+from dgjax.training.steps import Rows
 
 
 @dataclass(frozen=True)
@@ -37,21 +38,38 @@ class Feed:
         train = sources.train if self.plan.steps else ()
         return cached_reader(self.first_model, self.plan.cached, [*train, *sources.validation])
 
-    def batches(self, start: int) -> Iterator[dict[str, Array]]:
-        plan = self.plan
+    @property
+    def training_reader(self) -> Reader:
+        return dataclasses.replace(self.reader, augmentation=AUGMENTATIONS[self.plan.augmentation])
+
+    def batches(self, start: int) -> Iterator[Rows]:
+        """Read by threads on the host. They also start each transfer, so it overlaps the steps before it."""
         batches = training_batches(
-            self.sources.train,
-            plan.groups,
-            dataclasses.replace(self.reader, augmentation=AUGMENTATIONS[plan.augmentation]),
-            steps=plan.steps,
-            batch_size=plan.batch_size,
-            seed=[self.seed, plan.replica],
-            replacement=plan.replacement,
-            rows=devices.own_rows(plan.batch_size),
-            matches=matches(self.sources.train, self.matched_by, self.seed) if plan.matched else (),
+            self.sources.train, self.plan.groups, self.training_reader, **self._drawing
         )
-        # The reading threads also start each transfer, so it overlaps the steps before it.
         return prefetch(batches[start:].map(devices.assemble))
+
+    def resident_batches(self, start: int, room: int) -> Iterator[Rows] | None:
+        """The same batches from a copy on the devices, if it fits `room` bytes and the run repays it."""
+        plan, train = self.plan, self.sources.train
+        to_draw = (plan.steps - start) * plan.batch_size * len(plan.groups)
+        if to_draw < sum(map(len, train)) or resident.size(train, self.training_reader) > room:
+            return None
+        images = resident.Resident(train, self.training_reader)
+        drawn = training_draws(train, plan.groups, **self._drawing)
+        return (images.fill(devices.assemble(drawn[step])) for step in range(start, plan.steps))
+
+    @functools.cached_property
+    def _drawing(self) -> dict[str, Any]:
+        plan = self.plan
+        return {
+            "steps": plan.steps,
+            "batch_size": plan.batch_size,
+            "seed": [self.seed, plan.replica],
+            "replacement": plan.replacement,
+            "rows": devices.own_rows(plan.batch_size),
+            "matches": matches(self.sources.train, self.matched_by, self.seed) if plan.matched else (),
+        }
 
 
 def validate(model: Model, sources: Sources, read: Reader) -> dict[str, dict[str, Any]]:

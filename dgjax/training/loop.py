@@ -123,8 +123,8 @@ class Loop:
         batches = self.feed.batches(self.progress.step)
         first = next(batches)
         self.step, self.numbers = self.program.step(self.key, self.state, self.parents, first)
-        memory.check(self.name, self.step)
-        return itertools.chain([first], batches)
+        room = memory.spare(self.name, self.step)
+        return self.feed.resident_batches(self.progress.step, room) or itertools.chain([first], batches)
 
     def advance(self, rows: Rows) -> dict[str, float]:
         """Queues one step. Now and then it logs, and returns the mean metrics since the last time."""

@@ -11,6 +11,7 @@ from dgjax.algorithms.core.interface import Algorithm
 from dgjax.algorithms.core.wrapper import Wrapper
 from dgjax.errors import TrainingError
 
+MOST_RESIDENT = 8 * 2**30  # bytes, which the host holds too while it copies them
 ADVICE = "lower its batch_size or the image_size, or use more devices. Finished stages are kept."
 
 
@@ -32,12 +33,20 @@ def available() -> int | None:
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
 
 
-def check(name: str, step: jax.stages.Compiled) -> None:
-    if (limit := available()) and needed(step) > limit:
+def spare(name: str, step: jax.stages.Compiled) -> int:
+    """The bytes of each device that could hold images, once the step is known to fit. On a CPU, none.
+
+    Half of what the step leaves stays free, for validation and for batches that wait.
+    """
+    limit = available()
+    if not limit:
+        return 0
+    if needed(step) > limit:
         raise TooLarge(
             f"A step of {name} needs {needed(step) / 1e9:.1f} GB on each device, "
             f"and JAX may use {limit / 1e9:.1f}."
         )
+    return min((limit - needed(step)) // 2, MOST_RESIDENT)
 
 
 def with_remat(algorithm: Algorithm) -> Algorithm:
@@ -49,7 +58,7 @@ def with_remat(algorithm: Algorithm) -> Algorithm:
 
 @contextlib.contextmanager
 def explained(name: str) -> Iterator[None]:
-    """Adds the remedy. `check` cannot foresee validation, waiting batches or other programs on the device."""
+    """Adds the remedy. `spare` cannot foresee validation, waiting batches or other programs on the device."""
     try:
         yield
     except TooLarge as error:

@@ -1,6 +1,5 @@
 """The compiled training step: from a batch of uint8 images to the next state, over the device mesh."""
 
-import functools
 from typing import Any
 
 import jax
@@ -68,12 +67,3 @@ def step(
     batch_key, step_key = jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(key), state.step))
     with jax.default_matmul_precision("highest"):  # for the products in a method's own loss
         return learner.step(step_key, state, parents, to_batch(batch_key, rows, plan, image_size))
-
-
-def initial_state(learner: Learner, key: Array, parents: Parents, shardings: State) -> State:
-    return jax.jit(functools.partial(init, learner), out_shardings=shardings)(key, parents)
-
-
-def train_step(learner: Learner, plan: Plan, image_size: int, shardings: State) -> Any:
-    one = functools.partial(step, learner, plan, image_size)
-    return jax.jit(one, donate_argnums=1, out_shardings=(shardings, devices.replicated()))

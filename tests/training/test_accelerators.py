@@ -1,7 +1,9 @@
 """What matters only on a GPU or a TPU, checked on lowered code and with stand-ins for the device."""
 
+import dataclasses
 import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +21,11 @@ from dgjax.nets.backbones import get_backbone
 from dgjax.nets.unet import UNet
 from dgjax.runtime import devices
 from dgjax.training import curves, features, memory, steps
+from dgjax.training.feed import Feed
 from dgjax.training.graph import task_of
 from dgjax.training.loop import Loop
-from tests.support import QUICK, rounded_products
+from dgjax.training.resident import Resident
+from tests.support import QUICK, assert_identical, rounded_products
 
 KEY = jax.random.key(0)
 
@@ -201,3 +205,22 @@ def test_no_step_waits_for_the_curves_and_a_failed_write_is_reported(tmp_path, m
     assert written == [[{"step": 0}]]
     with pytest.raises(StorageError, match="refused"):
         writer.offer(history)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, dict(augmentation="domainbed", replacement=False), dict(groups=((0, 1, 2),)), dict(matched=True)],
+)
+def test_images_kept_on_the_device_give_the_same_batches(data, changes):
+    plan = dataclasses.replace(ERM(**QUICK).plan(task_of(data.sources)), **changes)
+    feed = Feed(data.sources, plan, 0, None)
+    assert_identical(list(feed.resident_batches(3, 2**20)), list(feed.batches(3)))
+    assert feed.resident_batches(3, 1000) is None
+    assert feed.resident_batches(plan.steps - 1, 2**20) is None  # one step would not repay the copy
+
+
+def test_a_device_with_room_keeps_the_images_and_trains_the_same_model(model, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "available", lambda: 2**30)
+    with mock.patch.object(Resident, "fill", autospec=True, side_effect=Resident.fill) as fill:
+        assert_identical(dgjax.fit(ERM(**QUICK), data, tmp_path), model)
+    assert fill.call_count == QUICK["steps"]
