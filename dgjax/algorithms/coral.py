@@ -12,7 +12,7 @@ from jax import Array
 
 from dgjax.algorithms.core.gradient import Loss, StepContext
 from dgjax.algorithms.core.interface import Batch, Task
-from dgjax.algorithms.core.losses import cross_entropy, mean_over_pairs
+from dgjax.algorithms.core.losses import cross_entropy
 from dgjax.algorithms.core.network import Network
 from dgjax.algorithms.core.search import LogUniform
 from dgjax.algorithms.core.supervised import DomainPasses, Supervised
@@ -28,7 +28,7 @@ class CORAL(DomainPasses):
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         z, net = self.embed(net, batch)
         risk = cross_entropy(net.classify(z), batch.labels)
-        penalty = mean_over_pairs(coral, z)
+        penalty = coral(z)
         return Loss(risk + self.gamma * penalty, net, {"risk": risk, "penalty": penalty})
 
     def check(self, task: Task) -> None:
@@ -36,10 +36,12 @@ class CORAL(DomainPasses):
         self.check_pairs("a covariance")
 
 
-def coral(x: Array, y: Array) -> Array:
-    return jnp.mean((x.mean(0) - y.mean(0)) ** 2) + jnp.mean((_covariance(x) - _covariance(y)) ** 2)
+def coral(z: Array) -> Array:
+    """The mean over pairs of domains, for features `[example, domain, feature]`.
 
-
-def _covariance(x: Array) -> Array:
-    centred = x - x.mean(0)
-    return jnp.matmul(centred.T, centred, precision="highest") / (len(x) - 1)
+    Over all pairs, the mean of (a_i − a_j)² is twice the unbiased variance of a, which takes no pairs.
+    """
+    means = z.mean(0)
+    centred = z - means
+    covariances = jnp.einsum("edi,edj->dij", centred, centred, precision="highest") / (len(z) - 1)
+    return 2 * (means.var(0, ddof=1).mean() + covariances.var(0, ddof=1).mean())

@@ -54,11 +54,10 @@ class DSAM(Supervised):
             x, net = net.blocks(x, level, level + 1)
             maps.append(unmerge(x, batch))
         sources = batch.labels.shape[1]
-        features = []
-        for s, key in enumerate(jax.random.split(ctx.key, sources)):
-            links = net.params["encoder"][last][f"chain{s}"]
-            features.append(chains.run(links, [each[:, s] for each in maps], key, self.chain_dropout))
-        z, net = net.drop(jnp.stack(features, 1))
+        each = (net.params["encoder"][last][f"chain{s}"] for s in range(sources))
+        links = jax.tree.map(lambda *arrays: jnp.stack(arrays), *each)
+        run_each = jax.vmap(chains.run, in_axes=(0, 1, 0, None), out_axes=1)
+        z, net = net.drop(run_each(links, maps, jax.random.split(ctx.key, sources), self.chain_dropout))
         # The heads lie one under another in one kernel, so an image's other chains are given as zeros.
         alone = (z[:, :, None] * jnp.eye(sources)[:, :, None]).reshape(len(z), sources, -1)
         return Loss(cross_entropy(net.classify(alone), batch.labels), net)

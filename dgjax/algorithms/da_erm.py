@@ -19,7 +19,7 @@ from jax import Array
 from dgjax.algorithms.core import optimizers
 from dgjax.algorithms.core.gradient import Loss, StepContext
 from dgjax.algorithms.core.interface import Batch, Parents, Task, Weights
-from dgjax.algorithms.core.losses import cross_entropy, mean_over_pairs
+from dgjax.algorithms.core.losses import cross_entropy
 from dgjax.algorithms.core.network import Network
 from dgjax.algorithms.core.search import LogUniform
 from dgjax.algorithms.core.supervised import Supervised
@@ -50,7 +50,7 @@ class DAERM(Supervised):
         risk = cross_entropy(net.model.classify(z, batch.inputs), batch.labels)
         if not self.gamma:
             return Loss(risk, net)
-        penalty = mean_over_pairs(mmd, heads.project(net.params["head"]["neck"], z))
+        penalty = mmd(heads.project(net.params["head"]["neck"], z))
         return Loss(risk + self.gamma * penalty, net, {"risk": risk, "penalty": penalty})
 
     def initial(self, key: Array, task: Task, parents: Parents) -> Weights:

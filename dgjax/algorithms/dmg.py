@@ -41,7 +41,7 @@ class DMG(Supervised):
         p = jax.nn.sigmoid(net.params["keep"])
         mask = p + jax.lax.stop_gradient(jax.random.bernoulli(ctx.key, p, z.shape) - p)
         risk = cross_entropy(net.classify(mask * z), batch.labels)
-        overlap = mean_over_pairs(soft_iou, p[None])
+        overlap = mean_over_pairs(soft_iou(p))
         return Loss(risk + self.penalty_weight * overlap, net, {"risk": risk, "overlap": overlap})
 
     def read_out(self, task: Task, state: State, parents: Parents) -> Model:
@@ -57,5 +57,8 @@ class DMG(Supervised):
         return self.mask_rate if path[0] == "keep" else super().rate(path)
 
 
-def soft_iou(p: Array, q: Array) -> Array:
-    return ((p * q).sum() + 1e-6) / ((p + q - p * q).sum() + 1e-6)
+def soft_iou(p: Array) -> Array:
+    """Between every two rows of `[source, feature]`."""
+    intersection = p @ p.T
+    union = p.sum(1)[:, None] + p.sum(1) - intersection
+    return (intersection + 1e-6) / (union + 1e-6)

@@ -8,6 +8,7 @@ the means include the diagonals.
 
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -31,15 +32,18 @@ class MMD(DomainPasses):
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         z, net = self.embed(net, batch)
         risk = cross_entropy(net.classify(z), batch.labels)
-        penalty = mean_over_pairs(mmd, z)
+        penalty = mmd(z)
         return Loss(risk + self.gamma * penalty, net, {"risk": risk, "penalty": penalty})
 
 
-def mmd(x: Array, y: Array) -> Array:
-    return _mean_kernel(x, x) + _mean_kernel(y, y) - 2 * _mean_kernel(x, y)
+def mmd(z: Array) -> Array:
+    """The mean over pairs of domains, for features `[example, domain, feature]`."""
 
+    @jax.checkpoint  # so that memory holds the differences from one domain at a time
+    def mean_kernels(x: Array) -> Array:
+        # Direct differences: the rounding in ‖x‖² + ‖y‖² − 2 x·y would be multiplied by 1000 on the diagonal.
+        distances = jnp.sum((x[:, None, None] - z) ** 2, -1)
+        return jnp.exp(-distances[..., None] * jnp.array(BANDWIDTHS)).sum(-1).mean((0, 1))
 
-def _mean_kernel(x: Array, y: Array) -> Array:
-    # Direct differences: the rounding in ‖x‖² + ‖y‖² − 2 x·y would be multiplied by 1000 on the diagonal.
-    distances = jnp.sum((x[:, None] - y[None]) ** 2, -1)
-    return jnp.exp(-distances[..., None] * jnp.array(BANDWIDTHS)).sum(-1).mean()
+    kernels = jax.lax.map(mean_kernels, z.swapaxes(0, 1))
+    return 2 * (jnp.diagonal(kernels).mean() - mean_over_pairs(kernels))

@@ -13,6 +13,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from dgjax.nets import ops
 
@@ -86,9 +87,10 @@ class BatchNorm(nn.Module):
             return (y + (bias - gain * mean.value)).astype(x.dtype)
         y, means, variances = _normalise(conv(x), scale, bias, int(train))
         count = math.prod(y.shape[:-1]) // train
-        for batch_mean, batch_var in zip(means, variances, strict=True):
-            mean.value += MOMENTUM * (batch_mean - mean.value)
-            var.value += MOMENTUM * (batch_var * (count / max(count - 1, 1)) - var.value)
+        # The same as one update for each domain in turn.
+        weights = MOMENTUM * (1 - MOMENTUM) ** np.arange(len(means), dtype=np.float32)[::-1, None]
+        mean.value += (weights * (means - mean.value)).sum(0)
+        var.value += (weights * (variances * (count / max(count - 1, 1)) - var.value)).sum(0)
         return y
 
     def _by_source(self, maps: jax.Array, train: int) -> jax.Array:

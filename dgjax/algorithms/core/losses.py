@@ -1,8 +1,5 @@
 """Terms that several objectives share."""
 
-from collections.abc import Callable
-from itertools import combinations
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -55,9 +52,9 @@ def logit_gradients(logits: Array, labels: Array) -> Array:
     return jax.nn.softmax(logits) - jax.nn.one_hot(labels, logits.shape[-1])
 
 
-def mean_over_pairs(distance: Callable[[Array, Array], Array], z: Array) -> Array:
-    """The mean distance between the `[example, feature]` sets of every two domains."""
-    return jnp.stack([distance(z[:, i], z[:, j]) for i, j in combinations(range(z.shape[1]), 2)]).mean()
+def mean_over_pairs(matrix: Array) -> Array:
+    """The mean of a symmetric `[domain, domain]` matrix, off its diagonal."""
+    return matrix[jnp.triu_indices(len(matrix), 1)].mean()
 
 
 def ring(key: Array, domains: int) -> tuple[Array, Array]:
