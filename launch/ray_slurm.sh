@@ -19,6 +19,7 @@ export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
 port=$((20000 + SLURM_JOB_ID % 10000))
 head=$(python -c 'import socket; print(socket.gethostbyname(socket.gethostname()))')
 node=(python -m dgjax.experiments.ray_node --num-cpus="$SLURM_CPUS_PER_TASK" --block)
+node+=(--min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0) # jobs may share a node
 
 # This script runs on the job's first node, which becomes the head.
 "${node[@]}" --head --port="$port" >&2 &

@@ -59,7 +59,7 @@ tar -xzf dgjax-source.tar.gz -C dgjax-job/source
 cd dgjax-job
 python3 -m pip install --quiet --user uv
 test -e env/bin/python || python3 -m uv venv --python 3.12 env
-python3 -m uv pip install --quiet --compile-bytecode --python env/bin/python --editable './source[tpu]'
+python3 -m uv pip install --quiet --compile-bytecode --python env/bin/python --editable './source[tpu,ray]'
 """
 START = """set -e
 cd dgjax-job

@@ -66,6 +66,7 @@ def connected(address: str | None) -> Iterator[None]:
     with mock.patch.dict(os.environ, switches), contextlib.redirect_stdout(sys.stderr):
         import ray
 
+        earlier_handler = signal.getsignal(signal.SIGTERM)
         where = {"address": address} if address else _this_machine()
         try:
             with _private("127.0.0.1"):
@@ -78,6 +79,7 @@ def connected(address: str | None) -> Iterator[None]:
             yield
         finally:
             ray.shutdown()
+            signal.signal(signal.SIGTERM, earlier_handler)
 
 
 def _interrupt(number: int, frame: object) -> None:
@@ -113,17 +115,28 @@ def _check_reachable(address: str) -> None:
         ) from error
 
 
+def _own_address(head: str | None) -> str:
+    if head is None:
+        return socket.gethostbyname(socket.gethostname())
+    with socket.socket(type=socket.SOCK_DGRAM) as route:  # connecting it sends nothing
+        route.connect((head.rpartition(":")[0], 1))
+        return route.getsockname()[0]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.allow_abbrev = False
-    parser.add_argument("--node-ip-address", help="default: the address of this machine's name")
+    parser.add_argument("--node-ip-address", help="default: the one that faces the head, or this host's")
+    parser.add_argument("--address", metavar="HOST:PORT", help="the head to join")
     args, others = parser.parse_known_args()
-    own_address = args.node_ip_address or socket.gethostbyname(socket.gethostname())
+    own_address = args.node_ip_address or _own_address(args.address)
     os.environ.update(SWITCHES | {MANY_MACHINES: "1"})
     from ray.scripts.scripts import start
 
     os.environ[MANY_MACHINES] = "0"  # for the processes that it starts, which are told their address
     defaults = [f"--node-ip-address={own_address}", f"--object-store-memory={OBJECT_STORE}"]
+    if args.address:
+        defaults.append(f"--address={args.address}")
     with _private(own_address):
         start([*defaults, *others])
 

@@ -93,6 +93,7 @@ class Member:
     actor: Any
     call: Any  # the task that it is busy with, if any. The first is `start`.
     work: Work | None = None
+    started: bool = False
 
 
 class Pool:
@@ -136,6 +137,8 @@ class Pool:
                 self.members.append(self._new_member(node, places))
         if not self.members:
             self.view.waiting(f"Waiting for a node with a {self.device} to join the cluster.")
+        elif not any(member.started for member in self.members):
+            self.view.waiting("Waiting for workers to start. They need devices that no other Ray job holds.")
 
     def _new_member(self, node: Mapping[str, Any], places: int) -> Member:
         options = {
@@ -182,6 +185,7 @@ class Pool:
             except ray.exceptions.RayError as error:
                 self._replace(member, work, error)
             else:
+                member.started = True
                 if work:
                     self._settle(work, *answer)
 

@@ -139,8 +139,10 @@ def attempt(work: Work, workdir: epath.Path, options: Options) -> Outcome:
 
 
 def _score(job: Job, workdir: epath.Path, options: Options) -> float | None:
+    if devices.on_any_host(job.finished(workdir)):  # by another command
+        return None
     result = score_stage(job.stage, job.data, workdir / job.kind, options)
-    if job.shots is not None and not devices.on_any_host(job.finished(workdir)):
+    if job.shots is not None:
         adapted.score(job.stage, job.data, job.shots, workdir / job.kind, result)
     return result["validation_accuracy"]
 

@@ -24,7 +24,7 @@ class Cloud:
             "gcloud", f'exec {shlex.join([sys.executable, "-S", f"{ROOT}/tests/launch/gcloud.py"])} "$@"'
         )
         installs = 'test -e source/pyproject.toml && mkdir -p env/bin && cp "$PATH/job" env/bin/dgjax'
-        programs("python3", f'if [[ "$*" == *"source[tpu]" ]]; then {installs}; fi')
+        programs("python3", f'if [[ "$*" == *"source[tpu,ray]" ]]; then {installs}; fi')
         self.job_does("echo trained")
 
     def job_does(self, script):
