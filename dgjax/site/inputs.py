@@ -37,7 +37,10 @@ def labelled(model: Model, site: Any, labels: Any, skip_unreadable: bool, **tabl
         return None
     if not all(has_labels):
         raise DataError(f"Only some of these images have labels. Give those alone. {WITHOUT_LABELS}")
-    options = tables | {"skip_unreadable": skip_unreadable, "pixel_range": model.spec.pixel_range}
+    options: dict[str, Any] = tables | {
+        "skip_unreadable": skip_unreadable,
+        "pixel_range": model.spec.pixel_range,
+    }
     return join([each if isinstance(each, Images) else join(load_images(each, **options)) for each in given])
 
 
