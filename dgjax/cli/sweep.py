@@ -135,7 +135,7 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
     if args.search > 1:
         plan["search"] = {":".join(chain): space.searched(chain) for chain in space.methods}
         text += "".join(
-            f"\n{name}: the search draws {', '.join(each['drawn']) or 'nothing'}, "
+            f"\n{name.removesuffix(':erm')}: the search draws {', '.join(each['drawn']) or 'nothing'}, "
             f"and leaves fixed {', '.join(each['fixed']) or 'nothing'}."
             for name, each in plan["search"].items()
         )
@@ -185,7 +185,8 @@ def _words(flag: str, text: str | None) -> list[str]:
 
 def _axis(args: argparse.Namespace, overrides: dict[str, Any], flag: str, setting: str) -> list[str]:
     """A flag's values, or the one value of the setting that it sweeps."""
-    words, single = _words(flag, getattr(args, flag)), overrides.pop(setting, None)
+    words = _words(flag, getattr(args, flag))
+    single = overrides.pop(setting, None)
     if words and single:
         raise ConfigError(f"Give either --{flag} or --config.{setting}, not both.")
     return [str(single)] if single else words

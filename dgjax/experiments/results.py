@@ -24,7 +24,10 @@ from dgjax.runtime.settings import flat
 
 SWEEP_VERSION = 1
 FAILURE_VERSION = 1
-RESULTS, FOLDS, SWEEPS, FAILURES = "results", "folds", "sweeps", "failures"
+RESULTS = "results"
+FOLDS = "folds"
+SWEEPS = "sweeps"
+FAILURES = "failures"
 UNKNOWN_SOURCES = "rests on a model whose sources are unknown, which may have seen the target"
 
 
@@ -291,7 +294,8 @@ def _fingerprint(data: Result) -> str:
 
 def _is_partial_benchmark(data: Result) -> bool:
     """Data that was given by its path has not been compared with the benchmark whose domains it has."""
-    if (benchmark := benchmarks.recognise(data["counts"])) is None:
+    benchmark = benchmarks.recognise(data["counts"])
+    if benchmark is None:
         return False
     counts = {benchmark.domain(name) or name: images for name, images in data["counts"].items()}
     return bool(benchmarks.differences(benchmark, counts, data.get("classes", benchmark.class_count)))

@@ -17,6 +17,14 @@ class Mine(algorithms.ERM):
     name = "mine"
 
 
+@algorithms.register
+class Fatal(algorithms.ERM):
+    name = "fatal"
+
+    def learner(self, task):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
 def advance(loop, rows, real=Loop.advance):
     step = loop.progress.step
     if step == STEP and not (NOTES / "lost").exists() and os.environ.get("FATE"):

@@ -103,10 +103,10 @@ def start(tmp_path):
         yield start
 
 
-def finished(driver, tmp_path):
-    status = driver.wait(PATIENCE)
+def finished(driver, tmp_path, status=0):
+    driver.wait(PATIENCE)
     said = (tmp_path / "driver.err").read_text()
-    assert status == 0, said
+    assert driver.returncode == status, said
     assert "fork()" not in said and "Traceback" not in said
     return json.loads((tmp_path / "driver.out").read_text()), said
 
@@ -158,7 +158,7 @@ def test_a_node_that_is_killed_in_a_stage_is_taken_over_by_one_that_joins(folder
     head = start("head", *node, "--num-cpus=0", "--head", f"--port={port}")
     until(lambda: "Ray runtime started" in (tmp_path / "head.out").read_text() or head.poll() is not None)
     doomed = start("doomed", *join, FATE="stall")
-    sweep = arguments(folder, tmp_path / "ray", "--algorithms=erm", f"--ray=127.0.0.1:{port}", *PLUGIN)
+    sweep = arguments(folder, tmp_path / "ray", "--algorithms=erm,fatal", f"--ray=127.0.0.1:{port}", *PLUGIN)
     driver = start("driver", *SWEEP, *sweep)
     until(lambda: (tmp_path / "lost").exists() or any(p.poll() is not None for p in (driver, doomed)))
     assert (tmp_path / "lost").exists(), [path.read_text() for path in tmp_path.glob("*.err")]
@@ -166,10 +166,11 @@ def test_a_node_that_is_killed_in_a_stage_is_taken_over_by_one_that_joins(folder
     assert_private(doomed)
     kill(doomed)
     start("spare", *join)
-    outcome, _ = finished(driver, tmp_path)
+    outcome, _ = finished(driver, tmp_path, status=1)
 
     assert_taken_over(tmp_path)
-    assert outcome["failed"] == []
+    (failure,) = outcome["failed"]
+    assert failure["run"] == "fatal on d, seed 0" and "Its worker died 3 times" in failure["error"]
     assert results_in(tmp_path / "ray") == results_in(tmp_path / "plain") != {}
 
 

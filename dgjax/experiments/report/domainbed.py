@@ -29,7 +29,8 @@ def read_runs(folder: epath.Path) -> list[Run]:
     for path in sorted(folder.glob("*/results.jsonl")):
         done = (path.parent / "done").exists()
         try:
-            if records := list(_records(path)):
+            records = list(_records(path))
+            if records:
                 args = records[0]["args"]
                 method = NAMES.get(args["algorithm"], args["algorithm"])
                 key = _setup(records[0]), method, int(args["trial_seed"]), int(args["hparams_seed"])
@@ -46,7 +47,8 @@ def _records(path: epath.Path) -> Iterator[Record]:
     *lines, last = path.read_text().split("\n")
     yield from (json.loads(line) for line in lines if line.strip())
     try:
-        yield from [json.loads(last)] if last.strip() else []
+        if last.strip():
+            yield json.loads(last)
     except json.JSONDecodeError:
         log.warning("%s ends in half a line, which is left out.", path)
 
@@ -63,13 +65,15 @@ def _checkpoint(record: Record) -> Record:
 
 
 def _setup(record: Record) -> Setup:
-    args, count = record["args"], len(_environments(record))
+    args = record["args"]
+    count = len(_environments(record))
     benchmark = benchmarks.named(args["dataset"])
     domains = tuple(sorted(benchmark.counts)) if benchmark else MNIST.get(args["dataset"], ())
-    share, unlabelled = args.get("holdout_fraction", 0.2), args.get("uda_holdout_fraction", 0)
-    changes = ([f"holdout {share}"] if share != 0.2 else []) + (
-        [f"UDA holdout {unlabelled}"] if unlabelled else []
-    )
+    changes = []
+    if args.get("holdout_fraction", 0.2) != 0.2:
+        changes.append(f"holdout {args['holdout_fraction']}")
+    if args.get("uda_holdout_fraction"):
+        changes.append(f"UDA holdout {args['uda_holdout_fraction']}")
     return Setup(
         benchmark.name if benchmark else args["dataset"],
         PROTOCOL + (f" ({', '.join(changes)})" if changes else ""),

@@ -213,11 +213,7 @@ def candidates(table: Table) -> Iterator[Picture]:
                 fill = "none" if run.drawn else colour
                 score = 100 * (run.validation_accuracy or 0)
                 ax.plot(run.settings[name], score, "o", markersize=4.5, color=colour, markerfacecolor=fill)
-            values = [run.settings[name] for run in runs]
-            if min(values) > 0 and max(values) > 20 * min(values):
-                ax.set_xscale("log")
-                ax.xaxis.set_major_formatter("{x:g}")
-                ax.xaxis.set_minor_formatter(NullFormatter())
+            _scale(ax, [run.settings[name] for run in runs])
             ax.set_xlabel(one_line(name))
         axes[0].set_ylabel("source validation, %")
         _legend(figure, table.targets, "Unseen domain")
@@ -225,3 +221,16 @@ def candidates(table: Table) -> Iterator[Picture]:
         if any(run.drawn for run in runs):
             caption += " A hollow point is a random draw."
         yield _picture(caption, figure)
+
+
+def _scale(ax: Any, values: Sequence[float]) -> None:
+    """Logarithmic for values of many magnitudes, with room for a zero."""
+    sizes = [abs(value) for value in values if value]
+    if not sizes or max(sizes) <= 20 * min(sizes):
+        ax.locator_params(axis="x", nbins=4)
+    elif min(values) > 0:
+        ax.set_xscale("log")
+    else:
+        ax.set_xscale("symlog", linthresh=10 ** math.floor(math.log10(min(sizes))))
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.xaxis.set_minor_formatter(NullFormatter())

@@ -5,7 +5,9 @@ from typing import NamedTuple
 from dgjax.data import benchmarks
 from dgjax.experiments.results import Setup
 
-DISPEL, LRDG, DOMAINBED = "Chang et al., DISPEL", "Ding et al., LRDG", "Gulrajani and Lopez-Paz, DomainBed"
+DISPEL = "Chang et al., DISPEL"
+LRDG = "Ding et al., LRDG"
+DOMAINBED = "Gulrajani and Lopez-Paz, DomainBed"
 
 
 class Figure(NamedTuple):

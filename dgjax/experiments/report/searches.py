@@ -7,7 +7,6 @@ from dgjax.experiments.report.blocks import Best, Grid, percent
 from dgjax.experiments.report.summary import Row, Table
 from dgjax.experiments.results import Run
 from dgjax.experiments.selection import group, varied_settings
-from dgjax.runtime.words import count
 
 NEAR = 0.05  # in source validation accuracy
 SCORES = {"source": "source validation", "leave-one-out": "mean over folds", "oracle": "oracle's score"}
@@ -79,7 +78,7 @@ def warnings(table: Table) -> Iterator[str]:
         where = "" if in_vain == searches else f" in {len(in_vain)} of its {len(searches)} searches"
         yield (
             f"Warning: no draw of {row.name} comes near its default{where}. On source validation, "
-            f"{count(len(draws), 'draw')} scored {_span(draws)} against {_span(defaults)}. "
+            f"draws scored {_span(draws)} against {_span(defaults)}. "
             "The ranges do not suit this setup, so try a --grid around the default."
         )
 

@@ -52,7 +52,7 @@ def test_every_draw_is_shown_with_its_settings_and_scores(tmp_path, capsys, opti
 @pytest.mark.parametrize(
     ("scores", "warning"),
     [
-        ([(0.6, 0.09, 0.16)], "default. On source validation, 2 draws scored 9.0 to 16.0% against 60.0%."),
+        ([(0.6, 0.09, 0.16)], "default. On source validation, draws scored 9.0 to 16.0% against 60.0%."),
         ([(0.6, 0.1), (0.6, 0.2), (0.6, 0.7)], "default in 2 of its 3 searches."),
         ([(0.6, 0.1), (0.6, 0.58), (0.6, 0.7)], None),
         ([(0.6, 0.09, 0.57)], None),
