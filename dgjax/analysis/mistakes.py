@@ -33,7 +33,7 @@ def _scores(counts: Counts) -> dict[str, Any]:
     return {"images": counts.total(), "accuracy": right / counts.total(), "classes": classes}
 
 
-def _troubled(counts: Counts, names: set[str]) -> tuple[list[str], str]:
+def troubled(counts: Counts, names: set[str]) -> tuple[list[str], str]:
     """As many of the classes as a figure can name, and the words for its title if that is not all."""
     wrong = collections.Counter(name for pair in counts.elements() if pair[0] != pair[1] for name in pair)
     shown = sorted(sorted(names, key=lambda name: (-wrong[name], name))[:MOST_CLASSES])
@@ -45,7 +45,7 @@ def _troubled(counts: Counts, names: set[str]) -> tuple[list[str], str]:
 def class_accuracy(study: Study) -> Finding:
     domains = {name: _scores(_count(study, [name])) for name in (*study.targets, *study.sources)}
     names = {name for scores in domains.values() for name in scores["classes"]}
-    classes, cut = _troubled(_count(study, study.shown), names)
+    classes, cut = troubled(_count(study, study.shown), names)
     shown = dict(list(domains.items())[:MOST_DOMAINS])
     title = f"Accuracy by class{cut}" + (
         f", in {len(shown)} of {len(domains)} domains" if shown != domains else ""
@@ -74,7 +74,7 @@ def confusion(study: Study) -> Finding:
     cells = [{"true": true, "predicted": taken, "images": n} for (true, taken), n in sorted(counts.items())]
     worst = max((cell for cell in cells if cell["true"] != cell["predicted"]), key=_images, default=None)
     summary = "most often {true} taken for {predicted} ({images})".format(**worst) if worst else "no mistakes"
-    classes, cut = _troubled(counts, {name for pair in counts for name in pair})
+    classes, cut = troubled(counts, {name for pair in counts for name in pair})
     where = drawing.listed(study.shown) + (" (trained on)" if not study.targets else "")
     numbers = {"images_of": study.shown, "cells": cells}
     return Finding(

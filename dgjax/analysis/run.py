@@ -109,7 +109,7 @@ def check_options(
         raise ConfigError("This model has no folder to put its analysis beside. Pass out=FOLDER.")
     names = _chosen(only)
     folder = storage.resolve(out or f"{model.path}-analysis")
-    _check_outside(folder, [each.path for each in (model, baseline) if each is not None and each.path])
+    check_outside(folder, [each.path for each in (model, baseline) if each is not None and each.path])
     drawn = _stored(folder).get("results", {})
     for name in sorted(set(names) - drawn.keys()):
         for kind in drawing.FORMATS:
@@ -117,7 +117,7 @@ def check_options(
     return names, folder
 
 
-def _check_outside(folder: epath.Path, models: Sequence[str]) -> None:
+def check_outside(folder: epath.Path, models: Sequence[str]) -> None:
     """Figures show real images and the record names domains, and a model's folder gets handed on."""
     real = pathlib.Path(os.path.realpath(folder))
     if saving.holds_a_model(folder) or any(real.is_relative_to(os.path.realpath(path)) for path in models):

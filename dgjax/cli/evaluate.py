@@ -1,89 +1,138 @@
-"""Scores a saved model on labelled images, matching classes by name.
+"""Scores saved models on labelled images, matching classes by name.
 
-dgjax evaluate --model=DIR PACS/sketch
-dgjax evaluate --model=DIR --csv PACS/sketch > rows.csv
+  dgjax evaluate --model=DIR PACS/sketch
+  dgjax evaluate --model=DIR --csv PACS/sketch > rows.csv
+  dgjax evaluate --model=DIR --model=OTHER PACS/sketch --out=report.html
+
+Later models are compared with the first, image by image. The page shows some of the images.
 """
+
+from __future__ import annotations
 
 import argparse
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from dgjax.cli import options
+from dgjax.cli import options, process
 from dgjax.errors import ConfigError
-from dgjax.runtime.console import print_csv, printable, table
+from dgjax.runtime.console import log, print_csv, printable, table
 
-COLUMNS = {
-    "balanced_accuracy": "balanced",
-    "guessing_accuracy": "always guessing",
-    "unfamiliar": "unfamiliar",
-    "coverage": "answered",
-    "answered_error": "of those, wrong",
-}
+if TYPE_CHECKING:
+    from dgjax.inference.comparison import Compared
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "path", help="<class>/<image> or <domain>/<class>/<image> folders, or any other layout"
     )
-    options.add_model(parser)
+    parser.add_argument(
+        "--model",
+        required=True,
+        action="append",
+        metavar="DIR",
+        help="a saved model's folder; repeat to compare",
+    )
     options.add_context(parser)
     options.add_max_error(parser)
+    parser.add_argument("--positive", metavar="CLASS", help="of two classes, the one to detect")
     parser.add_argument("--skip-unreadable", action="store_true", help="leave out files that cannot be read")
     parser.add_argument("--csv", action="store_true", help="print a row of CSV for each image")
+    parser.add_argument("--out", metavar="FILE.html", help="write a page with charts and the worst mistakes")
+    parser.add_argument(
+        "--pictures", type=int, default=12, metavar="N", help="the most that the page shows (default: 12)"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace a file that is not such a page")
     options.add_tables(parser)
 
 
 def run(args: argparse.Namespace) -> tuple[Any, str]:
     if args.csv and args.json:
         raise ConfigError("Choose one of --csv and --json.")
-    from dgjax.inference.evaluation import scores_and_rows
+    if args.pictures < 0:
+        raise ConfigError(f"--pictures must be at least 0, not {args.pictures}.")
+    from dgjax.inference.comparison import compare
+    from dgjax.model.saving import load
 
-    model = options.load_model(args)
-    images = options.load_labelled(args, model)
-    scores, rows = scores_and_rows(model, images, None, args.context, args.max_error)
+    if args.out is not None:
+        from dgjax.analysis.page import writing
+
+        inputs = [each for each in (args.path, args.lists, args.context) if each]
+        writing.check_out(args.out, args.model, inputs, args.overwrite)
+    process.keep_compilations()
+    models = [load(folder) for folder in args.model]
+    images = options.load_labelled(args, models[0])
+    compared = compare(models, images, args.context, args.max_error, args.positive)
+    result = _result(compared)
+    if args.out is not None:
+        writing.write(compared, args.out, args.pictures)
+        log.info("Wrote %s", args.out)
+        result["page"] = args.out
     if args.csv:
-        print_csv(map(_columns, rows))
+        print_csv(_csv_rows(compared))
         return None, ""
-    scores["sources"] = [name for name in scores["domains"] if name in model.spec.sources]
-    scores["unknown_sources"] = bool(model.card.get("unknown_sources"))
-    return scores, "\n\n".join(_paragraphs(scores))
+    return result, "\n\n".join(_paragraphs(compared))
 
 
-def _columns(row: dict[str, Any]) -> dict[str, Any]:
-    marks = {name: int(value) for name, value in row.items() if isinstance(value, bool)}
-    plain = {name: value for name, value in row.items() if name not in marks}
-    return plain | {"correct": int(row["label"] == row["predicted"])} | marks
+def _result(compared: Compared) -> dict[str, Any]:
+    """The first model's scores. With several, `models` has each one's, and its `gain` over the first."""
+    from dgjax.inference import comparison
+
+    scores = {}
+    for name, evaluation in compared.items():
+        scores[name] = evaluation.scores | {
+            "sources": comparison.sources_among(evaluation),
+            "unknown_sources": bool(evaluation.model.card.get("unknown_sources")),
+        }
+    first = next(iter(scores.values()))
+    if len(scores) == 1:
+        return first
+    gains = {name: gain._asdict() for name, gain in comparison.gains(compared).items()}
+    models = [
+        {"model": compared[name].model.path, "gain": gains.get(name), **scores[name]} for name in scores
+    ]
+    return first | {"models": models}
 
 
-def _percent(share: float | None) -> str:
-    return "-" if share is None else f"{100 * share:.1f}%"
+def _csv_rows(compared: Compared) -> Iterator[dict[str, Any]]:
+    """A mark that only some of the models can judge is blank for the others."""
+    firsts = [evaluation.rows[0] for evaluation in compared.values()]
+    marks = [mark for mark in ("unfamiliar", "abstain") if any(mark in row for row in firsts)]
+    for evaluation in compared.values():
+        for row in evaluation.rows:
+            cells = {name: value for name, value in row.items() if name not in marks}
+            cells["correct"] = int(row["label"] == row["predicted"])
+            cells |= {mark: int(row[mark]) if mark in row else "" for mark in marks}
+            if len(compared) > 1:
+                cells["model"] = evaluation.model.path
+            yield cells
 
 
-def _paragraphs(scores: dict[str, Any]) -> Iterator[str]:
+def _paragraphs(compared: Compared) -> Iterator[str]:
     """The mistakes come first, so that the scores are what stays on the screen."""
-    if scores["mistakes"]:
-        lines = (
-            f"{each['path']}: {each['label']}, taken for {each['predicted']}" for each in scores["mistakes"]
-        )
-        yield "\n".join([f"Mistakes ({len(scores['mistakes']):,}):", *map(printable, lines)])
-    parts = [*scores["domains"].items(), *([("all", scores)] if len(scores["domains"]) > 1 else [])]
-    recall = (
-        [label, *(_percent(each["recall"].get(label)) for _, each in parts)] for label in scores["recall"]
-    )
-    yield table([["recall", *(name for name, _ in parts)], *recall])
-    columns = {key: title for key, title in COLUMNS.items() if key in scores}
-    rows = [["", "images", "accuracy (95% interval)", *columns.values()]]
-    for name, each in parts:
-        shares = (each[key] for key in columns)
-        shown = f"{name} (a source)" if name in scores["sources"] else name
-        accuracy = f"{_percent(each['accuracy'])} ({100 * each['low']:.0f} to {100 * each['high']:.0f})"
-        rows.append([shown, f"{each['images']:,}", accuracy, *map(_percent, shares)])
-    yield table(rows)
-    if len(scores["recall"]) > 1 and scores["accuracy"] <= scores["guessing_accuracy"]:
-        yield "The model does no better here than always guessing the commonest class."
-    if scores["sources"]:
-        yield "The model was trained on the sources, so their accuracy says nothing of a new domain."
-    if "uses_target" in scores:
-        yield f"This model uses the target: {scores['uses_target']}."
-    if scores["unknown_sources"]:
-        yield "The model's sources are unknown, so it may have been trained on these images."
+    from dgjax.inference import comparison
+
+    columns = {name: evaluation.scores for name, evaluation in compared.items()}
+    first = next(iter(columns.values()))
+    if first["mistakes"] and len(compared) == 1:
+        lines = (f"{row['path']}: {row['label']}, taken for {row['predicted']}" for row in first["mistakes"])
+        yield "\n".join([f"Mistakes ({len(first['mistakes']):,}):", *map(printable, lines)])
+    for domain in first["domains"]:
+        yield _table(domain, {name: scores["domains"][domain] for name, scores in columns.items()})
+    if len(first["domains"]) > 1:
+        yield _table("all", columns)
+    yield f"Always guessing the commonest class scores {comparison.percent(first['guessing_accuracy'])}."
+    yield from map(printable, comparison.verdicts(compared))
+    yield from map(printable, comparison.caveats(compared))
+
+
+def _table(title: str, columns: dict[str, Any]) -> str:
+    from dgjax.inference.comparison import counted, interval, percent, side_by_side
+
+    rows = [[title]]
+    for name in columns:
+        rows[0] += [name if len(columns) > 1 else "score", "95% interval", "of"]
+    for measure, scores in side_by_side([*columns.values()]).items():
+        rows.append([measure])
+        for score in scores:
+            rows[-1] += [percent(score.value), interval(score), counted(score)] if score else ["-", "", ""]
+    return table(rows)

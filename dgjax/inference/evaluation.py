@@ -1,14 +1,15 @@
 """`evaluate`: a model's scores on labelled images."""
 
 import pathlib
+import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dgjax.data import Images, arrays, load_images
 from dgjax.data.images import with_range
-from dgjax.errors import DataError
+from dgjax.errors import ConfigError, DataError, unknown
 from dgjax.inference import doubt, labels_seen, passes
 from dgjax.inference.prediction import pixels, read_context
 from dgjax.model import Model
@@ -19,13 +20,28 @@ from dgjax.scoring.predictions import Predictions, concatenate
 
 Labelled = Images | Sequence[Images] | storage.PathLike
 Row = dict[str, Any]
+NEGATIVE = re.compile(
+    r"(no|non|not|without)[\W_].*|non.{4,}|no|neg|negative|normal|healthy|benign|ok|good|false|0",
+    re.IGNORECASE,
+)
+
+
+class Evaluation(NamedTuple):
+    """One model on labelled images. `table` and `rows` follow the images of `domains`, in order."""
+
+    model: Model
+    domains: Sequence[Images]
+    context: np.ndarray | None
+    table: Predictions
+    rows: list[Row]
+    scores: dict[str, Any]  # what `evaluate` returns
 
 
 def check_classes(model: Model, images: Images, *, strict: bool = True) -> None:
     """Images of a class that the model never saw count as wrong. With no others, `strict` refuses them."""
-    unknown = passes.labels_for(model, images) < 0
-    strangers = ", ".join(sorted(images.classes[label] for label in np.unique(images.labels[unknown])))
-    if strict and unknown.all():
+    unseen = passes.labels_for(model, images) < 0
+    strangers = ", ".join(sorted(images.classes[label] for label in np.unique(images.labels[unseen])))
+    if strict and unseen.all():
         raise DataError(
             f"No class of {images.name} ({strangers}) is one of the model's "
             f"({', '.join(model.spec.classes)}). Name the class folders as in training."
@@ -59,14 +75,22 @@ def with_labels(model: Model, images: Any, labels: Any) -> Images:
 
 
 def evaluate(
-    model: Model, images: Any, labels: Any = None, *, context: Any = None, max_error: float | None = None
+    model: Model,
+    images: Any,
+    labels: Any = None,
+    *,
+    context: Any = None,
+    max_error: float | None = None,
+    positive: str | None = None,
 ) -> dict[str, Any]:
     """Scores a model on labelled images, matching classes by name.
 
     Returns `images`, `accuracy` with its 95% interval from `low` to `high`, `balanced_accuracy`, `recall` by
     class, `loss`, `entropy` and `calibration_error`, the same for each of the `domains`, and the `mistakes`.
     Where the model can tell, it adds the share of images that are `unfamiliar`, the share that it answers as
-    `coverage`, and the error among those as `answered_error`.
+    `coverage`, and the error among those as `answered_error`. Two classes add `positive`, `sensitivity`,
+    `specificity` and `auroc`. Under a score's name, `intervals` has its `value`, `low` and `high`, and the
+    number of `images` and of `groups` behind it.
 
     Args:
         model: The model to score.
@@ -75,18 +99,25 @@ def evaluate(
         labels: Each image's class. A number is a place in `model.spec.classes`, unless those are numbers.
         context: For DA-ERM, unlabelled images from the domain.
         max_error: As in `predict`.
+        positive: Of two classes, the one to detect. By default it is the model's second, unless that alone
+            has a name such as "normal" or "no_defect".
     """
-    return scores_and_rows(model, images, labels, context, max_error)[0]
-
-
-def scores_and_rows(
-    model: Model, images: Any, labels: Any, context: Any, max_error: float | None = None
-) -> tuple[dict[str, Any], list[Row]]:
-    """What `evaluate` returns, and a row for every image."""
-    context = read_context(model, context)
-    least = doubt.least_confidence(model, max_error)
     if labels is not None:
         images = with_labels(model, images, labels)
+    return assess(model, images, context, max_error, positive).scores
+
+
+def assess(
+    model: Model,
+    images: Any,
+    context: Any = None,
+    max_error: float | None = None,
+    positive: str | None = None,
+) -> Evaluation:
+    """`evaluate`, with all that the scores were made from."""
+    positive = positive_class(model.spec.classes, positive)
+    context = read_context(model, context)
+    least = doubt.least_confidence(model, max_error)
     domains = as_domains(images, model.spec.pixel_range)
     if not domains or not all(map(len, domains)) or len({each.name for each in domains}) < len(domains):
         raise DataError("Give sets of images that have different names, and of which none is empty.")
@@ -100,10 +131,27 @@ def scores_and_rows(
         )
         doubt.warn_of_shift(model, f"The images of {domain.name}", tables[domain.name].distances)
     rows = [row for domain in domains for row in _rows(model, domain, tables[domain.name], least)]
-    scores = _scores(model, concatenate([*tables.values()]), least)
-    scores["domains"] = {name: _scores(model, table, least) for name, table in tables.items()}
+    whole = concatenate([*tables.values()])
+    scores = _scores(model, whole, least, positive)
+    scores["domains"] = {name: _scores(model, table, least, positive) for name, table in tables.items()}
     scores["mistakes"] = [row for row in rows if row["label"] != row["predicted"]]
-    return scores | _adaptation(model, domains), rows
+    return Evaluation(model, domains, context, whole, rows, scores | _adaptation(model, domains))
+
+
+def positive_class(classes: Sequence[str], chosen: str | None) -> str | None:
+    """The class whose recall is the sensitivity. None unless there are two classes."""
+    if len(classes) != 2:
+        if chosen is not None:
+            raise ConfigError(
+                f"A positive class is one of two, and this model has {len(classes)}. Leave it out."
+            )
+        return None
+    if chosen is None:
+        first, second = classes
+        return first if NEGATIVE.fullmatch(second) and not NEGATIVE.fullmatch(first) else second
+    if str(chosen) not in classes:
+        raise ConfigError(unknown("class", str(chosen), classes))
+    return str(chosen)
 
 
 def _require_visible(model: Model, images: Images) -> None:
@@ -139,6 +187,37 @@ def _rows(model: Model, images: Images, table: Predictions, least: float | None)
     ]
 
 
-def _scores(model: Model, table: Predictions, least: float | None) -> dict[str, Any]:
-    recall = metrics.recall(table.labels, table.predicted)
-    return metrics.scores(table) | doubt.summary(model, table, least) | {"recall": recall}
+def _scores(model: Model, table: Predictions, least: float | None, positive: str | None) -> dict[str, Any]:
+    scores = metrics.scores(table) | doubt.summary(model, table, least)
+    recalls = metrics.recall_scores(table)
+    scores["recall"] = {name: score.value for name, score in recalls.items()}
+    found: dict[str, metrics.Score | None] = {
+        "accuracy": metrics.accuracy_score(table),
+        "balanced_accuracy": metrics.balanced_score(table),
+    }
+    if positive is not None:
+        (negative,) = set(table.classes) - {positive}
+        binary = {
+            "sensitivity": recalls.get(positive),
+            "specificity": recalls.get(negative),
+            "auroc": metrics.auroc(table, positive),
+        }
+        scores["positive"] = positive
+        scores |= {name: score.value if score else None for name, score in binary.items()}
+        found |= binary
+    found |= _doubt_scores(table, doubt.marks(model, table, least))
+    scores["intervals"] = {name: score._asdict() for name, score in found.items() if score}
+    scores["intervals"]["recall"] = {name: score._asdict() for name, score in recalls.items()}
+    return scores
+
+
+def _doubt_scores(table: Predictions, marks: dict[str, np.ndarray]) -> dict[str, metrics.Score]:
+    found = {}
+    if "unfamiliar" in marks:
+        found["unfamiliar"] = metrics.share(marks["unfamiliar"], table.groups)
+    if "abstain" in marks:
+        answered = ~marks["abstain"]
+        found["coverage"] = metrics.share(answered, table.groups)
+        if answered.any():
+            found["answered_error"] = metrics.share(~table.correct[answered], table.groups[answered])
+    return found

@@ -5,7 +5,7 @@ one picture, tend to be right or wrong together.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
@@ -15,6 +15,20 @@ from dgjax.scoring.predictions import Predictions
 LEVEL = 0.95
 UPPER = (1 + LEVEL) / 2  # the quantile at an interval's upper end
 CALIBRATION_BINS = 15
+
+
+class Score(NamedTuple):
+    """A value with its interval, and the number of images and of groups that it rests on."""
+
+    value: float
+    low: float
+    high: float
+    images: int
+    groups: int
+
+    @classmethod
+    def of(cls, value: float, low: float, high: float, groups: np.ndarray) -> "Score":
+        return cls(float(value), float(low), float(high), len(groups), len(np.unique(groups)))
 
 
 def scores(predictions: Predictions) -> dict[str, Any]:
@@ -85,6 +99,89 @@ def accuracy_interval(accuracy: float, images: float) -> tuple[float, float]:
     right = accuracy * images
     low, high = special.betaincinv(right + 0.5, images - right + 0.5, [1 - UPPER, UPPER])
     return min(float(low), accuracy), max(float(high), accuracy)
+
+
+def share(hits: np.ndarray, groups: np.ndarray) -> Score:
+    """The share of images for which `hits` is true."""
+    value = float(hits.mean())
+    return Score.of(value, *accuracy_interval(value, effective_size(groups)), groups)
+
+
+def accuracy_score(predictions: Predictions) -> Score:
+    return share(predictions.correct, predictions.groups)
+
+
+def recall_scores(predictions: Predictions) -> dict[str, Score]:
+    members = {name: predictions.labels == name for name in np.unique(predictions.labels).tolist()}
+    return {name: share(predictions.correct[own], predictions.groups[own]) for name, own in members.items()}
+
+
+def balanced_score(predictions: Predictions) -> Score:
+    """The mean recall, in the wider of two intervals.
+
+    One adds the recalls' own margins in quadrature (Zou and Donner's MOVER), and so heeds a rare class. The
+    other weighs each image by its class, and so heeds a patient who has images of several classes.
+    """
+    recalls = np.array([score[:3] for score in recall_scores(predictions).values()])
+    value = float(recalls[:, 0].mean())
+    below, above = np.linalg.norm(recalls[:, 1:] - recalls[:, :1], axis=0) / len(recalls)
+
+    _, classes, sizes = np.unique(predictions.labels, return_inverse=True, return_counts=True)
+    effective = len(sizes) ** 2 / variance_by_group(1 / sizes[classes], predictions.groups)
+    low, high = accuracy_interval(value, effective)
+    return Score.of(value, min(low, value - below), max(high, value + above), predictions.groups)
+
+
+def auroc(predictions: Predictions, positive: str) -> Score | None:
+    """The chance that a positive image outscores a negative one, for a model of two classes.
+
+    The interval is Newcombe's (2006, method 5), which keeps a width when the classes are wholly apart.
+    """
+    from scipy import optimize
+    from sklearn.metrics import roc_auc_score
+
+    column = predictions.classes.index(positive)
+    known = predictions.label_numbers >= 0
+    is_positive = predictions.label_numbers[known] == column
+    if is_positive.all() or not is_positive.any():
+        return None
+    logits = predictions.logits[known].astype(np.float64)
+    value = float(roc_auc_score(is_positive, logits[:, column] - logits[:, 1 - column]))
+    groups = predictions.groups[known]
+    m = effective_size(groups[is_positive])
+    n = effective_size(groups[~is_positive])
+
+    def excess(area: float) -> float:
+        """Above zero where `area` is too far from the value to be the truth."""
+        pairs = 1 + ((m + n) / 2 - 1) * ((1 - area) / (2 - area) + area / (1 + area))
+        return abs(area - value) - special.ndtri(UPPER) * np.sqrt(area * (1 - area) * pairs / (m * n))
+
+    inside = np.clip(value, 1e-12, 1 - 1e-12)
+    low = optimize.brentq(excess, 0, inside) if value > 0 else 0
+    high = optimize.brentq(excess, inside, 1) if value < 1 else 1
+    return Score.of(value, low, high, groups)
+
+
+def accuracy_gain(predictions: Predictions, baseline: Predictions) -> Score:
+    """The paired difference in accuracy between two models on the same images.
+
+    One imagined win and one imagined loss keep the interval honest when the two hardly ever disagree.
+    """
+    gains = predictions.correct.astype(float) - baseline.correct
+    mean = gains.mean()
+    effective = effective_size(predictions.groups)
+    variance = variance_by_group((gains - mean) / len(gains), predictions.groups) + 2 / effective**2
+    half = special.stdtrit(max(effective - 1, 1), UPPER) * np.sqrt(variance)
+    return Score.of(mean, max(mean - half, -1), min(mean + half, 1), predictions.groups)
+
+
+def error_by_coverage(predictions: Predictions) -> tuple[np.ndarray, np.ndarray]:
+    """The share answered and the error among those, at each threshold on the confidence."""
+    order = np.argsort(-predictions.confidence, kind="stable")
+    answered = np.arange(1, len(order) + 1)
+    errors = np.cumsum(~predictions.correct[order]) / answered
+    last_of_its_value = np.append(np.diff(predictions.confidence[order]) < 0, True)
+    return answered[last_of_its_value] / len(order), errors[last_of_its_value]
 
 
 def new_domain_interval(accuracies: Sequence[float], images: Sequence[float | None]) -> tuple[float, float]:

@@ -55,3 +55,49 @@ def test_a_few_images_that_agree_promise_little_of_a_new_domain():
     assert metrics.new_domain_interval([1, 1], [10, 10]) == pytest.approx(
         (stats.beta(10.5, 0.5).ppf(0.025), 1)
     )
+
+
+def binary(margins, positive, groups=None):
+    logits = np.stack([np.zeros(len(margins)), margins], 1)
+    columns = {} if groups is None else {"groups": np.asarray(groups)}
+    return Predictions.of("ny", logits, labels=np.where(positive, "y", "n"), **columns)
+
+
+def test_the_recall_of_one_image_promises_little():
+    recalls = metrics.recall_scores(binary([1, -1, -1, 1], [True, False, False, False], [0, 1, 1, 2]))
+    assert recalls["y"] == pytest.approx((1, stats.beta(1.5, 0.5).ppf(0.025), 1, 1, 1))
+    assert (recalls["n"].images, recalls["n"].groups) == (3, 2)
+
+
+def test_auroc_by_hand():
+    mixed = binary([0.1, 0.4, 0.4, 0.8, 0.3], [False, False, True, True, True])
+    assert metrics.auroc(mixed, "y").value == metrics.auroc(mixed, "n").value == pytest.approx(4.5 / 6)
+    z = stats.norm.ppf(0.975)  # with one image of each class, the interval is Wilson's for one trial
+    assert metrics.auroc(binary([-1, 1], [False, True]), "y")[:3] == pytest.approx((1, 1 / (1 + z**2), 1))
+    assert metrics.auroc(binary([1, -1], [False, True]), "y")[:3] == pytest.approx((0, 0, z**2 / (1 + z**2)))
+    assert metrics.auroc(binary([1, 2], [True, True]), "y") is None
+
+
+def test_intervals_hold_the_truth_for_a_rare_class_among_patients():
+    random = np.random.default_rng(0)
+    recall = stats.norm.cdf(0.75)
+    truths = [stats.norm.cdf(1.5 / math.sqrt(2)), recall, stats.norm.cdf(0.75) - stats.norm.cdf(0.25)]
+    found = []
+    for _ in range(200):
+        groups = np.repeat(np.arange(60), random.integers(1, 12, 60))
+        positive = (np.arange(60) < 12)[groups]
+        noise = random.normal(size=60)[groups]
+        sign = np.where(positive, 1, -1)
+        good = binary(0.75 * sign + noise, positive, groups)
+        poor = binary(0.25 * sign + noise, positive, groups)
+        scores = [metrics.auroc(good, "y"), metrics.balanced_score(good), metrics.accuracy_gain(good, poor)]
+        found.append([(score.low, score.high) for score in scores])
+    low, high = np.transpose(found, (2, 0, 1))
+    assert ((low <= truths) & (truths <= high)).mean(0).min() >= 0.92
+    assert (high - low).mean(0).max() < 0.35
+
+
+def test_images_of_equal_confidence_are_answered_together():
+    answered, errors = metrics.error_by_coverage(binary([3, 2, 2, 1], [True, True, False, False]))
+    assert answered.tolist() == [0.25, 0.75, 1]
+    assert errors == pytest.approx([0, 1 / 3, 0.5])

@@ -1,0 +1,1 @@
+"""The page that `evaluate --out` writes: the answer, charts, and pictures of the mistakes."""
