@@ -32,6 +32,7 @@ CLASSES = {
     "swad": "SWAD",
     "sma": "SMA",
     "eoa": "EoA",
+    "diwa": "DiWA",
     "erm_plus_plus": "ERMPlusPlus",
     "mixstyle": "MixStyle",
     "sagnet": "SagNet",

@@ -24,6 +24,7 @@ from jax import Array
 from dgjax.algorithms.core import optimizers
 from dgjax.algorithms.core.gradient import (
     Augmentation,
+    FineTuned,
     Gradient,
     Loss,
     StepContext,
@@ -110,6 +111,10 @@ class DISPEL(Gradient):
         return Weights(
             {generator: backbone.params, CENTRED: dense}, {generator: backbone.stats, CENTRED: moments}
         )
+
+    @property
+    def fine_tuned(self) -> FineTuned | None:
+        return None if self.freeze_generator else FineTuned(self.generator, "generator", "generator")
 
     def frozen(self, path: tuple[str, ...]) -> bool:
         return self.freeze_generator and path[0].startswith("generator")

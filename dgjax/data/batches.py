@@ -56,10 +56,22 @@ def _on_canvases(images: Sequence[np.ndarray], side: int) -> np.ndarray:
     return canvases
 
 
-def draws(count: int, batch_size: int, seed: Any, replacement: bool) -> Callable[[int], np.ndarray]:
-    """Maps a step to its `batch_size` indices below `count`."""
+def draws(
+    count: int, batch_size: int, seed: Any, replacement: bool, strata: np.ndarray | None = None
+) -> Callable[[int], np.ndarray]:
+    """Maps a step to its `batch_size` indices below `count`. With `strata`, each of them is as likely."""
     # Grain's shuffle with seed s + 1 is its shuffle with seed s one epoch later, so seeds are hashed.
     hashed = int(storage.digest(seed), 16) % 2**32
+    if strata is not None:
+        order = np.argsort(strata, kind="stable")
+        _, starts, sizes = np.unique(strata[order], return_index=True, return_counts=True)
+
+        def balanced(step: int) -> np.ndarray:
+            random = np.random.default_rng([hashed, step])
+            stratum = random.integers(len(sizes), size=batch_size)
+            return order[starts[stratum] + random.integers(sizes[stratum])]
+
+        return balanced
     if replacement:
         return lambda step: np.random.default_rng([hashed, step]).integers(count, size=batch_size)
     epochs = grain.MapDataset.range(count).shuffle(hashed).repeat().batch(batch_size)
@@ -74,6 +86,7 @@ def training_draws(
     batch_size: int,
     seed: Any,
     replacement: bool = True,
+    balanced: bool = False,
     rows: slice = slice(None),
     matches: Sequence[np.ndarray] = (),
 ) -> grain.MapDataset:
@@ -89,7 +102,11 @@ def training_draws(
     domain = np.repeat(np.arange(len(domains), dtype=np.int32), [len(images) for images in domains])
     label = np.concatenate([images.labels for images in domains], dtype=np.int32)
     pools = [np.concatenate([np.flatnonzero(domain == each) for each in group]) for group in groups]
-    samplers = [draws(len(pool), batch_size, [seed, i], replacement) for i, pool in enumerate(pools)]
+    strata = domain * (label.max() + 1) + label
+    samplers = [
+        draws(len(pool), batch_size, [seed, i], replacement, strata[pool] if balanced else None)
+        for i, pool in enumerate(pools)
+    ]
 
     def batch(step: int) -> Example:
         indices = np.stack([draw(step) for draw in samplers], 1)

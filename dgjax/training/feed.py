@@ -67,6 +67,7 @@ class Feed:
             "batch_size": plan.batch_size,
             "seed": [self.seed, plan.replica],
             "replacement": plan.replacement,
+            "balanced": plan.balanced,
             "rows": devices.own_rows(plan.batch_size),
             "matches": matches(self.sources.train, self.matched_by, self.seed) if plan.matched else (),
         }

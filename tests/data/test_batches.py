@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from dgjax import load_data
-from dgjax.data.batches import Reader, draws, prefetch, training_batches
+from dgjax.data.batches import Reader, draws, prefetch, training_batches, training_draws
 from dgjax.data.pixels import cache, spill
 from dgjax.data.pixels.augment import AUGMENTATIONS
 from dgjax.runtime import storage
@@ -102,3 +102,12 @@ def test_an_image_on_the_disk_keeps_its_shape_and_aspect(monkeypatch):
 def test_the_demo_deals_every_digit_to_one_of_four_domains():
     counts = load_data("demo", target="screen", image_size=24).record["counts"]
     assert len(counts) == 4 and sum(counts.values()) == 1797
+
+
+def test_balanced_batches_draw_each_class_of_each_source_equally(data):
+    first, second = data.sources.train[:2]
+    skewed = first.take(np.append(np.flatnonzero(first.labels == 0), np.flatnonzero(first.labels == 1)[:1]))
+    drawn = training_draws([skewed, second], [(0, 1)], steps=1, batch_size=5000, seed=0, balanced=True)[0]
+    _, counts = np.unique(3 * drawn["domain"] + drawn["label"], return_counts=True)
+    assert counts == pytest.approx([1000] * 5, abs=100)
+    assert len(np.unique(drawn["row"])) == len(skewed) + len(second)

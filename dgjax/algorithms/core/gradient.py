@@ -1,15 +1,15 @@
 """The base of every method that trains by gradient descent: it turns a loss into a learner."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
-from dgjax.algorithms.core import optimizers
+from dgjax.algorithms.core import lora, optimizers
 from dgjax.algorithms.core.interface import (
     Batch,
     Learner,
@@ -26,9 +26,9 @@ from dgjax.algorithms.core.milestones import Milestone, Scheduled
 from dgjax.algorithms.core.network import Network
 from dgjax.model import Model, Tree
 from dgjax.nets.backbones import get_backbone
-from dgjax.runtime.settings import Count, NonNegative, Positive, Replica
+from dgjax.runtime.settings import Count, Fraction, NonNegative, Positive, Replica, Whole
 
-Augmentation = Literal["domainbed", "lrdg", "crop", "none"]
+Augmentation = Literal["domainbed", "lrdg", "crop", "rotation", "stain", "stain_zoom", "none"]
 
 
 class StepContext(NamedTuple):
@@ -45,6 +45,23 @@ class Loss(NamedTuple):
     net: Network  # as it is after the forward passes
     metrics: Metrics | None = None
     memory: Any = None
+
+
+class FineTuned(NamedTuple):
+    """The backbone that a method fine-tunes."""
+
+    backbone: str
+    prefix: str  # of the parts that hold its weights
+    role: str  # of the parent that holds its pretrained weights
+
+    def parts(self, params: Tree) -> list[str]:
+        return [part for part in params if part.startswith(self.prefix)]
+
+    def height(self, path: tuple[str, ...]) -> int:
+        """How many blocks follow a weight's own. It is 0 outside the backbone."""
+        blocks = get_backbone(self.backbone).blocks
+        inside = path[0].startswith(self.prefix) and path[1] in blocks
+        return blocks[::-1].index(path[1]) if inside else 0
 
 
 Objective = Callable[[Network, Batch, StepContext], Loss]
@@ -66,12 +83,22 @@ class Gradient(Scheduled):
     warmup_steps: Milestone = 0
     augmentation: Augmentation = "domainbed"
     replacement: bool = True  # False shuffles each epoch instead
+    balanced_batches: bool = False  # every class of every source is drawn equally often
     eval_every: Count = 300
     selection: Literal["validation", "last"] = "validation"
     batch_norm: Literal["frozen", "train"] = "frozen"  # frozen keeps the statistics; scale and shift train
     precision: Literal["auto", "float32", "bfloat16"] = "auto"  # auto is bfloat16 where that is quicker
     remat: bool = False  # recompute activations in the backward pass, to save memory
     replica: Replica = 0  # another draw of the initial weights and the batches, on the same split
+
+    # These three concern the backbone that a method fine-tunes.
+    lora_rank: Whole = 0  # above 0, a transformer changes only by low-rank updates; see lora.py
+    layer_decay: Positive | None = None  # each block's rate is this multiple of the next one's
+    weight_blend: Fraction = 0.0  # the pretrained weights' share in the final ones, as in WiSE-FT
+
+    @property
+    def fine_tuned(self) -> FineTuned | None:
+        return None
 
     def initial(self, key: Array, task: Task, parents: Parents) -> Weights:
         """The weights to train. Keys that are no part of the model, such as a critic, are not saved."""
@@ -110,6 +137,26 @@ class Gradient(Scheduled):
     def check(self, task: Task) -> None:
         super().check(task)
         self.check_milestones(self.length(task))
+        self.require(self.replacement or not self.balanced_batches, "balances batches only with replacement")
+        if self.lora_rank or self.layer_decay or self.weight_blend:
+            self._check_fine_tuning(task)
+
+    def _check_fine_tuning(self, task: Task) -> None:
+        tuned = self.fine_tuned
+        self.require(
+            tuned is not None,
+            "fine-tunes no backbone, so it takes no lora_rank, layer_decay or weight_blend. If it has a "
+            "base, set base.NAME",
+        )
+        assert tuned is not None
+        self.require(
+            not self.lora_rank or get_backbone(tuned.backbone).patch > 1,
+            f"has LoRA only for transformers, and {tuned.backbone} is none",
+        )
+        self.require(
+            not self.weight_blend or tuned.role in self.parents(task),
+            "has no pretrained weights to blend with",
+        )
 
     def constant_blocks(self, task: Task) -> Mapping[str, int]:
         """For each tower, the leading blocks that never change. Without augmentation they are cached."""
@@ -125,6 +172,7 @@ class Gradient(Scheduled):
             score=mean_accuracy if self.selection == "validation" else None,
             augmentation=self.augmentation,
             replacement=self.replacement,
+            balanced=self.balanced_batches,
             precision=self.precision,
             replica=self.replica,
             cached=self.constant_blocks(task) if self.augmentation == "none" else {},
@@ -146,7 +194,24 @@ class Gradient(Scheduled):
             state, metrics = method.update(task, state, batch, ctx, method.lr * share)
             return state._replace(step=ctx.step + 1), metrics
 
-        return Learner(init, step, functools.partial(method.read_out, task))
+        def readout(state: State, parents: Parents) -> Model:
+            return method.read_out(task, method.blended(state, parents), parents)
+
+        return Learner(init, step, readout)
+
+    def blended(self, state: State, parents: Parents) -> State:
+        """The state with its backbone moved back towards the pretrained one, by `weight_blend`."""
+        tuned = self.fine_tuned
+        if tuned is None or not self.weight_blend:
+            return state
+
+        def blend(trained: Tree, start: Tree) -> Tree:
+            return trained | {
+                part: _towards(trained[part], start, self.weight_blend) for part in tuned.parts(trained)
+            }
+
+        start = parents[tuned.role]
+        return state._replace(params=blend(state.params, start.params), stats=blend(state.stats, start.stats))
 
     def read_out(self, task: Task, state: State, parents: Parents) -> Model:
         """The model to validate and keep, without the parts that only serve training."""
@@ -177,12 +242,21 @@ class Gradient(Scheduled):
 
     def apply(self, state: State, grads: Tree, lr: Array | float, optimizer: str | None = None) -> State:
         """The weights and the optimiser after one update."""
+        descend: Callable[..., Any] = lora.descend if self.lora_rank else optimizers.descend
         if optimizer is None:
-            params, moved = optimizers.descend(self.direction(), state.optimizer, state.params, grads, lr)
+            params, moved = descend(
+                self._by_layer(self.direction()), state.optimizer, state.params, grads, lr
+            )
             return state._replace(params=params, optimizer=moved)
-        direction = self.optimizers()[optimizer]
-        params, moved = optimizers.descend(direction, state.optimizer[optimizer], state.params, grads, lr)
+        direction = self._by_layer(self.optimizers()[optimizer])
+        params, moved = descend(direction, state.optimizer[optimizer], state.params, grads, lr)
         return state._replace(params=params, optimizer=state.optimizer | {optimizer: moved})
+
+    def _by_layer(self, direction: optax.GradientTransformation) -> optax.GradientTransformation:
+        tuned, decay = self.fine_tuned, self.layer_decay
+        if tuned is None or decay is None:
+            return direction
+        return optimizers.scale_each(direction, lambda path: decay ** tuned.height(path))
 
     def gradient(
         self, objective: Objective, task: Task, state: State, batch: Batch, ctx: StepContext
@@ -206,8 +280,17 @@ class Gradient(Scheduled):
         return {}
 
     def initial_optimizer(self, params: Tree) -> optax.OptState:
-        named = {name: direction.init(params) for name, direction in self.optimizers().items()}
-        return named or self.direction().init(params)
+        def init(direction: optax.GradientTransformation) -> optax.OptState:
+            direction = self._by_layer(direction)
+            if not (self.fine_tuned and self.lora_rank):
+                return direction.init(params)
+            parts = self.fine_tuned.parts(params)
+            return lora.init(
+                direction, params, parts, self.lora_rank, jax.random.key(np.uint32(self.replica))
+            )
+
+        named = {name: init(direction) for name, direction in self.optimizers().items()}
+        return named or init(self.direction())
 
     def model(self, task: Task, params: Tree, stats: Tree, parents: Parents) -> Model:
         return Model(self.spec(task), params, stats)
@@ -218,6 +301,15 @@ class Gradient(Scheduled):
     @staticmethod
     def stats_after(loss: Loss, state: State) -> Tree:
         return {part: loss.net.model.stats[part] for part in state.stats}
+
+
+def _towards(trained: Any, start: Any, share: float) -> Any:
+    """Weights that a method has added to a backbone have no start, and stay."""
+    if not isinstance(trained, Mapping):
+        return trained + share * (start - trained)
+    return {
+        name: _towards(each, start[name], share) if name in start else each for name, each in trained.items()
+    }
 
 
 def pretrained(role: str, backbone: str, weights: str) -> dict[str, Pretrained]:

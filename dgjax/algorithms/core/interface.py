@@ -114,6 +114,7 @@ class Plan:
     score: Callable[[Validation], float] | None = mean_accuracy  # the highest is kept; None keeps the last
     augmentation: str = "none"
     replacement: bool = True
+    balanced: bool = False  # within a group, every class of every source is drawn equally often
     precision: str = "auto"
     replica: int = 0
     # The number of leading blocks of each tower that never change. They run once for each image, and

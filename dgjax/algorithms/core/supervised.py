@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dgjax.algorithms.core.gradient import Gradient, StepContext, initial_backbone, pretrained
+from dgjax.algorithms.core.gradient import FineTuned, Gradient, StepContext, initial_backbone, pretrained
 from dgjax.algorithms.core.interface import Batch, Metrics, Parents, State, Task, Weights
 from dgjax.algorithms.core.milestones import Milestone
 from dgjax.algorithms.core.network import Network, copy_name, is_encoder
@@ -46,6 +46,10 @@ class Supervised(Gradient):
         if self.epochs not in (None, defaults.epochs) and self.steps == defaults.steps:
             object.__setattr__(self, "steps", 0)
         super().__post_init__()
+
+    @property
+    def fine_tuned(self) -> FineTuned:
+        return FineTuned(self.backbone, "encoder", "weights")
 
     def extra_params(self, key: Array, task: Task) -> Tree:
         """Weights that train beside the encoder and the head."""

@@ -2,16 +2,23 @@
 
 In order: random resized crop, flip, colour jitter in a random order, greyscale. Values stay floats
 in [0, 1] throughout, where torchvision rounds to bytes after each operation.
+
+For slides, scans and satellite images, which have no up, there are also rotation, zoom and stain jitter.
 """
 
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 ASPECTS = (3 / 4, 4 / 3)
 ATTEMPTS = 10
+# The optical density of haematoxylin, eosin and DAB in red, green and blue (Ruifrok and Johnston, 2001).
+STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
+STAIN_SCALE = 0.25
+STAIN_SHIFT = 0.1
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,9 @@ class Augmentation:
     strength: float = 0.0  # of brightness, contrast and saturation
     hue: float = 0.0  # in turns
     grey: float = 0.0  # probability
+    rotate: bool = False  # by any angle, after the crop
+    zoom_out: float = 1.0  # the most that a rotated crop is shrunk by
+    stain: bool = False
 
 
 AUGMENTATIONS = {
@@ -29,17 +39,26 @@ AUGMENTATIONS = {
     "crop": Augmentation(area=0.7, flip=0.0, jitter=0.0),
     "domainbed": Augmentation(area=0.7, strength=0.3, hue=0.3, grey=0.1),
     "lrdg": Augmentation(area=0.8, jitter=0.8, strength=0.4, hue=0.1, grey=0.2),
+    "rotation": Augmentation(area=0.7, strength=0.15, hue=0.03, rotate=True),
+    "stain": Augmentation(area=0.7, strength=0.15, hue=0.03, rotate=True, stain=True),
+    "stain_zoom": Augmentation(area=0.16, strength=0.15, hue=0.03, rotate=True, zoom_out=2.0, stain=True),
 }
 
 
-def augment(key: Array, canvas: Array, frame: Array, size: int, recipe: Augmentation) -> Array:
+def augment(key: Array, canvas: Array, frame: Array, size: int, kind: Augmentation) -> Array:
     """One image. It fills the top left of the uint8 `canvas`; `frame` is (height, width, aspect)."""
     crop_key, flip_key, jitter_key, grey_key = jax.random.split(key, 4)
-    box = draw_box(crop_key, frame[2], recipe.area)
-    image = resized_crop(canvas, frame[:2], box, size, jax.random.bernoulli(flip_key, recipe.flip))
-    if recipe.jitter:
-        image = jitter(jitter_key, image, recipe)
-    image = jnp.where(jax.random.bernoulli(grey_key, recipe.grey), luma(image), image)
+    box = draw_box(crop_key, frame[2], kind.area)
+    image = resized_crop(canvas, frame[:2], box, size, jax.random.bernoulli(flip_key, kind.flip))
+    if kind.rotate:
+        turn, zoom = jax.random.uniform(jax.random.fold_in(key, 4), (2,))
+        image = rotate(image, 2 * jnp.pi * turn, kind.zoom_out**zoom)
+    if kind.stain:
+        scale, shift = jax.random.uniform(jax.random.fold_in(key, 5), (2, 3), minval=-1, maxval=1)
+        image = restain(image, 1 + STAIN_SCALE * scale, STAIN_SHIFT * shift)
+    if kind.jitter:
+        image = jitter(jitter_key, image, kind)
+    image = jnp.where(jax.random.bernoulli(grey_key, kind.grey), luma(image), image)
     return jnp.moveaxis(image, 0, -1)
 
 
@@ -78,11 +97,28 @@ def _bilinear(start: Array, length: Array, source: int, size: int) -> Array:
     return weights / weights.sum(-1, keepdims=True)
 
 
-def jitter(key: Array, image: Array, recipe: Augmentation) -> Array:
+def rotate(image: Array, angle: Array, shrink: Array) -> Array:
+    """Turns a square image anticlockwise about its centre, and shrinks it. Reflections fill the rest."""
+    centre = (image.shape[-1] - 1) / 2
+    y, x = shrink * (jnp.indices(image.shape[1:]) - centre)
+    cos, sin = jnp.cos(angle), jnp.sin(angle)
+    source = [centre + cos * y + sin * x, centre + cos * x - sin * y]
+    return jax.vmap(lambda plane: jax.scipy.ndimage.map_coordinates(plane, source, 1, "mirror"))(image)
+
+
+def restain(image: Array, scale: Array, shift: Array) -> Array:
+    """Scales and shifts the amount of each stain (Tellez et al., 2018), in which log intensity is linear."""
+    density = -jnp.log(jnp.maximum(image, 1 / 255))
+    amounts = jnp.einsum("cyx,cs->yxs", density, np.linalg.inv(STAINS), precision="highest")
+    density = jnp.einsum("yxs,sc->cyx", scale * amounts + shift, STAINS, precision="highest")
+    return jnp.minimum(jnp.exp(-density), 1)
+
+
+def jitter(key: Array, image: Array, kind: Augmentation) -> Array:
     on_key, order_key, factor_key, hue_key = jax.random.split(key, 4)
-    on = jax.random.bernoulli(on_key, recipe.jitter)
-    factors = 1 + on * recipe.strength * jax.random.uniform(factor_key, (3,), minval=-1, maxval=1)
-    turn = on * recipe.hue * jax.random.uniform(hue_key, minval=-1, maxval=1)
+    on = jax.random.bernoulli(on_key, kind.jitter)
+    factors = 1 + on * kind.strength * jax.random.uniform(factor_key, (3,), minval=-1, maxval=1)
+    turn = on * kind.hue * jax.random.uniform(hue_key, minval=-1, maxval=1)
     return adjust_colours(image, jax.random.permutation(order_key, 4), factors, turn)
 
 
