@@ -29,6 +29,7 @@ class Augmentation:
     strength: float = 0.0  # of brightness, contrast and saturation
     hue: float = 0.0  # in turns
     grey: float = 0.0  # probability
+    centred: bool = False  # a small crop anywhere else would often miss the subject
     rotate: bool = False  # by any angle, after the crop
     zoom_out: float = 1.0  # the most that a rotated crop is shrunk by
     stain: bool = False
@@ -41,7 +42,9 @@ AUGMENTATIONS = {
     "lrdg": Augmentation(area=0.8, jitter=0.8, strength=0.4, hue=0.1, grey=0.2),
     "rotation": Augmentation(area=0.7, strength=0.15, hue=0.03, rotate=True),
     "stain": Augmentation(area=0.7, strength=0.15, hue=0.03, rotate=True, stain=True),
-    "stain_zoom": Augmentation(area=0.16, strength=0.15, hue=0.03, rotate=True, zoom_out=2.0, stain=True),
+    "stain_zoom": Augmentation(
+        area=0.16, strength=0.15, hue=0.03, centred=True, rotate=True, zoom_out=2.0, stain=True
+    ),
 }
 
 
@@ -49,6 +52,8 @@ def augment(key: Array, canvas: Array, frame: Array, size: int, kind: Augmentati
     """One image. It fills the top left of the uint8 `canvas`; `frame` is (height, width, aspect)."""
     crop_key, flip_key, jitter_key, grey_key = jax.random.split(key, 4)
     box = draw_box(crop_key, frame[2], kind.area)
+    if kind.centred:
+        box = box.at[:2].set((1 - box[2:]) / 2)
     image = resized_crop(canvas, frame[:2], box, size, jax.random.bernoulli(flip_key, kind.flip))
     if kind.rotate:
         turn, zoom = jax.random.uniform(jax.random.fold_in(key, 4), (2,))

@@ -37,3 +37,13 @@ def test_a_mark_at_the_top_goes_anywhere_round_the_centre():
     y, x = np.divmod(images.sum(-1).reshape(200, -1).argmin(1), 16)
     assert images.min() >= 0 and images.max() <= 1
     assert np.bincount(2 * (y > 7) + (x > 7), minlength=4).min() > 30
+
+
+def test_a_zoom_keeps_the_subject_and_changes_its_size():
+    canvas = np.full((40, 40, 3), 255, np.uint8)
+    canvas[16:24, 16:24] = 0
+    frame = np.array([40, 40, 1], np.float32)
+    draw = jax.jit(jax.vmap(lambda key: augment(key, canvas, frame, 32, AUGMENTATIONS["stain_zoom"])))
+    dark = np.asarray(draw(jax.random.split(jax.random.key(0), 200))).mean(-1) < 0.3
+    areas = dark[:, 6:26, 6:26].sum((1, 2))
+    assert dark[:, 16, 16].all() and areas.max() > 8 * areas.min()
