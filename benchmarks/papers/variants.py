@@ -13,9 +13,9 @@ from dgjax.algorithms import DISPEL, Probe
 from dgjax.algorithms.core.interface import Parents, Task, Weights
 from dgjax.data import Images
 from dgjax.inference import passes
+from dgjax.inference.features import cached_reader
 from dgjax.model import Inputs, Model
 from dgjax.nets import gumbel, heads
-from dgjax.training.features import cached_reader
 
 
 class OwnFeatures(DISPEL):

@@ -15,6 +15,7 @@ import numpy as np
 from benchmarks import program
 from dgjax.data import load_images
 from dgjax.data.folds import group_folds
+from dgjax.inference.features import features
 from dgjax.model import Model, Spec, linear
 from dgjax.model.linear import Examples, Head
 from dgjax.model.reference import Reference
@@ -23,7 +24,6 @@ from dgjax.runtime import console
 from dgjax.scoring import metrics
 from dgjax.site import heads
 from dgjax.site.adapting import LEAST_UNLABELLED
-from dgjax.training.features import features
 from dgjax.weights import load_weights
 
 BACKBONES = ("dinov2_small_concat", "resnet18")

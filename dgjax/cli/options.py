@@ -146,7 +146,8 @@ def add_max_error(parser: argparse.ArgumentParser) -> None:
         "--max-error",
         type=float,
         metavar="SHARE",
-        help="abstain below the probability that kept held-out errors to this share (default: 0.05)",
+        help="abstain below the probability that kept errors to this share, on held-out sources or the "
+        "site's labels (default: 0.05)",
     )
 
 

@@ -1,9 +1,10 @@
 """Labels images with a saved model, printing as it goes.
 
   dgjax predict --model=DIR dog.jpg photos/
-  dgjax predict --model=DIR --top-k=3 --csv photos/ > labels.csv
+  dgjax predict --model=DIR --top-k=3 --csv photos/ > predictions.csv
 
 An image is marked "unfamiliar" if it is far from all training images, and "abstain" if the model is unsure.
+The CSV always has both columns, which are blank if the model cannot judge.
 A file that cannot be read is named on stderr and the rest go on. The exit status is then 1, or 2 if no
 file could be read.
 """
@@ -73,4 +74,4 @@ def _columns(row: dict[str, Any]) -> dict[str, Any]:
     for rank, each in enumerate(row.get("top", [row]), 1):
         suffix = f"_{rank}" if rank > 1 else ""
         cells |= {f"label{suffix}": each["label"], f"probability{suffix}": each["probability"]}
-    return cells | {mark: int(row[mark]) for mark in MARKS if mark in row}
+    return cells | {mark: int(row[mark]) if mark in row else "" for mark in MARKS}

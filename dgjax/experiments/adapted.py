@@ -13,11 +13,11 @@ from dgjax.errors import DataError
 from dgjax.experiments import run
 from dgjax.experiments.records import RESULT_VERSION, Result
 from dgjax.inference import passes
+from dgjax.inference.features import shared_reader
 from dgjax.model import Model
 from dgjax.runtime import devices, storage
 from dgjax.scoring.predictions import Predictions
 from dgjax.site import adapting
-from dgjax.training.features import cached_reader
 from dgjax.training.graph import Stage
 from dgjax.training.stages import load_stage
 
@@ -116,4 +116,4 @@ def _draw(labels: np.ndarray, groups: np.ndarray, shots: int, random: np.random.
 
 
 def predict(model: Model, images: Images) -> Predictions:
-    return passes.predict(model, images, cached_reader(model, model.spec.depths, [images]))
+    return passes.predict(model, images, shared_reader(model, [images]))

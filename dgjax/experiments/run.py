@@ -18,13 +18,13 @@ from dgjax.experiments.records import RESULT_VERSION, Result, per_image, read_re
 from dgjax.experiments.results import RESULTS
 from dgjax.inference import doubt, passes
 from dgjax.inference.evaluation import check_classes
+from dgjax.inference.features import cached_reader
 from dgjax.model import Model
 from dgjax.runtime import devices, resizing, storage
 from dgjax.runtime.console import log
 from dgjax.scoring import metrics
 from dgjax.scoring.predictions import Predictions
 from dgjax.training.curves import write_outcome
-from dgjax.training.features import cached_reader
 from dgjax.training.graph import Stage, backbone_of, cached_blocks, contents, describe, stage_of, task_of
 from dgjax.training.loop import Options
 from dgjax.training.stages import finish, load_stage

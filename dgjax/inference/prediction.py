@@ -6,16 +6,17 @@ import itertools
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from dgjax.data import Images, arrays, blanks, find_images
 from dgjax.data.batches import Example
+from dgjax.data.images import hash_bytes, range_mark
 from dgjax.data.pixels import cache
 from dgjax.errors import ConfigError, DataError
-from dgjax.inference import doubt, passes
+from dgjax.inference import doubt, features, passes
 from dgjax.model import Inputs, Model
 from dgjax.runtime import devices, ranges
 from dgjax.runtime.console import log, progress
@@ -24,6 +25,13 @@ from dgjax.scoring.predictions import Predictions
 Paths = Any  # files, folders, PIL images, arrays or `Images`
 Item = tuple[str, Callable[[], bytes]]  # an image's name, and how to read its file
 OnError = Callable[[str, DataError], None]
+LEAST_TO_CACHE = 8  # images. Fewer are quicker to compute than the weights are to hash
+
+
+class Decoded(NamedTuple):
+    path: str
+    digest: int
+    example: Example
 
 
 def predict(
@@ -41,8 +49,8 @@ def predict(
     its channels last, as uint8 or as floats from 0 to 1. An image in memory has a `path` such as `images[3]`.
 
     Where the model can judge them, each also says whether it is `unfamiliar`, and whether to `abstain`.
-    On held-out sources, the images that were not abstained on erred at most `max_error` of the time, by
-    default 0.05. A new domain may do worse.
+    The images that were not abstained on erred at most `max_error` of the time, by default 0.05, on held-out
+    sources, or on a site's labels if the model was adapted to some. Any other site may do worse.
 
     With `top_k` above 1, each also lists its `top` classes. An unreadable file raises `DataError`,
     unless there is an `on_error(path, error)` to hear of it; then the rest go on. `context` is for
@@ -69,7 +77,7 @@ def predictions(
     least = doubt.least_confidence(model, max_error)
     folders = _folders(paths)
     distances = collections.defaultdict(list)
-    for names, batch in _over_files(passes.outputs, model, paths, on_error, constants):
+    for names, batch in _outputs(model, _decoded(model, paths, on_error), constants):
         table = passes.tabulate(model, batch)
         marks = doubt.marks(model, table, least)
         for i, path in enumerate(names):
@@ -104,7 +112,8 @@ def embed(model: Model, images: Any, *, context: Any = None) -> dict[str, Any]:
     product and gives `logits`. `mapped` is what LRDG's U-Net makes of each image, on the scale of 0 to 1, or
     None for another model. For an ensemble it is the first member's.
     """
-    found = list(_over_files(_inner_values, model, images, None, _constants(model, images, context)))
+    constants = _constants(model, images, context)
+    found = list(_in_batches(_inner_values, model, _decoded(model, images, None), constants))
     if not found:
         raise DataError("There are no images to embed.")
     names, batches = zip(*found, strict=True)
@@ -113,9 +122,9 @@ def embed(model: Model, images: Any, *, context: Any = None) -> dict[str, Any]:
 
 
 def _inner_values(model: Model, inputs: Inputs) -> dict[str, Any]:
-    logits, features, masks = model(inputs)
+    logits, unmasked, masks = model(inputs)
     mapped = model.members[0].mapped_pixels(inputs["image"]) if model.spec.mapper else None
-    return {"features": features, "masks": masks, "mapped": mapped, "logits": logits}
+    return {"features": unmasked, "masks": masks, "mapped": mapped, "logits": logits}
 
 
 def _constants(model: Model, images: Any, context: Any) -> dict[str, Any]:
@@ -131,30 +140,55 @@ def read_context(model: Model, context: Any) -> np.ndarray | None:
         return context
     if isinstance(context, Images):
         return passes.context_of(model, context)
-    batches = _over_files(Model.context, model, context, None, {})
+    batches = _in_batches(Model.context, model, _decoded(model, context, None), {})
     return np.concatenate([rows for _, rows in batches]).mean(0)
 
 
-def _over_files(
-    forward: passes.Forward, model: Model, paths: Paths, on_error: OnError | None, constants: Any
-) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """The names and outputs of the images that can be read. Their number is not known beforehand."""
-    images = _decoded(model, paths, on_error)
+def _outputs(model: Model, images: Iterator[Decoded], constants: Any) -> Iterator[tuple[list[str], Any]]:
+    """`passes.outputs`, through the feature cache unless the images are very few."""
+    first = list(itertools.islice(images, LEAST_TO_CACHE))
+    images = itertools.chain(first, images)
+    if len(first) == LEAST_TO_CACHE:
+        images = _as_features(model, images)
+    return _in_batches(passes.outputs, model, images, constants)
+
+
+def _as_features(model: Model, images: Iterator[Decoded]) -> Iterator[Decoded]:
+    streams = [features.Stream(model, part, blocks) for part, blocks in model.spec.depths.items()]
+    try:
+        while chunk := list(itertools.islice(images, passes.batch_size(model))):
+            _, digests, examples = zip(*chunk, strict=True)
+            columns = {stream.name: stream.features(digests, examples) for stream in streams}
+            for i, image in enumerate(chunk):
+                yield image._replace(example={name: rows[i] for name, rows in columns.items()})
+    finally:
+        for stream in streams:
+            stream.flush()
+
+
+def _in_batches(
+    forward: passes.Forward, model: Model, images: Iterator[Decoded], constants: Any
+) -> Iterator[tuple[list[str], Any]]:
+    """The names and outputs of images whose number is not known beforehand."""
     most = passes.batch_size(model)
     placed = devices.replicate(model)
     size = 0
     while chunk := list(itertools.islice(images, most)):
-        names, examples = zip(*chunk, strict=True)
+        examples = [image.example for image in chunk]
         size = size or len(chunk) + -len(chunk) % devices.mesh().size  # a few files need no full batch
         (found,) = passes.batched(forward, placed, examples.__getitem__, len(chunk), size, constants)
-        yield names, found
+        yield [image.path for image in chunk], found
 
 
-def _decoded(model: Model, paths: Paths, on_error: OnError | None) -> Iterator[tuple[str, Example]]:
-    def read(item: Item) -> np.ndarray | DataError:
-        path, content = item
+def _decoded(model: Model, paths: Paths, on_error: OnError | None) -> Iterator[Decoded]:
+    """The images that can be read."""
+    mark = int(range_mark(model.spec.pixel_range))
+
+    def read(item: Item) -> Decoded | DataError:
+        path, read_file = item
         try:
-            return pixels(model, content(), path)
+            content = read_file()
+            return Decoded(path, hash_bytes(content) ^ mark, {"image": pixels(model, content, path)})
         except DataError as error:
             return error
 
@@ -165,9 +199,9 @@ def _decoded(model: Model, paths: Paths, on_error: OnError | None) -> Iterator[t
                 if isinstance(result, DataError):
                     _report(path, result, on_error)
                 else:
-                    if _is_blank(result):
+                    if _is_blank(result.example["image"]):
                         log.warning("%s is blank or nearly black, so its label means little.", path)
-                    yield path, {"image": result}
+                    yield result
 
 
 def pixels(model: Model, content: bytes, path: str) -> np.ndarray:

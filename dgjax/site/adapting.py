@@ -10,6 +10,7 @@ from dgjax.data import Images
 from dgjax.data.images import with_range
 from dgjax.errors import ConfigError, DataError
 from dgjax.inference import labels_seen, passes
+from dgjax.inference.features import shared_reader
 from dgjax.model import Model, linear
 from dgjax.model.card import public
 from dgjax.model.linear import Examples, Head
@@ -17,7 +18,6 @@ from dgjax.runtime import settings
 from dgjax.runtime.console import log, show_logs
 from dgjax.runtime.words import count, listed
 from dgjax.site import batch_norm, heads, inputs
-from dgjax.training.features import cached_reader
 
 Method = Literal["auto", "unlabelled", "shift", "prototypes", "batch_norm", "labels"]
 LEAST_UNLABELLED = 16
@@ -116,7 +116,7 @@ def adapted(model: Model, images: Images, method: str) -> Model:
 
 
 def features(model: Model, images: Images) -> np.ndarray:
-    return passes.features(model, images, cached_reader(model, model.spec.depths, [images]))
+    return passes.features(model, images, shared_reader(model, [images]))
 
 
 def _head(model: Model) -> Head:

@@ -8,7 +8,7 @@ from typing import Any
 import dgjax
 from dgjax.algorithms.core.interface import Algorithm, Pretrained, Task, mean_accuracy
 from dgjax.data import Data
-from dgjax.model import Model
+from dgjax.model import Model, Spec
 from dgjax.runtime import devices
 from dgjax.training.graph import Stage, describe, task_of
 from dgjax.training.loop import Progress, as_validation
@@ -24,16 +24,16 @@ def precision_of(algorithm: Algorithm, task: Task) -> str:
     return compute_dtype(plan)
 
 
-def card_of(stage: Stage, data: Data, progress: Progress, parents: dict[str, Any]) -> dict[str, Any]:
+def card_of(
+    stage: Stage, data: Data, progress: Progress, parents: dict[str, Any], spec: Spec
+) -> dict[str, Any]:
     task = task_of(data.sources)
     cards = {role: parent.card for role, parent in parents.items() if isinstance(parent, Model)}
     seconds = {key: s for card in cards.values() for key, s in card.get("stage_seconds", {}).items()}
-    pretrained = {source for card in cards.values() for source in card.get("pretrained", ())}
-    pretrained |= {_named(each.source) for each in stage.parents.values() if isinstance(each, Pretrained)}
     return _inherited(cards.values()) | {
         "algorithm": stage.algorithm.name,
         "settings": describe(stage.algorithm),
-        "pretrained": sorted(pretrained),
+        "pretrained": _pretrained(stage, parents, spec),
         "classes": task.classes,
         "sources": task.sources,
         "dataset": data.name,
@@ -52,6 +52,20 @@ def card_of(stage: Stage, data: Data, progress: Progress, parents: dict[str, Any
         "versions": {"dgjax": dgjax.__version__}
         | {name: importlib.metadata.version(name) for name in ("jax", "flax", "optax")},
     }
+
+
+def _pretrained(stage: Stage, parents: dict[str, Any], spec: Spec) -> list[str]:
+    """The weights that the model started from, and not those of a backbone that was only tried."""
+    held = set(spec.towers.values())
+    sources = set()
+    for role, parent in parents.items():
+        named = stage.parents[role]
+        if isinstance(named, Pretrained):
+            if named.backbone in held:
+                sources.add(_named(named.source))
+        elif isinstance(parent, Model) and held & set(parent.spec.towers.values()):
+            sources.update(parent.card.get("pretrained", ()))
+    return sorted(sources)
 
 
 def _named(source: str) -> str:

@@ -13,11 +13,11 @@ from dgjax.data import Sources
 from dgjax.data.batches import Reader, prefetch, training_batches, training_draws
 from dgjax.data.pixels.augment import AUGMENTATIONS
 from dgjax.inference import passes
+from dgjax.inference.features import cached_reader
 from dgjax.model import Model
 from dgjax.runtime import devices
 from dgjax.scoring import metrics
 from dgjax.training import resident
-from dgjax.training.features import cached_reader
 from dgjax.training.matching import matches
 from dgjax.training.steps import Rows
 

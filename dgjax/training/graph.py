@@ -11,12 +11,12 @@ from etils import epath
 from dgjax.algorithms.core.interface import Algorithm, Captions, Pretrained, Task, nested, setting_types
 from dgjax.data import Data, Sources
 from dgjax.errors import ConfigError
-from dgjax.model import Model, Spec
+from dgjax.model import Model, Spec, user_code
 from dgjax.model.saving import fingerprint
 from dgjax.nets.backbones import REGISTERED
 from dgjax.runtime import storage
 from dgjax.runtime.settings import WeightsSource
-from dgjax.training import given, integrity, user_code
+from dgjax.training import given, integrity
 from dgjax.training.first_settings import is_later_default
 from dgjax.training.steps import check_divisible
 from dgjax.weights import registered, weights_identity

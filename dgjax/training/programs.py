@@ -15,9 +15,10 @@ import jax
 from jax import Array
 
 from dgjax.algorithms.core.interface import Algorithm, Metrics, Parents, Plan, State, Task, nested
+from dgjax.model import user_code
 from dgjax.runtime import devices, storage
 from dgjax.runtime.console import log
-from dgjax.training import steps, user_code
+from dgjax.training import steps
 from dgjax.training.graph import describe
 
 Numbers = Mapping[str, Any]  # by dotted name

@@ -8,11 +8,11 @@ import numpy as np
 
 from dgjax.data import Images, Sources
 from dgjax.inference import passes
+from dgjax.inference.features import cached_reader
 from dgjax.model import Model
 from dgjax.model.linear import Examples
 from dgjax.model.reference import LEAST_IMAGES, Reference, Thresholds
 from dgjax.scoring.predictions import Predictions
-from dgjax.training.features import cached_reader
 
 SAMPLE = 1200  # training images in all, and as many validation images set the radii
 

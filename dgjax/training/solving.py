@@ -12,10 +12,10 @@ from dgjax.algorithms.core.solver import Features, Solution, Solver
 from dgjax.data import Images, Sources
 from dgjax.data.images import join
 from dgjax.inference import passes
+from dgjax.inference.features import cached_reader, features
 from dgjax.model import Model
 from dgjax.runtime.console import log
 from dgjax.runtime.words import count
-from dgjax.training.features import cached_reader, features
 from dgjax.training.feed import validate
 from dgjax.training.loop import Progress
 

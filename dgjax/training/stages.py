@@ -155,7 +155,7 @@ def _train(stage: Stage, data: Data, weights: dict[Any, Weights], options: Optio
             cached = cached_blocks(algorithm, task, model)
             model = references.with_reference(model, data.sources, cached, solution.held_out)
     if devices.is_leader():
-        card = card_of(stage, data, progress, parents) | dict(solution.card)
+        card = card_of(stage, data, progress, parents, model.spec) | dict(solution.card)
         saving.save(dataclasses.replace(model, card=card), folder / "model", overwrite=True)
         write_outcome(folder, card)
         storage.remove_partial_files(folder)

@@ -11,7 +11,7 @@ import pytest
 
 import dgjax
 from dgjax.errors import StorageError
-from dgjax.training import features
+from dgjax.inference import features
 from tests.experiments.records import command
 from tests.scale.processes import CONFIG, assert_same_run, train
 

@@ -14,13 +14,13 @@ import dgjax
 from dgjax.algorithms import CORAL, ERM, Batch, Network
 from dgjax.algorithms.core.gradient import Weights
 from dgjax.errors import StorageError, TrainingError
-from dgjax.inference import exporting, passes
+from dgjax.inference import exporting, features, passes
 from dgjax.model import Model, Spec
 from dgjax.nets import ops
 from dgjax.nets.backbones import get_backbone
 from dgjax.nets.unet import UNet
 from dgjax.runtime import devices
-from dgjax.training import curves, features, memory, steps
+from dgjax.training import curves, memory, steps
 from dgjax.training.feed import Feed
 from dgjax.training.graph import task_of
 from dgjax.training.loop import Loop

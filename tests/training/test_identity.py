@@ -9,8 +9,8 @@ import pytest
 
 import dgjax
 from dgjax.algorithms import DISPEL, ERM, LRDG, SMA, Probe
+from dgjax.inference import features
 from dgjax.nets import backbones
-from dgjax.training import features
 from dgjax.training.graph import describe, stage_of
 from tests.support import QUICK, python
 

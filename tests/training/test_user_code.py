@@ -7,8 +7,8 @@ import types
 
 import pytest
 
+from dgjax.model.user_code import of_algorithm, of_backbone
 from dgjax.nets import backbones
-from dgjax.training.user_code import of_algorithm, of_backbone
 from tests.support import python
 
 MINE = """

@@ -49,10 +49,10 @@ class Cache(cachetools.LRUCache):
 
 @functools.cache
 def cache() -> Cache:
-    return Cache(_bytes(BOUND, 2048), _bytes(DISK_BOUND, 65536))
+    return Cache(bound_in_bytes(BOUND, 2048), bound_in_bytes(DISK_BOUND, 65536))
 
 
-def _bytes(variable: str, default: int) -> int:
+def bound_in_bytes(variable: str, default: int) -> int:
     megabytes = os.environ.get(variable, str(default))
     if not megabytes.isdecimal():
         raise ConfigError(f"{variable} must be a whole number of megabytes, not {megabytes!r}.")

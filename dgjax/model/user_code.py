@@ -18,10 +18,9 @@ import cloudpickle
 import flax.linen as nn
 import jax
 
-from dgjax.algorithms.core.interface import Algorithm
+from dgjax.model.user_files import FRAMEWORKS, Scope, Sources, names_in, nested_code
 from dgjax.nets import backbones
 from dgjax.runtime import storage
-from dgjax.training.user_files import FRAMEWORKS, Scope, Sources, names_in, nested_code
 
 # With these, code can reach a name that it does not spell out.
 READS_GLOBALS = frozenset({"globals", "eval", "modules"})
@@ -29,7 +28,7 @@ READS_ATTRIBUTES = READS_GLOBALS | {"getattr", "vars", "__dict__", "attrgetter"}
 _last_seen: dict[str, str] = {}
 
 
-def of_algorithm(algorithm: Algorithm) -> str | None:
+def of_algorithm(algorithm: object) -> str | None:
     """None for a built-in one, whose `revision` stands for its code."""
     cls = type(algorithm)
     return None if cls.__module__.partition(".")[0] == "dgjax" else _digest(cls)
@@ -139,7 +138,8 @@ class _Pickler(cloudpickle.Pickler):
         return callable(value) and self._is_own_module(_home(value))
 
     def _is_own_class(self, cls: type) -> bool:
-        if issubclass(cls, Algorithm | nn.Module):
+        is_an_algorithm = any(base.__module__.startswith("dgjax.algorithms.") for base in cls.__mro__)
+        if is_an_algorithm or issubclass(cls, nn.Module):
             self._adopt(cls.__module__)
         return self._is_own_module(_home(cls))
 
