@@ -1,37 +1,69 @@
 """Writes a saved model as ONNX, or as a `jax.export` function. Both run without dgjax.
 
   dgjax export --model=DIR --out=model.onnx
+  dgjax export --model=DIR --out=model.onnx --doubt --bits=8 --check-on=photos/
   dgjax export --model=DIR --out=model.jax
 
-Each takes any number of uint8 RGB images and returns probabilities. A JSON file beside it lists the classes.
+Each takes a batch of uint8 RGB images and returns probabilities. A JSON file beside it lists the classes.
+Prefer ONNX: it resizes images of any size as `predict` does, and JAX loads its format for only six months.
 """
 
 import argparse
 from typing import Any
 
 from dgjax.cli import options
+from dgjax.runtime.words import count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     parser.add_argument("--out", required=True, metavar="FILE", help="a name that ends in .onnx or .jax")
+    parser.add_argument("--doubt", action="store_true", help="add the outputs `unfamiliar` and `abstain`")
+    options.add_max_error(parser)
+    parser.add_argument(
+        "--bits",
+        type=int,
+        choices=(32, 16, 8),
+        default=32,
+        help="of each stored weight; fewer give a smaller file",
+    )
+    parser.add_argument("--check-on", metavar="PATH", help="images on which to check it against the full one")
     parser.add_argument("--overwrite", action="store_true", help="replace files that are there already")
 
 
 def run(args: argparse.Namespace) -> tuple[Any, str]:
-    from dgjax.inference.exporting import export
+    from dgjax.inference.exporting import description, export
 
     model = options.load_model(args)
-    files = export(model, args.out, overwrite=args.overwrite)
-    size = model.spec.image_size
-    inputs = ["images", "context"] if model.spec.head.adapts else ["images"]
-    if args.out.lower().endswith(".onnx"):
+    settings = {name: getattr(args, name) for name in ("doubt", "max_error", "bits", "check_on", "overwrite")}
+    files = export(model, args.out, **settings)
+    about = description(files["description"])
+    paragraphs = ["\n".join(f"{role + ':':<12} {path}" for role, path in files.items())]
+    if "check" in about:
+        paragraphs.append(_check(about["check"]))
+    return files, "\n\n".join([*paragraphs, _usage(args.out, about)])
+
+
+def _check(check: dict[str, Any]) -> str:
+    images = count(check["images"], "image") + (" of noise" if check["on"] == "noise" else "")
+    return (
+        f"Against the full file, on {images}, {count(check['labels_changed'], 'label')} and "
+        f"{count(check['marks_changed'], 'mark')} changed, and no probability by more than "
+        f"{check['largest_change']:.2g}."
+    )
+
+
+def _usage(out: str, about: dict[str, Any]) -> str:
+    inputs = about["inputs"]
+    shape = ", ".join(map(str, inputs["images"]["shape"]))
+    if about["platforms"] == ["onnx"]:
         feed = ", ".join(f"{name!r}: {name}" for name in inputs)
-        call = f"onnxruntime.InferenceSession({args.out!r}).run(None, {{{feed}}})[0]"
-    else:
-        call = f"jax.export.deserialize(bytearray(open({args.out!r}, 'rb').read())).call({', '.join(inputs)})"
-    lines = [
-        *(f"{role + ':':<12} {path}" for role, path in files.items()),
-        f"\nWith uint8 RGB images [batch, {size}, {size}, 3], this gives probabilities:\n  {call}",
-    ]
-    return files, "\n".join(lines)
+        outputs = "probabilities, unfamiliar, abstain" if "doubt" in about else "(probabilities,)"
+        call = f"{outputs} = onnxruntime.InferenceSession({out!r}).run(None, {{{feed}}})"
+        return f"With uint8 RGB images [{shape}] as they are, not resized:\n  {call}"
+    call = f"jax.export.deserialize(bytearray(open({out!r}, 'rb').read())).call({', '.join(inputs)})"
+    resize = inputs["images"]["resize"]
+    return (
+        f"With uint8 RGB images [{shape}], resized by {resize!r}:\n  probabilities = {call}\n"
+        "JAX loads this format for only six months of its releases. To keep a model, export it as .onnx."
+    )

@@ -1,7 +1,9 @@
 """`export`: a model as a `jax.export` function or an ONNX graph, either of which runs without dgjax."""
 
 import contextlib
+import importlib.util
 import json
+import math
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,43 +14,80 @@ import numpy as np
 import safetensors.numpy
 from jax import Array
 
-from dgjax.errors import ConfigError, StorageError
-from dgjax.inference import onnx
+from dgjax.errors import ConfigError, DataError, StorageError
+from dgjax.inference import passes, prediction
+from dgjax.inference.doubt import least_confidence
 from dgjax.model import Model, saving
 from dgjax.model.card import public
+from dgjax.model.first_reference import FirstReference
 from dgjax.nets import ops
 from dgjax.nets.backbones import get_backbone
 from dgjax.runtime import outputs, storage
+from dgjax.runtime.console import log
 
 EXPORT_VERSION = 1
 PLATFORMS = ("cpu", "cuda", "tpu")
+MOST_ONNX_BYTES = 2**31 - 2**24  # of weights. A protocol buffer holds 2 GiB
+MOST_CHECKED = 100  # images
+
+Function = tuple[Callable[..., dict[str, Array]], dict[str, Any]]  # with an example of each argument
 
 
-def export(model: Model, path: storage.PathLike, *, overwrite: bool = False) -> dict[str, str]:
-    """Writes a function from uint8 images `[batch, size, size, 3]` to probabilities, weights included.
+def export(
+    model: Model,
+    path: storage.PathLike,
+    *,
+    doubt: bool = False,
+    max_error: float | None = None,
+    bits: int = 32,
+    check_on: Any = None,
+    overwrite: bool = False,
+) -> dict[str, str]:
+    """Writes a function from uint8 RGB images to probabilities, weights included. Returns its files by role.
 
-    The ending, `.jax` or `.onnx`, chooses the format. Beside it goes `PATH.json`, with the classes, the spec
-    and the card, and for JAX `PATH.safetensors`. A DA-ERM model's function also takes a context, which
-    `PATH.context` computes from images of the new domain. Files other than an export of this model stay,
-    unless `overwrite`. Returns each file by its role.
+    Beside it goes `PATH.json`, with the classes, the spec and the card, and for JAX `PATH.safetensors`. A
+    DA-ERM model's function also takes a context, which `PATH.context` computes from images of the new domain.
+
+    Args:
+        model: The model to export.
+        path: A name that ends in `.onnx`, for a graph that resizes images of any size, or in `.jax`.
+        doubt: Adds the outputs `unfamiliar` and `abstain` to an ONNX graph.
+        max_error: With `doubt`, as in `predict`.
+        bits: 16 or 8 gives a smaller ONNX file, which is checked against the full one.
+        check_on: Images for that check, as in `predict`. 8 bits need them, and 16 make do with noise.
+        overwrite: Replaces files other than an export of this model.
     """
     file = os.fspath(storage.resolve(path))
     as_onnx = _ending(file) == ".onnx"
+    _check_options(as_onnx, doubt, max_error, bits, check_on)
+    least = _abstains_below(model, max_error) if doubt else None
     about = _describe(model)
     files = {"function": file}
     if as_onnx:
         about["platforms"] = ["onnx"]
+        about["inputs"]["images"]["shape"] = ["batch", "height", "width", 3]
+        about["bits"] = bits
+        if least is not None:
+            about["doubt"] = {
+                "outputs": ["unfamiliar", "abstain"],
+                "abstains_below": min(least, 2),
+            }  # JSON has no infinity
     else:
         files["weights"] = f"{file}.safetensors"
     files["description"] = f"{file}.json"
     if model.spec.head.adapts:
         files["context"] = f"{file}.context"
-    earlier = _description(files["description"])
+    earlier = description(files["description"])
     _check_free(model, files, earlier.get("fingerprint") == about["fingerprint"], overwrite)
 
     metadata = {"format": "dgjax.export", "version": str(EXPORT_VERSION), "spec": json.dumps(about["spec"])}
     if as_onnx:
-        contents = _as_onnx(model, metadata | {"classes": json.dumps(about["classes"])})
+        images = _checked_images(model, check_on) if bits < 32 else None
+        graphs = _onnx_graphs(model, least, metadata | {"classes": json.dumps(about["classes"])})
+        if images is not None:
+            graphs, check = _smaller(graphs, bits, images)
+            about["check"] = check | {"on": "noise" if check_on is None else "images"}
+        contents = {role: graph.SerializeToString() for role, graph in graphs.items()}
     else:
         contents = _as_jax(model) | {"weights": safetensors.numpy.save(saving.named_arrays(model), metadata)}
     # The description goes first, so that an interrupted export is known for this model's when run again.
@@ -68,36 +107,81 @@ def _ending(file: str) -> str:
     return ending
 
 
-def _functions(model: Model, *, one_by_one: bool) -> dict[str, tuple[Callable[..., Array], dict[str, Any]]]:
-    """Each function, with an example of each argument.
+def _check_options(as_onnx: bool, doubt: bool, max_error: float | None, bits: int, check_on: Any) -> None:
+    if bits not in (32, 16, 8):
+        raise ConfigError(f"bits must be 32, 16 or 8, not {bits!r}.")
+    if not as_onnx and (doubt or bits < 32):
+        raise ConfigError("--doubt and --bits are for ONNX. End the name with .onnx.")
+    if max_error is not None and not doubt:
+        raise ConfigError("--max-error sets the output `abstain`. Add --doubt.")
+    if bits == 8 and check_on is None:
+        raise ConfigError(
+            "8 bits can change answers. Give some of your images to check them on: --check-on=PATH."
+        )
+    if bits == 32 and check_on is not None:
+        raise ConfigError("--check-on compares a smaller file with the full one. Add --bits=16 or --bits=8.")
+    if as_onnx and not all(map(importlib.util.find_spec, ("jax2onnx", "onnxruntime"))):
+        raise ConfigError('ONNX needs its extra. In the clone of dgjax, run: pip install ".[onnx]"')
+
+
+def _abstains_below(model: Model, max_error: float | None) -> float:
+    """The confidence, once it is known that the model's doubt can be exported."""
+    if model.reference is None:
+        raise ConfigError(
+            "This model keeps no statistics of its sources, so it has no doubt. Leave out --doubt."
+        )
+    if isinstance(model.reference, FirstReference):
+        raise ConfigError(
+            "This model doubts by the features of single images, which an export must not hold. Replace them "
+            "with statistics, by dgjax.save(dgjax.load(DIR), DIR), and export again."
+        )
+    least = least_confidence(model, max_error)
+    if least is None:
+        log.warning(
+            "This model has no record of its errors, so `abstain` is always false. See `dgjax adapt`."
+        )
+    return least or 0.0
+
+
+def _functions(model: Model, *, one_by_one: bool, features: bool = False) -> dict[str, Function]:
+    """Each returns its outputs by name.
 
     A user's layer may branch on the size of its batch, which an export leaves open. `one_by_one` traces the
     network on one image and maps it over the rest.
     """
 
-    def rows(forward: Callable[[Array], Array], images: Array) -> Array:
+    def rows(forward: Callable[[Array], Any], images: Array) -> Any:
+        def alone(image: Array) -> Any:
+            return jax.tree.map(lambda batch: batch[0], forward(image[None]))
+
         scaled = images.astype(np.float32) / 255
-        return jax.vmap(lambda image: forward(image[None])[0])(scaled) if one_by_one else forward(scaled)
+        return jax.vmap(alone)(scaled) if one_by_one else forward(scaled)
 
-    def probabilities(images: Array, context: Array | None = None) -> Array:
-        def logits(image: Array) -> Array:
+    def classify(images: Array, context: Array | None = None) -> dict[str, Array]:
+        def forward(image: Array) -> dict[str, Array]:
             extra = {} if context is None else {"context": jax.lax.broadcast(context, image.shape[:1])}
-            return model({"image": image, **extra}).logits
+            return passes.outputs(model, {"image": image, **extra})
 
-        return jax.nn.softmax(rows(logits, images))
+        found = rows(forward, images)
+        wanted = {"features": found["features"]} if features else {}
+        return wanted | {"probabilities": jax.nn.softmax(found["logits"])}
 
-    def context(images: Array) -> Array:
-        return rows(lambda image: model.context({"image": image}), images).mean(0)
+    def context(images: Array) -> dict[str, Array]:
+        return {"context": rows(lambda image: model.context({"image": image}), images).mean(0)}
 
-    size = model.spec.image_size
-    images = {"images": np.random.default_rng(0).integers(0, 256, (3, size, size, 3), np.uint8)}
+    images = {"images": _noise(model, 3)}
     prototypes = model.spec.head.prototypes(model.params)
     if prototypes is None:
-        return {"function": (probabilities, images)}
+        return {"function": (classify, images)}
     return {
-        "function": (probabilities, images | {"context": np.asarray(prototypes[0])}),
+        "function": (classify, images | {"context": np.asarray(prototypes[0])}),
         "context": (context, images),
     }
+
+
+def _noise(model: Model, count: int) -> np.ndarray:
+    size = model.spec.image_size
+    return np.random.default_rng(0).integers(0, 256, (count, size, size, 3), np.uint8)
 
 
 def _as_jax(model: Model) -> dict[str, bytes]:
@@ -107,10 +191,13 @@ def _as_jax(model: Model) -> dict[str, bytes]:
         images, *others = inputs.values()
         shape = jax.ShapeDtypeStruct((*batch, *images.shape[1:]), images.dtype)
         with ops.stock(), _without_source_paths():
-            contents[role] = bytes(
-                jax.export.export(jax.jit(function), platforms=PLATFORMS)(shape, *others).serialize()
-            )
+            exported = jax.export.export(jax.jit(_only_output(function)), platforms=PLATFORMS)(shape, *others)
+        contents[role] = bytes(exported.serialize())
     return contents
+
+
+def _only_output(function: Callable[..., dict[str, Array]]) -> Callable[..., Array]:
+    return lambda *arguments: next(iter(function(*arguments).values()))
 
 
 @contextlib.contextmanager
@@ -124,12 +211,41 @@ def _without_source_paths() -> Iterator[None]:
         yield
 
 
-def _as_onnx(model: Model, metadata: dict[str, str]) -> dict[str, bytes]:
-    if sum(leaf.nbytes for leaf in jax.tree.leaves(model)) > onnx.MOST_BYTES:
+def _onnx_graphs(model: Model, least: float | None, metadata: dict[str, str]) -> dict[str, Any]:
+    """With `least`, the function has the marks of doubt."""
+    from dgjax.inference.onnx import assemble, convert
+
+    if sum(leaf.nbytes for leaf in jax.tree.leaves(model)) > MOST_ONNX_BYTES:
         raise ConfigError("An ONNX file holds 2 GiB, and this model is larger. Export it as .jax.")
-    names = {"function": "probabilities", "context": "context"}
-    functions = _functions(model, one_by_one=False)
-    return {role: onnx.serialize(*each, names[role], metadata) for role, each in functions.items()}
+    graphs = {}
+    for role, (function, inputs) in _functions(model, one_by_one=False, features=least is not None).items():
+        renamed = {assemble.RESIZED if name == "images" else name: each for name, each in inputs.items()}
+        graphs[role] = convert.convert(function, renamed)
+        assemble.add_resizing(graphs[role], model.spec)
+        for key, value in metadata.items():
+            graphs[role].metadata_props.add(key=key, value=value)
+    if model.reference and least is not None:
+        assemble.add_doubt(graphs["function"], model.reference, least)
+    return graphs
+
+
+def _checked_images(model: Model, given: Any) -> np.ndarray:
+    """Some of the images, evenly spaced, as the model sees them."""
+    if given is None:
+        return _noise(model, 16)
+    items = list(prediction.items(given, model.spec.pixel_range, None))
+    if not items:
+        raise DataError("There are no images to check the smaller file on.")
+    spaced = items[:: math.ceil(len(items) / MOST_CHECKED)]
+    return np.stack([prediction.pixels(model, read(), path) for path, read in spaced])
+
+
+def _smaller(full: dict[str, Any], bits: int, images: np.ndarray) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The graphs with weights in fewer bits, and how their answers differ."""
+    from dgjax.inference.onnx import assemble, shrink
+
+    small = {role: shrink.shrunk(graph, bits) for role, graph in full.items()}
+    return small, assemble.compare(small, full, images)
 
 
 def _describe(model: Model) -> dict[str, Any]:
@@ -157,8 +273,8 @@ def _check_free(model: Model, files: dict[str, str], is_own: bool, overwrite: bo
         outputs.check_output(file, "export", is_own=lambda _: is_own, inputs=inputs, overwrite=overwrite)
 
 
-def _description(file: str) -> dict[str, Any]:
-    """That of an earlier export, if there is one."""
+def description(file: str) -> dict[str, Any]:
+    """An export's JSON, or nothing if the file is not one."""
     try:
         return storage.read_record(file, "export", EXPORT_VERSION)
     except StorageError:

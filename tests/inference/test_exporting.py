@@ -2,7 +2,6 @@ import dataclasses
 import json
 import pathlib
 import re
-import shutil
 
 import jax
 import numpy as np
@@ -107,11 +106,13 @@ def test_every_kind_of_model_gives_the_same_probabilities_without_dgjax(folder, 
 
 def test_the_manuals_example_agrees_with_predict(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shutil.copy(folder / "d" / "bars" / "0.png", "dog.jpg")
-    dgjax.export(model := random_model(), "model.jax")
-    page, names = (ROOT / "docs" / "shipping.md").read_text("utf-8"), {}
+    file = folder / "d" / "bars" / "0.png"
+    model = random_model()
+    dgjax.export(model, "model.jax")
+    page = (ROOT / "docs" / "shipping.md").read_text("utf-8")
+    names = {"images": np.asarray(Image.open(file))[None]}
     exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1], names)
-    assert names["probabilities"].max() == pytest.approx(dgjax.predict(model, "dog.jpg")[0]["probability"])
+    assert names["probabilities"].max() == pytest.approx(dgjax.predict(model, file)[0]["probability"])
 
 
 def test_the_verb_writes_weights_with_the_spec_and_the_card(tmp_path, capsys):

@@ -1,6 +1,11 @@
+import dataclasses
 import json
+import pathlib
+import re
 
+import jax
 import numpy as np
+import PIL
 import pytest
 from PIL import Image
 from scipy.special import softmax
@@ -8,18 +13,24 @@ from scipy.special import softmax
 import dgjax
 from dgjax.algorithms import DSAM, DSON
 from dgjax.algorithms.eoa import ensemble
+from dgjax.data.pixels import decode
 from dgjax.errors import ConfigError
-from dgjax.model import Mask
+from dgjax.main import main
+from dgjax.model import Mask, first_reference
+from dgjax.model.linear import Examples
+from dgjax.model.reference import Reference, Thresholds
 from dgjax.nets.unet import UNet
+from dgjax.runtime import resizing
 from tests.inference.classifiers import write
 from tests.inference.test_exporting import branching_model, random_model
+from tests.support import ROOT
 
 onnxruntime = pytest.importorskip("onnxruntime", reason="needs the onnx extra")
 
 
 def imported(name, folder):
     write(name, folder)
-    return dgjax.import_model(folder, resize="squash")
+    return dgjax.import_model(folder)
 
 
 MODELS = {
@@ -38,11 +49,10 @@ MODELS = {
 @pytest.mark.parametrize("kind", MODELS)
 def test_onnxruntime_agrees_with_predict_on_any_batch(kind, folder, tmp_path):
     model = MODELS[kind](tmp_path)
-    size, files = model.spec.image_size, dgjax.export(model, tmp_path / "model.onnx")
-    images = np.stack(
-        [Image.open(path).resize((size, size)) for path in sorted(folder.glob("*/*/0.png"))[:5]]
-    )
-    session, extra = onnxruntime.InferenceSession(files["function"]), {}
+    files = dgjax.export(model, tmp_path / "model.onnx")
+    images = np.stack([Image.open(path).resize((45, 29)) for path in sorted(folder.glob("*/*/0.png"))[:5]])
+    session = onnxruntime.InferenceSession(files["function"])
+    extra = {}
     if kind == "context":
         (extra["context"],) = onnxruntime.InferenceSession(files["context"]).run(None, {"images": images})
     context = images if extra else None
@@ -56,7 +66,117 @@ def test_onnxruntime_agrees_with_predict_on_any_batch(kind, folder, tmp_path):
     assert [row["label"] for row in rows] == [classes[i] for i in found.argmax(-1)]
 
 
-def test_an_ending_that_is_not_written_is_refused(tmp_path):
-    with pytest.raises(ConfigError, match=r"\.tflite.*\.onnx or \.jax"):
-        dgjax.export(random_model(), tmp_path / "model.tflite")
+def resizer(size, mode):
+    from onnx import TensorProto, helper
+
+    from dgjax.inference.onnx import builder, convert, resize
+
+    op = builder.Builder("resize")
+    resize.resize(builder.Value(op, "images"), size, mode, "resized")
+    ends = [[helper.make_tensor_value_info(name, TensorProto.UINT8, None)] for name in ("images", "resized")]
+    opsets = [helper.make_opsetid("", convert.OPSET)]
+    graph = helper.make_model(
+        helper.make_graph(op.nodes, "resize", *ends), opset_imports=opsets, ir_version=10
+    )
+    session = convert.session(graph)
+    return lambda image: session.run(None, {"images": image[None]})[0][0]
+
+
+@pytest.mark.skipif(int(PIL.__version__.split(".")[0]) < 13, reason="it rounds tall images another way")
+@pytest.mark.parametrize("method", resizing.FILTERS)
+def test_the_graph_resizes_to_pillows_very_pixels(method):
+    random = np.random.default_rng(0)
+    shapes = [(1, 1), (14, 15), (28, 28), (21, 42), (3, 200), (333, 500), *random.integers(2, 90, (25, 2))]
+    images = [random.integers(0, 256, (*shape, 3), np.uint8) for shape in shapes]
+    fitting = random.integers(0, 256, (14, 14, 3), np.uint8)
+    forms = ("squash:%", "squash:0.8:%", "crop:%", "crop:0.875:%:floor", "crop:0.7:%:whole", "squash:%:whole")
+    for mode in (form.replace("%", method) for form in forms):
+        resize = resizer(14, mode)
+        for image in images:
+            expected = decode.resize(Image.fromarray(image), 14, mode)
+            np.testing.assert_array_equal(resize(image), expected, f"{mode} {image.shape}")
+        np.testing.assert_array_equal(resize(fitting), fitting)
+
+
+def enlarged(folder):
+    return np.stack([Image.open(path).resize((24, 30)) for path in sorted(folder.rglob("*.png"))])
+
+
+@pytest.fixture(scope="module")
+def doubting(folder):
+    """A model that knows two domains, and abstains on half of all images."""
+    model = random_model(backbone="small", resize="crop:0.875:bicubic")
+    features = [dgjax.embed(model, enlarged(folder / name))["features"] for name in "ab"]
+    middle = np.median([row["probability"] for row in dgjax.predict(model, enlarged(folder))])
+    thresholds = Thresholds.of(np.full(99, middle), np.ones(99, bool))
+    reference = Reference.of([Examples(each, np.arange(30) // 10) for each in features], features, thresholds)
+    card = {"command": "python train.py", "settings": {"weights": "/home/secret/start.pth"}}
+    return dataclasses.replace(model, reference=reference, card=card)
+
+
+def test_the_manuals_example_gives_predicts_labels_and_marks(doubting, folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    dgjax.save(doubting, "model")
+    assert main(["export", "--model=model", "--out=model.onnx", "--doubt"]) == 0
+    assert "probabilities, unfamiliar, abstain =" in capsys.readouterr().out
+    for file in tmp_path.glob("model.onnx*"):
+        assert not re.search(rb"\w\.py\b|secret|site-packages", file.read_bytes()), file
+
+    page = (ROOT / "docs" / "shipping.md").read_text("utf-8")
+    Image.open(folder / "d" / "bars" / "0.png").resize((31, 23)).save("dog.jpg")
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    (row,) = dgjax.predict(doubting, "dog.jpg")
+    assert capsys.readouterr().out.split() == [row["label"], str(row["unfamiliar"]), str(row["abstain"])]
+
+    images = enlarged(folder)
+    rows = dgjax.predict(doubting, images)
+    probabilities, *marks = names["session"].run(None, {"images": images})
+    np.testing.assert_allclose(probabilities.max(1), [row["probability"] for row in rows], atol=1e-5)
+    for mark, found in zip(("unfamiliar", "abstain"), marks, strict=True):
+        assert found.tolist() == [row[mark] for row in rows] and 0 < found.mean() < 1
+
+
+def test_a_smaller_file_is_checked_against_the_full_one(doubting, folder, tmp_path):
+    full = sum(leaf.nbytes for leaf in jax.tree.leaves(doubting))
+    images = np.stack([Image.open(path).resize((20, 20)) for path in folder.glob("*/*/0.png")])
+    expected = softmax(dgjax.embed(doubting, images)["logits"], -1)
+    for bits, share in ((16, 0.6), (8, 0.4)):
+        files = dgjax.export(doubting, tmp_path / f"{bits}.onnx", bits=bits, check_on=images)
+        assert pathlib.Path(files["function"]).stat().st_size < share * full + 30_000 < 0.9 * full
+        (found,) = onnxruntime.InferenceSession(files["function"]).run(None, {"images": images})
+        check = json.loads(pathlib.Path(files["description"]).read_text())["check"]
+        assert check["largest_change"] == pytest.approx(abs(found - expected).max(), abs=1e-6)
+        assert check["images"] == 12 and check["largest_change"] < 0.01
+
+    # A head so steep that rounding decides every answer.
+    kernel = 1e6 * doubting.params["head"]["kernel"]
+    head = {"kernel": kernel, "bias": -dgjax.embed(doubting, images)["features"][0] @ kernel}
+    steep = dataclasses.replace(doubting, params=doubting.params | {"head": head})
+    with pytest.raises(ConfigError, match="more bits"):
+        dgjax.export(steep, tmp_path / "steep.onnx", bits=8, check_on=images[:1])
+    assert not list(tmp_path.glob("steep*"))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "reason"),
+    [
+        ("model.tflite", {}, r"\.tflite.*\.onnx or \.jax"),
+        ("model.jax", {"bits": 16}, "for ONNX"),
+        ("model.onnx", {"bits": 8}, "--check-on"),
+        ("model.onnx", {"max_error": 0.1}, "Add --doubt"),
+        ("model.onnx", {"doubt": True}, "no statistics"),
+    ],
+)
+def test_what_cannot_be_exported_is_refused(name, settings, reason, tmp_path):
+    with pytest.raises(ConfigError, match=reason):
+        dgjax.export(random_model(), tmp_path / name, **settings)
     assert not list(tmp_path.iterdir())
+
+
+def test_single_images_features_are_never_exported(doubting, tmp_path):
+    rows = np.random.default_rng(0).random((20, doubting.spec.width))
+    arrays = {"features": rows, "labels": np.zeros(20, int), "radii": np.ones(20), "shifted": np.ones(1)}
+    stored = dataclasses.replace(doubting, reference=first_reference.migrate(arrays))
+    with pytest.raises(ConfigError, match="single images"):
+        dgjax.export(stored, tmp_path / "model.onnx", doubt=True)

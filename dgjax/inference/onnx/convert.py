@@ -9,35 +9,28 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import jax2onnx
 import numpy as np
+import onnxruntime
+from onnx import ModelProto
 
 from dgjax.errors import ConfigError
 from dgjax.nets import ops
 
 OPSET = 21
 TOLERANCE = 1e-4
-MOST_BYTES = 2**31 - 2**24  # of weights. A protocol buffer holds 2 GiB
 
 
-def serialize(
-    function: Callable[..., jax.Array],
-    inputs: Mapping[str, np.ndarray],
-    output: str,
-    metadata: Mapping[str, str],
-) -> bytes:
-    """`inputs` are examples of the arguments. The first one's first axis may have any length."""
-    try:
-        import jax2onnx
-        import onnxruntime
-    except ImportError as error:
-        raise ConfigError(
-            'ONNX needs its extra. In the clone of dgjax, run: pip install ".[onnx]"'
-        ) from error
+def convert(function: Callable[..., dict[str, jax.Array]], inputs: Mapping[str, np.ndarray]) -> ModelProto:
+    """`inputs` are examples of the arguments. The first one's first axis may have any length.
 
-    def traced(*arguments: jax.Array) -> jax.Array:
+    The graph has an output for each key that the function returns, in alphabetical order.
+    """
+
+    def traced(*arguments: jax.Array) -> list[jax.Array]:
         # The converter makes `jnp.shape` return an array, on which Flax's layers cannot branch.
         with mock.patch.object(jnp, "shape", np.shape):
-            return function(*arguments)
+            return jax.tree.leaves(function(*arguments))
 
     images, *others = inputs.values()
     shapes = [jax.ShapeDtypeStruct(("batch", *images.shape[1:]), images.dtype), *others]
@@ -51,19 +44,21 @@ def serialize(
                     model_name="dgjax",
                     opset=OPSET,
                     input_names=[*inputs],
-                    output_names=[output],
+                    output_names=sorted(expected),
                 )
-            for key, value in metadata.items():
-                graph.metadata_props.add(key=key, value=value)
-            content = graph.SerializeToString()
-            session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-            np.testing.assert_allclose(session.run(None, dict(inputs))[0], expected, TOLERANCE, TOLERANCE)
+            for found, name in zip(session(graph).run(None, dict(inputs)), sorted(expected), strict=True):
+                scale = max(1, float(abs(expected[name]).max()))
+                np.testing.assert_allclose(found, expected[name], TOLERANCE, TOLERANCE * scale)
         except Exception as error:  # the converter and the runtime raise many types
             cause = "its outputs differ" if isinstance(error, AssertionError) else repr(error)[:300]
             raise ConfigError(
                 f"This model does not convert to ONNX ({cause}), so nothing was written. Export it as .jax."
             ) from error
-    return content
+    return graph
+
+
+def session(graph: ModelProto) -> Any:
+    return onnxruntime.InferenceSession(graph.SerializeToString(), providers=["CPUExecutionProvider"])
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""A model as an ONNX graph. These modules need the `onnx` extra."""
