@@ -74,18 +74,30 @@ def connected(address: str | None) -> Iterator[None]:
         except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
             advice = " Run the sweep on one of the cluster's nodes." if address else ""
             raise ConfigError(f"Cannot start on Ray: {str(error).rstrip('.')}.{advice}") from error
-        signal.signal(signal.SIGTERM, _interrupt)  # Ray's own handler exits with 15, and says nothing
         try:
-            yield
+            with _sigterm_as_interrupt():
+                yield
         finally:
             ray.shutdown()
             signal.signal(signal.SIGTERM, earlier_handler)
 
 
-def _interrupt(number: int, frame: object) -> None:
-    interrupt = KeyboardInterrupt()
-    interrupt.number = number  # type: ignore[attr-defined]
-    raise interrupt
+@contextlib.contextmanager
+def _sigterm_as_interrupt() -> Iterator[None]:
+    """Ray's own handler exits with 15 and says nothing, and `ray.wait` raises an interrupt anew."""
+    received = signal.SIGINT.value
+
+    def handler(number: int, frame: object) -> None:
+        nonlocal received
+        received = number
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, handler)
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        interrupt.number = received  # type: ignore[attr-defined]
+        raise
 
 
 def _this_machine() -> dict[str, Any]:

@@ -138,7 +138,7 @@ class Pool:
         if not self.members:
             self.view.waiting(f"Waiting for a node with a {self.device} to join the cluster.")
         elif not any(member.started for member in self.members):
-            self.view.waiting("Waiting for workers to start. They need devices that no other Ray job holds.")
+            self.view.waiting("Starting workers, on devices that no other Ray job holds.")
 
     def _new_member(self, node: Mapping[str, Any], places: int) -> Member:
         options = {

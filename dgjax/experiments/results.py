@@ -17,7 +17,7 @@ from etils import epath
 
 from dgjax.data import benchmarks
 from dgjax.experiments import records
-from dgjax.experiments.records import RESULT_VERSION, Result, scored_places  # noqa: F401
+from dgjax.experiments.records import RESULT_VERSION, Result
 from dgjax.runtime import storage
 from dgjax.runtime.console import log
 from dgjax.runtime.settings import flat
@@ -233,10 +233,6 @@ def _finished(path: epath.Path, entry: Result, folds: Mapping[Any, float]) -> It
             effective_images=scored.get("effective_images"),
             kept_out=scored.get("kept_out", 0),
         )
-
-
-def class_scores(scored: Result) -> Result:
-    return {name: scored[name] for name in ("balanced_accuracy", "guessing_accuracy")}
 
 
 def _absent(workdir: epath.Path, entry: Result) -> Iterator[Run]:

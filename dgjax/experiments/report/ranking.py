@@ -91,7 +91,7 @@ def _with_gain(entrant: Entrant, gain: float, ranking: Ranking) -> str:
 
 
 def _what_helped(ranking: Ranking) -> Iterator[str]:
-    gains = [(each, gain) for each in ranking.entrants if (gain := each.row.average_difference)]
+    gains = [(each, each.row.average_difference) for each in ranking.entrants if each.row.average_difference]
 
     def named(verdict: str) -> str:
         own = sorted((pair for pair in gains if pair[1].verdict == verdict), key=lambda p: -abs(p[1].mean))

@@ -60,8 +60,8 @@ class Row:
         return mean_of([*self.cells[target].chosen.values()], field)
 
     def over_targets(self, field: str) -> float | None:
-        values = [value for target in self.accuracy if (value := self.on(target, field)) is not None]
-        return float(np.mean(values)) if self.average and len(values) == len(self.accuracy) else None
+        values: list[Any] = [self.on(target, field) for target in self.accuracy]
+        return float(np.mean(values)) if self.average and None not in values else None
 
 
 @dataclass(frozen=True)
