@@ -18,7 +18,7 @@ class Study(NamedTuple):
 
 
 def given(rows: dict[str, Row], **settings: Any) -> dict[str, Row]:
-    return {name: row._replace(settings={**row.settings, **settings}) for name, row in rows.items()}
+    return {name: row._replace(settings={**settings, **row.settings}) for name, row in rows.items()}
 
 
 ERM = {"ERM": Row("algorithm=erm")}
@@ -44,7 +44,7 @@ FOR_SKETCH = {"LRDG, λ₂ = 10, λ₃ = 1e-4": Row("algorithm=lrdg", {"lambda2"
 # CORAL without its penalty is ERM with batch statistics by domain.
 BY_DOMAIN = {"ERM, statistics by domain": Row("algorithm=coral", {"gamma": 0, "domain_statistics": True})}
 # As in the authors' code, the U-Net draws the whole image, and each source has its own batch statistics.
-PLAIN_FORM = dict(residual=False, identity_steps=100, domain_statistics=True)
+PLAIN_FORM = dict(residual=False, identity_steps=100, domain_statistics=True, lambda2=0.01)
 PLAIN_LRDG = ERM | given(LRDG | FOR_SKETCH, **PLAIN_FORM) | BY_DOMAIN
 THREEFOLD = dict(steps=900, eval_every=300, warmup_steps=20)
 

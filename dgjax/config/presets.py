@@ -111,7 +111,8 @@ def _brief(choice: Choice, steps: int = 300) -> tuple[Settings, dict[str, Settin
     specific = shared | AS_ERM | dict(steps=steps // 2, eval_every=steps // 2, lr=1e-4)
     specific |= dict(warmup_steps=min(5 / (steps // 2), 0.5))
     specific |= dict(weights="default", batch_norm="frozen")  # "default" takes those of stage 2
-    mapper = dict(width=8, depth=2, identity_steps=100, mapper_rate=10.0)
+    # A residual U-Net starts as the identity, and at the paper's λ₂ a short run would leave it so.
+    mapper = dict(width=8, depth=2, residual=True, mapper_rate=10.0, lambda2=0.3)
     methods = short_run(steps)
     for name in ("dann", "cdann"):  # the sides take turns, so this gives the encoder ERM's updates
         methods[name] |= dict(steps=2 * steps, eval_every=2 * shared["eval_every"])
