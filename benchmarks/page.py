@@ -17,7 +17,7 @@ from benchmarks.papers import lrdg as lrdg_tables
 from benchmarks.papers import tables as paper_tables
 from benchmarks.ranking import tables as ranking_tables
 from benchmarks.sites import tables as site_tables
-from dgjax.experiments.report import document, published, summary
+from dgjax.experiments.report import document, summary
 from dgjax.experiments.results import read_runs
 from dgjax.runtime import storage
 
@@ -80,24 +80,19 @@ def probe() -> Table:
     return section.grids[0].rows
 
 
-def as_published(paper: str) -> Table:
-    table = [["Published", *paper_tables.TARGETS, "Mean"]]
-    for each in (each for each in published.FIGURES["pacs"] if each.paper == paper):
-        if each.backbone == {published.DISPEL: "resnet50", published.LRDG: "resnet18"}[paper]:
-            figures = (f"{value:.1f}" for value in (*each.domains, each.average))
-            table.append([f"{each.method.upper()}, {each.backbone}", *figures])
-    return table
-
-
 def sites() -> dict[str, list[list[str]]]:
     runs = site_tables.read(site_tables.RECORDS)
     tables = (site_tables.accuracies, site_tables.doubts, site_tables.fine_tuned)
     made = {f"sites {table.__name__}": table(runs) for table in tables}
+    accuracies = made["sites accuracies"]
     if "erm" not in runs["PACS"]:  # DISPEL's study has the same preset
-        header, _, erm, *_ = made["sites accuracies"]
-        erm[header.index("PACS")] = (
-            f"{100 * ranking_tables.mean(studies()['dispel_cpu'], 'ERM', 'accuracy'):.1f} / -"
-        )
+        header, _, erm, *_ = accuracies
+        first_seed = ranking_tables.with_seeds(studies()["dispel_cpu"], [0])
+        erm[header.index("PACS")] = f"{100 * ranking_tables.mean(first_seed, 'ERM', 'accuracy'):.1f} / -"
+    made["sites in brief"] = [row for row in accuracies if "without labels" not in row[0]]
+    # These rows were measured with a reference and a range that models no longer have.
+    outdated = ("Unfamiliar", "Runs inside", "Points gained")
+    made["sites doubts"] = [row for row in made["sites doubts"] if not row[0].startswith(outdated)]
     return made
 
 
@@ -107,7 +102,7 @@ def headline() -> Table:
         accuracy = 100 * site_tables.mean(records, "plain", "accuracy")
         seeds = len(records) // 4
         table.append(["The recommended recipe, on SigLIP", "all four", f"{accuracy:.1f}", "", "", str(seeds)])
-    for name in ("DISPEL", "LRDG"):
+    for name in (name for name in ("DISPEL", "LRDG") if f"{name.lower()}_cpu" in studies()):
         runs = studies()[f"{name.lower()}_cpu"]
         targets, seeds = paper_tables.covered(runs, name)
         where = "all four" if len(targets) == len(paper_tables.TARGETS) else ", ".join(targets)
@@ -134,13 +129,12 @@ def rebuilt() -> dict[pathlib.Path, str]:
     tables |= {f"{name} in brief": paper_tables.gains(studies()[name], rows) for name, rows in SHOWN.items()}
     tables["ranking"] = ranking_tables.ranking(ranking(0))
     tables["ranking repeated"] = ranking_tables.repeated(ranking(0, 1, 2))
-    for name in ("lrdg_cpu", "lrdg_plain"):
+    for name in (name for name in studies() if name.startswith("lrdg")):
         tables[f"{name} effects"] = lrdg_tables.effects(studies()[name])
     tables["lrdg stage one"] = lrdg_tables.stage_one(studies()["lrdg_plain"])
     tables |= accelerator("h200") | accelerator("cpu") | sites()
     tables |= {name: speeds(name) for name in ("networks", "pipeline", "huge_pages")}
-    tables |= {"published dispel": as_published(published.DISPEL), "probe": probe()}
-    tables |= {"published lrdg": as_published(published.LRDG), "headline": headline()}
+    tables |= {"probe": probe(), "headline": headline()}
     parts = {name: markdown(table) for name, table in tables.items()} | {"api": "\n\n".join(api())}
 
     def filled(found: re.Match[str]) -> str:
