@@ -22,4 +22,4 @@ def measure(setup: Setup, names: list[str], jobs: int, workdir: str) -> Iterator
 
 def base(setup: Setup, target: str, workdir: str) -> dict[str, Any]:
     dispel, data = setup.dispel(target)
-    return comparison.summary(run(dispel.base, data, workdir, comparison.OPTIONS))
+    return comparison.summary(run(comparison.base_of(setup, dispel), data, workdir, comparison.OPTIONS))

@@ -71,14 +71,19 @@ def measure(
             yield started[finished], {"runs": finished.result()}
 
 
+def base_of(setup: Setup, paper: Any) -> Any:
+    return _shortened(paper.base, VALIDATIONS) if setup.tiny else paper.base
+
+
 def dispel(setup: Setup, target: str, steps: Mapping[str, int], workdir: str) -> dict[str, Any]:
     paper, data = setup.dispel(target)
-    centred = _shortened(paper, steps["dispel"])
+    base = base_of(setup, paper)
+    centred = dataclasses.replace(_shortened(paper, steps["dispel"]), base=base)
     runs = {
-        "erm": paper.base,
+        "erm": base,
         "dispel": centred,
         "dispel plain": dataclasses.replace(centred, centre=False),
-        "refit": Refit(base=paper.base, steps=10 if setup.tiny else Refit.steps),
+        "refit": Refit(base=base, steps=10 if setup.tiny else Refit.steps),
     }
     return {name: summary(run(each, data, workdir, OPTIONS)) for name, each in runs.items()}
 

@@ -29,7 +29,6 @@ class Setup:
             settings |= {
                 "generator": "small",
                 "batch_size": 8,
-                "base.steps": 6,
                 "base.batch_size": 4,
                 "base.augmentation": "none",
             }

@@ -17,7 +17,8 @@ ROWS = {
     "LRDG": ("lrdg", {}, "mapped"),
     "LRDG without its penalties": ("lrdg", NO_PENALTIES, None),
 }
-MEANING = """The last row keeps LRDG's U-Net and drops its uncertainty and reconstruction losses.
+MEANING = """DISPEL passes on what its generator knows. Here that starts at random, so expect a tie with ERM.
+The last row keeps LRDG's U-Net and drops its uncertainty and reconstruction losses.
 Its gain over ERM comes from having a U-Net. This is a toy task, and seeds differ by tens of points."""
 
 

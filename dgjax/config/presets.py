@@ -122,7 +122,7 @@ def _brief(choice: Choice, steps: int = 300) -> tuple[Settings, dict[str, Settin
     for name in ("swad", "sma", "eoa"):
         methods[name] |= dict(base=dict(schedule="constant"))
     return shared, methods | {
-        "dispel": dict(freeze_generator=True) | cached_dispel(400),
+        "dispel": dict(freeze_generator=True, temperature=4.0) | cached_dispel(400),
         "lrdg": methods["lrdg"] | AS_ERM | mapper | dict(specific=specific),
         "da_erm": dict(embedder=dict(steps=40, prototype_steps=20, batch_size=8, lr=1e-5)),
         **earlier_stages(shared),
@@ -145,7 +145,7 @@ def _short(choice: Choice, data: Settings) -> ConfigDict:
 
 def cached_dispel(steps: int) -> Settings:
     adam = dict(optimizer="adam", lr=1e-3, weight_decay=0.0, schedule="constant")
-    return adam | dict(steps=steps, batch_size=128, eval_every=max(steps // 10, 1), temperature=4.0)
+    return adam | dict(steps=steps, batch_size=128, eval_every=max(steps // 10, 1))
 
 
 def short_run(steps: int) -> dict[str, Settings]:
