@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from dgjax.model.saving import load, save
     from dgjax.nets.backbones import register_backbone
     from dgjax.site.adapting import adapt
+    from dgjax.site.picking import pick
     from dgjax.training.stages import fit
 
 __version__ = "0.1.0"
@@ -33,6 +34,7 @@ __all__ = [
     "import_model",
     "load",
     "load_data",
+    "pick",
     "predict",
     "register_backbone",
     "save",
@@ -50,6 +52,7 @@ _MODULES = {
     "import_model": "inference.importing",
     "load": "model.saving",
     "load_data": "data",
+    "pick": "site.picking",
     "predict": "inference.prediction",
     "register_backbone": "nets.backbones",
     "save": "model.saving",

@@ -27,7 +27,8 @@ VERBS = {
     "data": "what is in a data set, and what is wrong with it",
     "predict": "label images with a saved model",
     "evaluate": "score a saved model on labelled images",
-    "adapt": "make a model for a new site from some of its images",
+    "pick": "choose images of a new site to label",
+    "adapt": "measure a model at a new site, and adapt it there",
     "analyze": "figures of a saved model's features, masks and mistakes",
     "import": "make a model from a classifier that PyTorch trained",
     "export": "write a model that runs without dgjax",
@@ -75,7 +76,9 @@ def parse(argv: Sequence[str]) -> tuple[Any, argparse.Namespace]:
     overrides = {}
     if hasattr(module, "split_overrides"):
         rest, overrides = module.split_overrides(rest)
-    return module, parser.parse_args(rest, argparse.Namespace(overrides=overrides))
+    # The first lets a table follow an option, as in `adapt SITE --out=NEW labels.csv`, but mishandles "--".
+    read = parser.parse_intermixed_args if "--" not in rest else parser.parse_args
+    return module, read(rest, argparse.Namespace(overrides=overrides))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

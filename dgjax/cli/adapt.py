@@ -1,21 +1,27 @@
-"""Writes a new model for a new site, from a saved model and some images of that site.
+"""Measures a saved model at a new site, and writes a model for that site.
 
-  dgjax adapt --model=DIR few_labelled/ --out=NEW   # a few images in each <class>/ folder
-  dgjax adapt --model=DIR new_site/ --out=NEW       # unlabelled images become familiar
+  dgjax adapt --model=DIR new_site/ labels.csv --out=NEW   # the table from `dgjax pick`, filled in
+  dgjax adapt --model=DIR few_labelled/ --out=NEW          # a few images in each <class>/ folder
+  dgjax adapt --model=DIR new_site/ --out=NEW              # unlabelled images become familiar
 
 The original stays as it is. The new model has used the target, and its card says so.
 """
 
 import argparse
 import contextlib
+import pathlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dgjax.cli import options
 from dgjax.errors import StorageError
+from dgjax.runtime.console import printable
+from dgjax.runtime.words import listed
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="NEW_SITE", help="a folder of images, or any labelled layout")
+    parser.add_argument("tables", nargs="*", metavar="TABLE", help="labels for some images of that folder")
     options.add_model(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="the new model's folder")
     parser.add_argument(
@@ -23,6 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="auto is labels if there are any, and otherwise unlabelled, which changes no prediction; "
         "shift, prototypes and batch_norm change weights without labels, and can do harm",
+    )
+    parser.add_argument(
+        "--new-classes",
+        default="",
+        metavar="A,B",
+        help="labels to add as classes, though they look like slips",
     )
     parser.add_argument("--overwrite", action="store_true", help="replace an adapted model in --out")
     parser.add_argument("--skip-unreadable", action="store_true", help="leave out files that cannot be read")
@@ -36,26 +48,64 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
 
     model = options.load_model(args)
     out = storage.resolve(args.out)
-    inputs = [f"{model.path}/{name}" for name in saving.FILES] + [args.path]
+    inputs = [f"{model.path}/{name}" for name in saving.FILES] + [args.path, *args.tables]
     if args.lists:
         inputs.append(args.lists)
     saving.check_free(out, inputs=inputs, overwrite=args.overwrite)
     if saving.holds_a_model(out) and "adapted" not in saving.load_card(out):
         raise StorageError(f"{out} holds a model that was not adapted. Choose a new folder for --out.")
 
-    tables = options.table_options(args) | {"lists": args.lists}
-    new = adapt(model, args.path, method=args.method, skip_unreadable=args.skip_unreadable, **tables)
+    new = adapt(
+        model,
+        args.path,
+        [pathlib.Path(table) for table in args.tables] or None,
+        method=args.method,
+        new_classes=[name.strip() for name in args.new_classes.split(",") if name.strip()],
+        skip_unreadable=args.skip_unreadable,
+        lists=args.lists,
+        **options.table_options(args),
+    )
     with contextlib.nullcontext() if args.overwrite else saving.claiming(out):
         saving.save(new, out, overwrite=True)
 
     about = new.card["adapted"]
     uses = new.card["uses_target"]
-    lines = [f"Predictions changed: {about['changed']:,} of these {about['images']:,}."]
-    if about["method"] == "unlabelled":
+    result = {"model": str(out), **about, "uses_target": uses}
+    images = about["images"] + about.get("other_images", 0)
+    lines = [f"Predictions changed: {about['changed']:,} of these {images:,}."]
+    if about["method"] == "labels":
+        result["expected"] = new.card["expected"]
+        lines = [*_measurement(new.card), *lines]
+    elif about["method"] == "unlabelled":
         familiar = ", and only learnt that such images are familiar" if new.reference else ""
         lines.append(
-            f"The model kept its weights{familiar}. To make it more accurate here, give about five labelled "
-            "images of each class."
+            f"The model kept its weights{familiar}. To measure and improve its accuracy here, label a few "
+            "dozen images: see `dgjax pick`."
         )
     lines += [f"This model uses the target: {uses}. Score it on other images.", f"Model: {out}"]
-    return {"model": str(out), **about, "uses_target": uses}, "\n".join(lines)
+    return result, "\n".join(map(printable, lines))
+
+
+def _measurement(card: Mapping[str, Any]) -> Iterator[str]:
+    from dgjax.model.card import estimate_sentences
+    from dgjax.model.reference import MAX_ERROR
+
+    about = card["adapted"]
+    yield from estimate_sentences(card)
+    if about["added_classes"]:
+        yield f"Added as classes: {listed(about['added_classes'], 20)}."
+    if about["refitted"]:
+        yield "The head was fitted again, and its accuracy is cross-validated."
+    else:
+        yield "Fitting the head again did not help, so it keeps its answers. Only its probabilities changed."
+    if about["labels_needed"]:
+        shared = round(card["expected"]["effective_images"]) < about["images"]
+        each = ", each of another patient or picture," if shared else ""
+        yield f"About {about['labels_needed']:,} more labels{each} would measure the site to ±5 points."
+    if about["coverage"]:
+        yield f"At an error rate of {MAX_ERROR:.0%}, it answers {about['coverage']:.0%} of the site's images."
+    elif about["coverage"] is not None:
+        yield (
+            f"These labels show no probability that is safe at an error rate of {MAX_ERROR:.0%}, so it "
+            "abstains on every image. Label more, or give predict a higher --max-error."
+        )

@@ -1,4 +1,4 @@
-"""`dgjax data PATH`: what is in a data set, and what is wrong with it."""
+"""`dgjax data PATH`: what is in a data set or a folder of unlabelled images, and what is wrong with it."""
 
 import argparse
 import os
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from dgjax.data.listing import Problem
 
 _SHOWN = 20  # problems of each kind; --json has them all
+_NO_LABELS = "Training needs class folders or a table. At a new site, `dgjax pick` chooses images to label."
 _KINDS = {
     "unusable": "Unusable (training stops at these, unless --config.data.skip_unreadable is set)",
     "note": "Worth a look",
@@ -67,6 +68,7 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
         table=TableOptions(**options.table_options(args)),
         pixel_range=args.pixel_range,
         groups_per_domain=args.groups_per_domain,
+        unlabelled=not args.prepare,
     )
     if args.sheet:
         _require_not_among(args.sheet, list(found.domains.values()))
@@ -74,14 +76,13 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
     shown = found.with_range(fitted) if fitted else found
     domains = unify(shown, list(shown.domains.values()))
     problems = checks.all_problems(shown, benchmark)
+    classes = [name for name in domains[0].classes if name]
     result = {
         "name": found.name,
         "layout": found.layout,
         "domains": {images.name: len(images) for images in domains},
-        "classes": list(domains[0].classes),
-        "counts": {
-            images.name: dict(zip(images.classes, _per_class(images), strict=True)) for images in domains
-        },
+        "classes": classes,
+        "counts": {images.name: dict(zip(classes, _per_class(images), strict=False)) for images in domains},
         "labelled_domains": found.labelled_domains,
         "groups": len(found.patients) or None,
         "pixel_range": domains[0].pixel_range,
@@ -89,17 +90,20 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
         "problems": [{"path": p.path, "reason": p.reason, "kind": p.kind} for p in problems],
     }
     among = count(len(domains), "domain") if found.labelled_domains else "no domain labels"
-    sizes = [count(sum(map(len, domains)), "image"), count(len(domains[0].classes), "class"), among]
+    sizes = [
+        count(sum(map(len, domains)), "image"),
+        *([count(len(classes), "class"), among] if classes else []),
+    ]
     if found.patients:
         sizes.append(count(len(found.patients), "group"))
     heading = f"{found.name}: {', '.join(sizes)}\nLayout: {found.layout}"
     if fitted:
         heading += f"\nPixel range: {fitted} suits these images. Training takes it from the sources alone."
-    sections = [heading, _counts(domains), *_problems(problems)]
+    sections = [heading, _counts(domains) if classes else _NO_LABELS, *_problems(problems)]
     if args.sheet or args.prepare:
         checks.require_images(found)
     if args.sheet:
-        sheet.save_sheet(domains, args.sheet)
+        sheet.save(sheet.draw_sheet(domains) if classes else sheet.draw_sample(domains[0]), args.sheet)
         result["sheet"] = args.sheet
         sections.append(f"Drew {args.sheet}")
     if args.prepare:

@@ -108,11 +108,11 @@ _TABLE_OPTIONS = {
 }
 
 
-def add_tables(parser: argparse.ArgumentParser) -> None:
+def add_tables(parser: argparse.ArgumentParser, lists: bool = True) -> None:
     group = parser.add_argument_group("tables and lists")
-    group.add_argument(
-        "--lists", metavar="PATH", help="a list or table, or a folder of them, that says which images to use"
-    )
+    if lists:
+        text = "a list or table, or a folder of them, that says which images to use"
+        group.add_argument("--lists", metavar="PATH", help=text)
     for name, (metavar, text) in _TABLE_OPTIONS.items():
         group.add_argument(f"--{name.replace('_', '-')}", default="", metavar=metavar, help=text)
 

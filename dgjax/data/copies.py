@@ -4,6 +4,7 @@ Perceptual hashes propose near-copies, in a few sorts. Small versions of the two
 """
 
 import concurrent.futures
+import contextlib
 import functools
 import itertools
 import os
@@ -15,6 +16,7 @@ from dgjax.data.catalog import Catalog
 from dgjax.data.images import Images, hash_bytes, join, with_range
 from dgjax.data.listing import Problem
 from dgjax.data.pixels import cache
+from dgjax.errors import StorageError
 from dgjax.runtime import ranges, storage
 from dgjax.runtime.console import progress
 
@@ -52,10 +54,14 @@ def near(found: Catalog, domains: Sequence[Images]) -> np.ndarray:
     # Deciding decodes the pictures, so the outcome is kept.
     rule = [_SIDE, _OF_CONTRAST, _OF_USUAL_ACROSS, _OF_USUAL_WITHIN, _CLASSMATES]
     key = storage.digest([rule, hash_bytes(pairs.tobytes()), [each.fingerprint for each in domains]])
-    file = storage.cache_dir("index") / f"{key}.copies"
-    if not file.exists() or file.stat().st_size != len(pairs):
-        storage.write_bytes(file, bytes(_decide(domains, pairs)))
-    return pairs[np.frombuffer(file.read_bytes(), bool)]
+    decided = b""
+    with contextlib.suppress(StorageError, OSError):
+        decided = (storage.cache_dir("index") / f"{key}.copies").read_bytes()
+    if len(decided) != len(pairs):
+        decided = bytes(_decide(domains, pairs))
+        with contextlib.suppress(StorageError):
+            storage.write_bytes(storage.cache_dir("index") / f"{key}.copies", decided)
+    return pairs[np.frombuffer(decided, bool)]
 
 
 def close_pairs(hashes: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ from PIL import Image
 from dgjax.data.images import hash_bytes
 from dgjax.data.listing import Store
 from dgjax.data.pixels.decode import END_OF_JPEG, UnreadableError, decode, format_of, is_deep_colour_png
+from dgjax.errors import StorageError
 from dgjax.runtime import ranges, storage
 from dgjax.runtime.console import progress
 
@@ -58,13 +59,17 @@ def check(store: Store, names: Sequence[str]) -> tuple[np.ndarray, dict[int, str
 def distrust(store: Store, name: str) -> None:
     """For a file that lacks its digest. If its stamp would not give that away, every file is read again."""
     file = _file(store)
-    if _Index(file).look_up(_keys(store, [name])[0])[1].any():
+    if file and _Index(file).look_up(_keys(store, [name])[0])[1].any():
         with contextlib.suppress(OSError):
             file.unlink()
 
 
-def _file(store: Store) -> pathlib.Path:
-    return storage.cache_dir("index") / f"{storage.digest(store.root)}.v{VERSION}.npz"
+def _file(store: Store) -> pathlib.Path | None:
+    """None without a cache, and then every load checks the files again."""
+    try:
+        return storage.cache_dir("index") / f"{storage.digest(store.root)}.v{VERSION}.npz"
+    except StorageError:
+        return None
 
 
 def _keys(store: Store, names: Sequence[str]) -> tuple[np.ndarray, dict[int, str]]:
@@ -151,24 +156,23 @@ def _describe(error: Exception) -> str:
 class _Index:
     """The outcomes for one store, under a hash of each file's name and stamp: 40 bytes a file."""
 
-    def __init__(self, file: pathlib.Path) -> None:
+    def __init__(self, file: pathlib.Path | None) -> None:
         self.file = file
         self.saved = time.monotonic()
-        try:
-            with file.open("rb") as opened, np.load(opened) as saved:
-                self.keys = saved["keys"]
-                self.traits = saved["traits"]
-                self.reasons = {int(key): why for key, why in json.loads(saved["reasons"].tobytes()).items()}
-        except (
-            OSError,
-            ValueError,
-            KeyError,
-            EOFError,
-            zipfile.BadZipFile,
-        ):  # absent or damaged: start again
-            self.keys = np.zeros(0, np.uint64)
-            self.traits = np.zeros(0, TRAITS)
-            self.reasons = {}
+        self.keys = np.zeros(0, np.uint64)
+        self.traits = np.zeros(0, TRAITS)
+        self.reasons: dict[int, str] = {}
+        if file:
+            with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+                self._load(file)  # if it is absent or damaged, start again
+
+    def _load(self, file: pathlib.Path) -> None:
+        with file.open("rb") as opened, np.load(opened) as saved:
+            arrays = dict(saved)
+        reasons = {int(key): why for key, why in json.loads(arrays["reasons"].tobytes()).items()}
+        self.traits = arrays["traits"]
+        self.keys = arrays["keys"]
+        self.reasons = reasons
 
     def bad_keys(self) -> np.ndarray:
         return np.array(list(self.reasons), np.uint64)
@@ -186,5 +190,7 @@ class _Index:
         buffer = io.BytesIO()
         text = np.frombuffer(json.dumps(why).encode(), np.uint8)
         np.savez(buffer, keys=merged, traits=np.concatenate([traits[done], self.traits])[first], reasons=text)
-        storage.write_bytes(self.file, buffer.getvalue())
+        if self.file:
+            with contextlib.suppress(StorageError):
+                storage.write_bytes(self.file, buffer.getvalue())
         self.saved = time.monotonic()

@@ -116,5 +116,9 @@ class LayoutError(DataError):
     """Folders that do not say which images belong to which domain and class."""
 
 
+class NoLabels(LayoutError):
+    """Images that lie in no class folders."""
+
+
 def bullets(problems: Sequence[Problem], limit: int = 5) -> str:
     return "\n  " + listed((f"{problem.path}: {problem.reason}" for problem in problems), limit, "\n  ")

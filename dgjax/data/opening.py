@@ -27,8 +27,12 @@ def open_catalog(
     table: TableOptions | None = None,
     pixel_range: str | tuple[float, float] | None = None,
     groups_per_domain: bool = False,
+    unlabelled: bool = False,
 ) -> tuple[Catalog, Benchmark | None]:
-    """The checked data set, and the benchmark that it was asked for as, if any."""
+    """The checked data set, and the benchmark that it was asked for as, if any.
+
+    If `unlabelled` images will do, their one class is "".
+    """
     table = table or TableOptions()
     pixel_range = ranges.parse(pixel_range)
     if source == "demo":
@@ -39,7 +43,7 @@ def open_catalog(
         return _demo(root or lists), None
     benchmark = benchmarks.named(source) if isinstance(source, str) else None
     path, image_root = _where(os.fspath(source or ""), os.fspath(root or ""), benchmark)
-    listing = find(path, Request(benchmark, os.fspath(lists or ""), image_root, official, table))
+    listing = find(path, Request(benchmark, os.fspath(lists or ""), image_root, official, table, unlabelled))
     known = benchmark or benchmarks.recognise({row.domain for row in listing.rows})
     if known:
         listing = benchmarks.standardise(listing, known)

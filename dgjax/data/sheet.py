@@ -1,4 +1,4 @@
-"""A contact sheet: a few images of every class in every domain, to see the shift and any wrong labels."""
+"""Contact sheets: a few images of every class in every domain, or numbered images without labels."""
 
 import io
 import os
@@ -20,6 +20,9 @@ MAX_DOMAINS = 24
 _MARK = "dgjax contact sheet"
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".pdf": "PDF"}
 _TILE = 80
+_LARGE_TILE = 200
+_COLUMNS = 6
+_SAMPLE = 48
 _GAP = 3
 _MARGIN = 16
 _HEADER = 36
@@ -33,7 +36,7 @@ def format_for(path: str) -> str:
     return kind
 
 
-def save_sheet(domains: Sequence[Images], path: str) -> None:
+def save(sheet: Image.Image, path: str) -> None:
     kind = format_for(path)
     text = PngImagePlugin.PngInfo()
     text.add_text("Comment", _MARK)
@@ -43,12 +46,37 @@ def save_sheet(domains: Sequence[Images], path: str) -> None:
         "PDF": {"comment": _MARK},  # which goes into the JPEG that the PDF starts with
     }
     buffer = io.BytesIO()
-    draw_sheet(domains).save(buffer, kind, **marks[kind])
+    sheet.save(buffer, kind, **marks[kind])
     storage.write_bytes(path, buffer.getvalue())
 
 
 def is_sheet(file: epath.Path) -> bool:
-    return _MARK.encode() in outputs.first_bytes(file)
+    return has_mark(outputs.first_bytes(file))
+
+
+def has_mark(content: bytes) -> bool:
+    return _MARK.encode() in content[:4096]
+
+
+def draw_sample(images: Images) -> Image.Image:
+    spaced = np.linspace(0, len(images), min(_SAMPLE, len(images)), endpoint=False, dtype=int)
+    return draw_grid(images.take(spaced), [os.path.basename(images.path(i)) for i in spaced])
+
+
+def draw_grid(images: Images, captions: Sequence[str]) -> Image.Image:
+    """Each image above its caption, large enough to label."""
+    font = _font()
+    columns = min(_COLUMNS, len(images))
+    width = _LARGE_TILE + _GAP
+    height = _LARGE_TILE + _HEADER
+    sheet = Image.new("RGB", (columns * width + _GAP, -(-len(images) // columns) * height + _GAP), "white")
+    draw = ImageDraw.Draw(sheet)
+    for i, caption in enumerate(progress(captions, desc="Drawing the sheet")):
+        left = _GAP + i % columns * width
+        top = _GAP + i // columns * height
+        sheet.paste(_tile(images, i, _LARGE_TILE), (left, top))
+        draw.text((left, top + _LARGE_TILE + _GAP), _fit(caption, font, _LARGE_TILE - _MARGIN), "black", font)
+    return sheet
 
 
 def draw_sheet(every: Sequence[Images]) -> Image.Image:
@@ -85,14 +113,15 @@ def _tiles(images: Images, label: int, samples: int) -> list[Image.Image]:
     """Evenly spaced examples, since neighbouring files tend to be alike."""
     members = np.flatnonzero(images.labels == label)
     chosen = members[np.linspace(0, len(members), min(samples, len(members)), endpoint=False, dtype=int)]
-    return [_tile(decode(images.read(i), images.path(i), _TILE, images.pixel_range)) for i in chosen]
+    return [_tile(images, i, _TILE) for i in chosen]
 
 
-def _tile(image: Image.Image) -> Image.Image:
+def _tile(images: Images, i: int, size: int) -> Image.Image:
     """The whole image on grey, with a frame that shows where a white one ends."""
-    width, height = (max(1, round(side * (_TILE - 2) / max(image.size))) for side in image.size)
-    tile = Image.new("RGB", (_TILE, _TILE), "gainsboro")
-    tile.paste(image.resize((width, height)), ((_TILE - width) // 2, (_TILE - height) // 2))
+    image = decode(images.read(i), images.path(i), size, images.pixel_range)
+    width, height = (max(1, round(side * (size - 2) / max(image.size))) for side in image.size)
+    tile = Image.new("RGB", (size, size), "gainsboro")
+    tile.paste(image.resize((width, height)), ((size - width) // 2, (size - height) // 2))
     return tile
 
 

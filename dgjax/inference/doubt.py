@@ -20,8 +20,8 @@ def least_confidence(model: Model, max_error: float | None) -> float | None:
     max_error = settings.check("max_error", max_error, settings.Probability)
     if not thresholds:
         raise ConfigError(
-            "This model has no record of its errors on held-out sources, so it cannot abstain. Leave out "
-            "max_error, or train the recipe, configs/folder.py with no algorithm, on two sources or more."
+            "This model has no record of its errors on unseen images, so it cannot abstain. Leave out "
+            "max_error, adapt it to labels of the site, or train the recipe on two sources or more."
         )
     return thresholds.least_confidence(max_error)
 
@@ -53,6 +53,6 @@ def warn_of_shift(model: Model, name: str, distances: Sequence[float] | np.ndarr
     if model.reference and model.reference.has_shifted(distances):
         log.warning(
             "%s have shifted from the training images as a whole, and %.0f%% are unfamiliar. Probabilities "
-            "and abstentions may not hold. Check some labels, and see `dgjax adapt`.",
+            "and abstentions may not hold. Label some with `dgjax pick` to find out.",
             *(name, 100 * model.reference.unfamiliar(np.asarray(distances)).mean()),
         )

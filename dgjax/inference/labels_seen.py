@@ -3,6 +3,7 @@
 Their hashes would show a stranger who was in the data. So they stay in the cache, and out of the model.
 """
 
+import contextlib
 import pathlib
 
 import numpy as np
@@ -15,7 +16,8 @@ VERSION = 1
 
 
 def remember(model: Model, digests: np.ndarray) -> None:
-    storage.write_record(_file(model), "labels_seen", VERSION, {"digests": _texts(digests)})
+    with contextlib.suppress(StorageError):  # without a cache, `count` does not know
+        storage.write_record(_file(model), "labels_seen", VERSION, {"digests": _texts(digests)})
 
 
 def count(model: Model, digests: np.ndarray) -> int | None:

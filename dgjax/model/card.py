@@ -8,7 +8,7 @@ from typing import Any
 
 from dgjax.nets.backbones import BUILT_IN, REGISTERED
 from dgjax.runtime import hub
-from dgjax.runtime.words import listed, markdown_table, markdown_text
+from dgjax.runtime.words import count, listed, markdown_table, markdown_text
 
 Card = Mapping[str, Any]
 FACTS = {
@@ -29,7 +29,10 @@ DETAILS = {
 HEADING = "# Image classifier:"
 LEFT_OUT = "(path left out)"
 PRIVATE = ("command", "original", "labelled")  # in stored cards: a command line, a path, and images' hashes
-NAMES = ("classes", "sources", "validation", "targets", "expected", "tables", "descriptions", "prompt")
+NAMES = (
+    *("classes", "added_classes", "sources", "validation", "targets"),
+    *("expected", "tables", "descriptions", "prompt"),
+)
 PUBLIC_WEIGHTS = {"default", "none", REGISTERED, *(backbone.weights for backbone in BUILT_IN.values())}
 _PATH_KEY = re.compile(r"(^|_)(pretrained|weights|base|path|file|folder|dir|root)$")
 _PATH_START = re.compile(r"[/\\~]|\.\.?[/\\]|[A-Za-z]:[/\\]|\w+://")
@@ -107,21 +110,52 @@ def estimate_sentences(card: Card) -> Iterator[str]:
             "abstain. Add images from a second site, camera or period, as another domain."
         )
         return
-    each = listed(f"{name} {own['accuracy']:.0%}" for name, own in expected["held_out"].items())
+    if "site_images" in expected:
+        yield from _at_the_site(expected, card.get("adapted", {}).get("before"))
+        return
+    each = listed((f"{name} {_score(own)}" for name, own in expected["held_out"].items()), 20, "; ")
     before = ", before adapting" if "adapted" in card else ""
     yield (
-        f"Expected accuracy on a new domain{before}: {expected['accuracy']:.0%} (range {expected['low']:.0%} "
-        f"to {expected['high']:.0%}), or {expected['balanced_accuracy']:.0%} balanced. Each source was held "
-        f"out in turn ({each}). With few sources this is a rough guide. Label some images of the new site "
-        "to measure it."
+        f"Accuracy on each source when it was held out{before}: {each}. Their mean is "
+        f"{expected['accuracy']:.0%}, or {expected['balanced_accuracy']:.0%} balanced."
+    )
+    yield (
+        "Expected accuracy on a new domain: not known, and it can be well below all of these. To measure it, "
+        "label a few dozen images there with dgjax pick, and run dgjax adapt."
     )
     if not expected["beats_guessing"]:
         yield (
             "On held-out sources, the recipe does not clearly beat always guessing the commonest class, "
             f"which scores {expected['guessing_accuracy']:.0%}. Do not use it on a new site as it is. Try "
-            "dgjax adapt with about five labelled images of each class from that site, more sources, "
-            "descriptions of the classes, or fine-tuning with algorithm=erm."
+            "dgjax adapt with labels from that site, more sources, descriptions of the classes, or "
+            "fine-tuning with algorithm=erm."
         )
+
+
+def _at_the_site(expected: Card, before: Card | None) -> Iterator[str]:
+    effective = round(expected["effective_images"])
+    images = count(expected["site_images"], "labelled image")
+    if effective < expected["site_images"]:
+        images += f", which count as {effective:,} since some share a patient or a picture"
+    original = f" The original model: {_score(before)}." if before else ""
+    yield (
+        f"Expected accuracy at this site: {_score(expected)}, or {expected['balanced_accuracy']:.0%} "
+        f"balanced.{original} These are 95% intervals from {images}. They hold if those images are typical "
+        "of the site."
+    )
+    if not expected["beats_guessing"]:
+        yield (
+            "That does not clearly beat always guessing the commonest class, which scores "
+            f"{expected['guessing_accuracy']:.0%}."
+        )
+
+
+def _score(score: Card) -> str:
+    """The cards of stored models may have no interval for a source."""
+    details = [f"{score['low']:.0%} to {score['high']:.0%}"] if "low" in score else []
+    if "images" in score:
+        details.append(count(score["images"], "image"))
+    return f"{score['accuracy']:.0%} ({', '.join(details)})"
 
 
 def _words(value: Any) -> str:

@@ -30,21 +30,27 @@ ERROR_RATES = np.concatenate([np.arange(100) / 1000, np.arange(10, 101) / 100])
 
 
 class Thresholds(NamedTuple):
-    """For each of `ERROR_RATES`, the least confidence that kept to it on held-out sources."""
+    """For each of `ERROR_RATES`, the least confidence that kept to it on held-out sources or at a site."""
 
     rates: np.ndarray
     confidences: np.ndarray
 
     @classmethod
-    def of(cls, confidence: np.ndarray, correct: np.ndarray) -> Thresholds:
-        """The error among the answered counts one imagined mistake more."""
+    def of(cls, confidence: np.ndarray, correct: np.ndarray, worth: float = 1.0) -> Thresholds:
+        """The error among the answered counts one imagined mistake more. Each image counts `worth` times."""
         order = np.argsort(-confidence, kind="stable")
         confidence = confidence[order].astype(np.float64)
         answered = np.arange(1, len(order) + 1)
-        errors = (np.cumsum(~correct[order]) + 1) / (answered + 1)
+        errors = (worth * np.cumsum(~correct[order]) + 1) / (worth * answered + 1)
         last_of_its_value = np.append(confidence[1:] < confidence[:-1], True)
         least = [confidence[last_of_its_value & (errors <= rate)].min(initial=np.inf) for rate in ERROR_RATES]
         return cls(ERROR_RATES, np.array(least))
+
+    def matched(self, old: np.ndarray, new: np.ndarray) -> Thresholds:
+        """For another head: those that answer as many images as these, from both heads' confidences."""
+        answered = (old >= self.confidences[:, None]).sum(1)
+        ranked = np.concatenate([[np.inf], np.sort(new)[::-1], [0]])
+        return Thresholds(self.rates, (ranked[answered] + ranked[answered + 1]) / 2)
 
     def least_confidence(self, max_error: float) -> float:
         """A rate between two that are kept gets the stricter one's threshold."""
@@ -126,6 +132,12 @@ class Reference:
         held_out = [np.concatenate([validation[i] for i in pool]) for pool in pools]
         regions = tuple(Region.of(own.features, held) for own, held in zip(pooled, held_out, strict=True))
         return Reference(regions, Classes.of(_distinct(_joined(pooled))), thresholds)
+
+    @staticmethod
+    def of_site(features: np.ndarray) -> Reference | None:
+        """For a model that remembers no sources: only the site is familiar. None if it has few images."""
+        rows = np.unique(features, axis=0)
+        return Reference((Region.of(rows),), None) if len(rows) >= LEAST_FOR_A_REGION else None
 
     def with_site(self, features: np.ndarray) -> Reference:
         """The same, but familiar with a new site too, if it has enough images to describe.

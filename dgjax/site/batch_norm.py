@@ -15,7 +15,7 @@ SITE_SHARE = 0.5
 
 
 def with_site_statistics(model: Model, images: Images) -> Model:
-    """Features change with the statistics, so the new model has no reference."""
+    """Features change with the statistics, so the old reference no longer holds."""
     read = Reader(model.spec.image_size, model.spec.resize)
     size = min(BATCH, len(images))
     shuffled = np.argsort(images.digests)[: len(images) // size * size]

@@ -1,15 +1,29 @@
 """Ways to move a linear head to a new site, from the site's features z and the sources' class means μ."""
 
+import jax
 import numpy as np
 from scipy import special
 
-from dgjax.model import linear
+from dgjax.model import Model, linear
 from dgjax.model.heads import unit
 from dgjax.model.linear import Examples, Head
 from dgjax.model.reference import Classes
 
 SUPPORTS = 50  # of each class, for prototypes
 REPLAYED = 1200  # features drawn from the sources' classes, and at least two of each
+
+
+def of(model: Model) -> Head:
+    return {"bias": np.zeros(len(model.spec.classes), np.float32)} | jax.device_get(model.params["head"])
+
+
+def widened(head: Head, classes: int) -> Head:
+    """With a column for each new class, whose logit starts as the mean of the others."""
+    new = classes - len(head["bias"])
+    return {
+        name: np.concatenate([array, np.repeat(array.mean(-1, keepdims=True), new, -1)], -1)
+        for name, array in head.items()
+    }
 
 
 def shift(head: Head, classes: Classes, z: np.ndarray) -> Head:
@@ -31,18 +45,23 @@ def with_labels(head: Head, classes: Classes | None, site: Examples) -> Head:
     A class that has neither images nor a mean is left out of the fit, which would only learn to avoid it.
     """
     if classes is None:
-        return linear.fit(site, linear.sample_weights(site.labels), 1.0, head)
+        return _fitted(head, site, linear.sample_weights(site.labels), 1.0)
     delta = _offset(classes, site)
     drawn = classes.sample(max(2, REPLAYED // len(classes.labels)), np.random.default_rng(0))
     features = np.concatenate([site.features, drawn.features + delta])
-    fitted, labels = np.unique(np.append(site.labels, drawn.labels), return_inverse=True)
+    labels = np.append(site.labels, drawn.labels)
     weights = np.append(linear.sample_weights(site.labels), linear.sample_weights(drawn.labels))
     weights /= np.bincount(labels, weights)[labels]  # even for a class that the site lacks
+    return _fitted(_moved(head, delta), Examples(features, labels), weights / weights.sum(), 0.1)
 
-    new = {name: np.array(array) for name, array in _moved(head, delta).items()}
-    start = {name: array[..., fitted] for name, array in new.items()}
-    for name, array in linear.fit(Examples(features, labels), weights / weights.sum(), 0.1, start).items():
-        new[name][..., fitted] = array
+
+def _fitted(head: Head, examples: Examples, weights: np.ndarray, decay: float) -> Head:
+    """Only the columns of the classes that have examples change."""
+    present, labels = np.unique(examples.labels, return_inverse=True)
+    new = {name: np.array(array) for name, array in head.items()}
+    start = {name: array[..., present] for name, array in new.items()}
+    for name, array in linear.fit(Examples(examples.features, labels), weights, decay, start).items():
+        new[name][..., present] = array
     return new
 
 

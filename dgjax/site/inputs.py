@@ -1,34 +1,118 @@
 """The images of a new site, with their labels if they have any. No label is passed over in silence."""
 
-import difflib
 import os
 import pathlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dgjax.data import Images, arrays, load_images
-from dgjax.data.images import hash_bytes, join
+from dgjax.data import Images, arrays, catalog, checks, load_images, sheet
+from dgjax.data.groups import linked
+from dgjax.data.images import hash_bytes, join, with_range
 from dgjax.data.names import class_key, is_filler, loose_key, part_of
-from dgjax.data.pixels import cache
 from dgjax.data.readers.columns import TableOptions
 from dgjax.data.readers.mentions import Mentions
+from dgjax.data.readers.site import image_names, read_labelled
 from dgjax.data.readers.survey import neighbours, survey
+from dgjax.data.readers.tables import TABLE_SUFFIXES
+from dgjax.data.readers.text import read_text
 from dgjax.data.readers.walk import Tree, is_image, scan
-from dgjax.errors import DataError
+from dgjax.errors import ConfigError, DataError
 from dgjax.inference import evaluation, prediction
 from dgjax.model import Model
-from dgjax.runtime.console import log
+from dgjax.runtime.console import log, progress
 from dgjax.runtime.words import listed
+from dgjax.site.classes import similar_class
 
 MOST_UNLABELLED = 2000
-SIMILAR = 0.8  # difflib's ratio, above which a folder's name is taken for a misspelt class
+PICK_COLUMNS = ("number", "path", "label", "suggestion")
 WITHOUT_LABELS = "To adapt without labels, pass --method=unlabelled."
 
 
-def labelled(model: Model, site: Any, labels: Any, skip_unreadable: bool, **tables: Any) -> Images | None:
-    """The site's labelled images, or None if it has no labels."""
+class Site(NamedTuple):
+    labelled: Images
+    others: Images  # without labels, and at most `MOST_UNLABELLED` of them
+
+
+def site_with_labels(
+    model: Model, site: Any, labels: Any, skip_unreadable: bool, **options: Any
+) -> Site | None:
+    """None if the site has no labels."""
+    tables = table_paths(labels) if _are_tables(labels) else []
+    if labels is None:
+        tables = _picked_tables(site, options.get("lists"))
+    elif tables and options.get("lists"):
+        raise ConfigError("Give the labels either after the site's folder or as --lists, and not both.")
+    if tables:
+        options.pop("lists", None)
+        return from_tables(model, site, tables, skip_unreadable, **options)
+    found = _labelled(model, site, labels, skip_unreadable, **options)
+    return None if found is None else Site(found, found.take([]))
+
+
+def table_paths(given: Any) -> list[str]:
+    paths = [given] if arrays.is_path(given) else given
+    return list(dict.fromkeys(os.path.abspath(os.path.expanduser(path)) for path in paths))
+
+
+def _are_tables(labels: Any) -> bool:
+    """As opposed to the class of each image."""
+    if isinstance(labels, list | tuple):
+        return bool(labels) and all(arrays.is_path(each) and _is_a_table(each) for each in labels)
+    return arrays.is_path(labels) and _is_a_table(labels)
+
+
+def _is_a_table(path: str | os.PathLike[str]) -> bool:
+    return isinstance(path, os.PathLike) or path.lower().endswith(TABLE_SUFFIXES)
+
+
+def is_from_pick(file: str) -> bool:
+    try:
+        header = loose_key(read_text(file, "", 2**12).partition("\n")[0])
+    except DataError:
+        return False
+    return "label" in header and "suggestion" in header
+
+
+def _picked_tables(site: Any, lists: Any) -> list[str]:
+    """Tables from `pick` that were put in the site's folder, or given as `lists`. Theirs may be blanks."""
+    if not arrays.is_path(site):
+        return []
+    (path,) = table_paths(site)
+    if not os.path.isdir(path):
+        if path.lower().endswith(TABLE_SUFFIXES) and is_from_pick(path):
+            raise DataError(f"Give the site's folder first, and then the table: NEW_SITE {site}.")
+        return []
+    files = table_paths(lists) if lists else survey(Mentions(scan(path)), TableOptions()).lists
+    return files if any(map(is_from_pick, files)) else []
+
+
+def from_tables(
+    model: Model, folder: Any, tables: Sequence[str], skip_unreadable: bool, **options: str
+) -> Site:
+    """A folder's images, of which the tables label some. Its subfolders say nothing."""
+    if not arrays.is_path(folder) or not os.path.isdir(os.path.expanduser(folder)):
+        given = f"{folder} is no folder" if arrays.is_path(folder) else "these images are in no one folder"
+        raise DataError(f"A table labels the images in the site's folder, and {given}. Give that first.")
+    tree = scan(table_paths(folder)[0])
+    listing = read_labelled(tree, tables, TableOptions(**options))
+    named = {row.name for row in listing.rows}
+    rest = [os.path.join(folder, name) for name in image_names(tree) if name not in named]
+    if not named:
+        others = unlabelled(model, rest, skip_unreadable)
+        return Site(others.take([]), others)
+
+    found = catalog.from_listing(os.path.basename(tree.root), listing).with_range(model.spec.pixel_range)
+    checks.say_how_it_was_read(found)
+    checks.require_usable(found, (), skip_unreadable, "--skip-unreadable")
+    checks.require_images(found)
+    (labelled,) = linked(found, list(found.domains)).domains.values()
+    others = with_range(unlabelled(model, rest, skip_unreadable), model.spec.pixel_range)
+    return Site(labelled, others.take(~np.isin(others.digests, labelled.digests)))
+
+
+def _labelled(model: Model, site: Any, labels: Any, skip_unreadable: bool, **tables: Any) -> Images | None:
     if labels is not None:
         return evaluation.with_labels(model, site, labels)
     given = site if isinstance(site, list | tuple) else [site]
@@ -85,32 +169,24 @@ def _check_folders(tree: Tree, classes: Sequence[str]) -> None:
         )
 
 
-def similar_class(name: str, classes: Sequence[str]) -> str | None:
-    """The class that a name such as `cats`, `Cat images` or `0_cat` is likely to mean."""
-    keys = {loose_key(each): each for each in classes}
-    within = [key for key in keys if len(key) > 2 and key in loose_key(name)]
-    close = difflib.get_close_matches(loose_key(name), keys, 1, SIMILAR) or sorted(within, key=len)
-    return keys[close[-1]] if close else None
-
-
 def unlabelled(model: Model, site: Any, skip_unreadable: bool) -> Images:
     """Whatever `predict` takes, as one set. Each file is checked now, and read again when it is needed."""
-    spec = model.spec
-    items = list(prediction.items(site, spec.pixel_range, None))
+    items = list(prediction.items(site, model.spec.pixel_range, None))
     if len(items) > MOST_UNLABELLED:
-        log.info("Adapting to %s of the %s images, drawn at random.", MOST_UNLABELLED, f"{len(items):,}")
+        log.info("Using %s of the %s images, drawn at random.", MOST_UNLABELLED, f"{len(items):,}")
         items = [items[i] for i in np.random.default_rng(0).permutation(len(items))[:MOST_UNLABELLED]]
     readers = {}
     digests = {}
-    for path, read in items:
+    for path, read in progress(items, desc="Checking images", unit=" images"):
         try:
             content = read()
-            cache.prepare(content, path, spec.image_size, spec.resize, spec.pixel_range)
+            prediction.pixels(model, content, path)
         except DataError as error:
             if not skip_unreadable:
                 raise DataError(f"{error} To leave such files out, pass --skip-unreadable.") from error
             log.warning("Left out: %s", error)
-        else:
+            continue
+        if not sheet.has_mark(content):  # `pick` may have drawn its sheet in the site's folder
             readers[path] = read
             digests[path] = hash_bytes(content)
     return Images.unlabelled("site", [*readers], [*readers.values()], [*digests.values()])

@@ -16,7 +16,7 @@ from dgjax.inference import labels_seen
 from dgjax.main import main
 from dgjax.model import linear, normalise
 from dgjax.model.linear import Examples
-from dgjax.model.reference import Classes
+from dgjax.model.reference import Classes, Thresholds
 from dgjax.site import adapting, heads, inputs
 from tests.experiments.records import command
 from tests.support import CLASSES, QUICK, ROOT, assert_identical, differ
@@ -155,6 +155,27 @@ def test_without_labels_no_prediction_changes_unless_a_method_is_named(erm):
         assert new.card["adapted"]["changed"] == np.not_equal(before, after).sum()
 
 
+@pytest.mark.parametrize("method", ["unlabelled", "prototypes", "batch_norm"])
+def test_without_labels_a_model_abstains_on_as_many_images_as_before(erm, method):
+    images = np.random.default_rng(0).integers(0, 256, (20, 12, 12, 3), np.uint8)
+    middle = np.median([row["probability"] for row in dgjax.predict(erm, images)])
+    thresholds = Thresholds.of(np.full(99, middle), np.ones(99, bool))
+    model = dataclasses.replace(erm, reference=dataclasses.replace(erm.reference, thresholds=thresholds))
+    assert (
+        sum(row["abstain"] for row in dgjax.predict(dgjax.adapt(model, images, method=method), images)) == 10
+    )
+
+
+def test_the_columns_of_predict_do_not_depend_on_the_model(erm, data, flat, tmp_path, capsys):
+    models = {"bare": dataclasses.replace(erm, reference=None), "adapted": dgjax.adapt(erm, data.target)}
+    for name, model in models.items():
+        dgjax.save(model, tmp_path / name)
+        assert main(["predict", f"--model={tmp_path / name}", "--csv", str(flat)]) == 0
+        header, row, *_ = capsys.readouterr().out.splitlines()
+        assert header == "path,label,probability,unfamiliar,abstain"
+        assert row.endswith(",,") == (name == "bare")
+
+
 @pytest.mark.parametrize("method", ["shift", "prototypes", "batch_norm"])
 def test_adapting_to_its_own_sources_changes_nothing(erm, data, method):
     own = join([*data.sources.train, *data.sources.validation])
@@ -167,7 +188,7 @@ def test_adapting_to_its_own_sources_changes_nothing(erm, data, method):
 def test_folders_that_look_like_labels_are_refused(erm, folder, tmp_path, names):
     for own, name in zip(CLASSES, names, strict=True):
         shutil.copytree(folder / "d" / own, tmp_path / "site" / name)
-    with pytest.raises(DataError, match=r"Rename (.*check to checks|them after those).*--method=unlabelled"):
+    with pytest.raises(DataError, match=r"Rename (.*check to checks|them after those)"):
         dgjax.adapt(erm, tmp_path / "site")
     assert dgjax.adapt(erm, tmp_path / "site", method="unlabelled").card["adapted"]["images"] == 30
 
@@ -225,7 +246,7 @@ def test_refusals(erm, data):
         (erm, [images], "labels", "have no labels"),
         (erm, [images, ["bars"] * 15], "auto", "none is labelled checks, stripes"),
         (bare, [target.take(target.labels > 0)], "auto", "none is labelled bars"),
-        (erm, [images, [*CLASSES, "dots", "dots"] * 3], "auto", "no class dots"),
+        (erm, [images, [*CLASSES * 4, "bars", "bars", "dots"]], "auto", "no class 'dots'"),
         (erm, [images, CLASSES * 5], "shift", "reads no labels"),
         (bare, [target], "shift", "no statistics of its sources"),
         (erm, [target], "centre", "method 'centre'"),

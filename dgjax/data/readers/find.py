@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 
 from dgjax.data.benchmarks import BENCHMARKS, Benchmark
-from dgjax.data.listing import Files, LayoutError, Listing, Problem, bullets
+from dgjax.data.listing import Files, LayoutError, Listing, NoLabels, Problem, bullets
 from dgjax.data.readers import coco, tfds
 from dgjax.data.readers.columns import TableOptions
 from dgjax.data.readers.combine import folders_and_tables, has_domains, no_table, with_unlisted
@@ -15,6 +15,7 @@ from dgjax.data.readers.groups import with_groups, with_tidy_groups
 from dgjax.data.readers.lists import read_lists
 from dgjax.data.readers.mentions import Mentions
 from dgjax.data.readers.parquet import read_parquet
+from dgjax.data.readers.site import read_unlabelled
 from dgjax.data.readers.survey import Survey, neighbours, survey
 from dgjax.data.readers.unpack import is_archive, mirror, unpack_archives
 from dgjax.data.readers.walk import IMAGE_SUFFIXES, Tree, scan
@@ -48,6 +49,7 @@ class Request:
     root: str = ""  # where the images are, if the path is a table, or the folder of prepared sets
     official: bool = False  # whether the data's own split is wanted, so that lists outrank folders
     table: TableOptions = dataclasses.field(default_factory=TableOptions)
+    unlabelled: bool = False  # whether images without labels will do
 
 
 def find(path: str, request: Request) -> Listing:
@@ -188,6 +190,8 @@ def _without_folders(tables: Survey, tree: Tree, request: Request) -> Listing:
         return read_folders(tree)  # which says what is wrong with them
     except LayoutError as error:
         unused = [Problem(file, "to use this table, give its path") for file in tables.beside] + tables.unused
+        if request.unlabelled and isinstance(error, NoLabels) and not tables.unread:
+            return read_unlabelled(tree).noting(problems=unused)
         raise LayoutError(f"{error}{bullets(unused) if unused else ''}") from error
 
 

@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from dgjax.data.listing import Files, LayoutError, Listing, Problem, Row, merges
+from dgjax.data.listing import Files, LayoutError, Listing, NoLabels, Problem, Row, merges
 from dgjax.data.names import class_key, clean, is_filler, loose_key, part_of
 from dgjax.data.readers.walk import Tree
 from dgjax.runtime.words import count, listed
@@ -69,7 +69,7 @@ def read_folders(tree: Tree) -> Listing:
 def _require_classes(classes: set[str], tree: Tree) -> None:
     parts = sorted(name for name in classes if part_of(name))
     if "train" in map(part_of, parts) and len(parts) > max(1, len(classes) / 2):
-        raise LayoutError(
+        raise NoLabels(
             f"The folders {listed(parts)} in {tree.root} are a split, and hold no class folders, so the "
             f"images have no labels. {_EXPECTED}"
         )
@@ -201,7 +201,7 @@ def _find_classes(node: _Node, tree: Tree) -> _Node:
     """The folder that holds the classes, in data with one domain or no domain labels."""
     children = list(node.children.values())
     if not children:
-        raise LayoutError(
+        raise NoLabels(
             f"The images in {tree.root} are not in class folders, so they have no labels. {_EXPECTED}"
         )
     if not _mostly_nested(children, tree):

@@ -199,13 +199,15 @@ def _with_header(
         cells += [""] * (len(header) - len(cells))
         cell = {role: cells[position] for role, position in at.items()}
         _require_whole_cells(cell, cells, header, f"{file}, line {line}")
-        value = {role: _value(text) for role, text in cell.items() if role != "path"}
+        value = {role: plain_value(text) for role, text in cell.items() if role != "path"}
         value["label"], fault = _one_label(value.get("label", ""))
         for role in ("label", "domain"):
             if value.get(role) and not cell[role].startswith(("[", "{")):
                 notes.typed[role][typed[at[role]]] = value[role]
         if value.get("group") == "":
-            value["group"] = next((f"{header[i]} {_value(cells[i])}" for i in finer if _value(cells[i])), "")
+            value["group"] = next(
+                (f"{header[i]} {plain_value(cells[i])}" for i in finer if plain_value(cells[i])), ""
+            )
         path = _fill(options.path_column, fields, cells) if fields else cell["path"]
         yield Entry(
             line, path, value["label"], value.get("domain"), value.get("split", ""), value.get("group"), fault
@@ -241,7 +243,7 @@ def _one_label(cell: str) -> tuple[str, str]:
         isinstance(label, str | int | float) for label in labels
     ):
         return "", f"its label is not a class name: {cell[:60]}"
-    names = sorted({_value(str(label)) for label in labels})
+    names = sorted({plain_value(str(label)) for label in labels})
     return ("", f"several labels: {listed(names)}") if len(names) > 1 else ("".join(names), "")
 
 
@@ -272,7 +274,7 @@ def _without_header(text: str, separator: str, header: list[str], file: str, not
             )
         if separator == "\t" and not header:  # which makes it a list
             _require_one_label(label, path, f"{file}, line {line}")
-        label, fault = _one_label(_value(label))
+        label, fault = _one_label(plain_value(label))
         yield Entry(line, path, label, domain or None, fault=fault)
 
 
@@ -289,7 +291,7 @@ def _list(text: str, file: str, notes: Notes) -> Iterator[Entry]:
             path, label = match[1].lstrip('"'), (match[2] or "").rstrip(_SEPARATORS + " ")
             if not re.fullmatch(r'"[^"]*"', label):
                 _require_one_label(label, path, f"{file}, line {number}")
-            yield Entry(number, path, _value(label.strip('"')))
+            yield Entry(number, path, plain_value(label.strip('"')))
         elif started or IMAGE_ENDING.search(line):
             raise DataError(
                 f"{file}, line {number}: {line[:80]!r} is not an image's path and its label. {_HEADER}"
@@ -303,14 +305,14 @@ def _list(text: str, file: str, notes: Notes) -> Iterator[Entry]:
 
 def _require_one_label(label: str, path: str, where: str) -> None:
     """A label with a separator in it may be two columns, unless the image's folder has the same name."""
-    if re.search(r"[,;|\t]|^-?\d+\s", _value(label)) and label not in re.split(r"[/\\]", path):
+    if re.search(r"[,;|\t]|^-?\d+\s", plain_value(label)) and label not in re.split(r"[/\\]", path):
         raise DataError(
             f"{where}: cannot tell which of {label!r} is the label. {_HEADER} Use one separator throughout."
         )
 
 
 @functools.lru_cache(maxsize=4096)
-def _value(cell: str) -> str:
+def plain_value(cell: str) -> str:
     """A cell without what spreadsheets, pandas and NumPy do to whole numbers and to gaps."""
     if cell.lower() in _GAPS:
         return ""
