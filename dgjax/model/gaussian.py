@@ -52,6 +52,7 @@ class Gaussian(NamedTuple):
         return np.square(centred).sum(1) - along @ (1 - self.noise / self.variances)
 
     def sample(self, count: int, random: np.random.Generator) -> np.ndarray:
-        along = random.normal(size=(count, len(self.variances))) * np.sqrt(self.variances - self.noise)
-        noise = random.normal(size=(count, len(self.mean))) * np.sqrt(self.noise)
-        return (self.mean + along @ self.components + noise).astype(np.float32)
+        along = random.standard_normal((count, len(self.variances)), np.float32)
+        noise = random.standard_normal((count, len(self.mean)), np.float32)
+        along *= np.sqrt(self.variances - self.noise)
+        return self.mean + along @ self.components + noise * np.sqrt(self.noise)
