@@ -11,6 +11,7 @@ from dgjax.data import Images, arrays, load_images
 from dgjax.data.images import with_range
 from dgjax.errors import ConfigError, DataError, unknown
 from dgjax.inference import doubt, labels_seen, passes
+from dgjax.inference.features import shared_reader
 from dgjax.inference.prediction import pixels, read_context
 from dgjax.model import Model
 from dgjax.runtime import storage
@@ -126,9 +127,8 @@ def assess(
         _require_visible(model, domain)
     tables = {}
     for domain in domains:
-        tables[domain.name] = passes.predict(
-            model, domain, **passes.conditioning(model, domain.name, context)
-        )
+        constants = passes.conditioning(model, domain.name, context)
+        tables[domain.name] = passes.predict(model, domain, shared_reader(model, [domain]), **constants)
         doubt.warn_of_shift(model, f"The images of {domain.name}", tables[domain.name].distances)
     rows = [row for domain in domains for row in _rows(model, domain, tables[domain.name], least)]
     whole = concatenate([*tables.values()])
@@ -188,7 +188,7 @@ def _rows(model: Model, images: Images, table: Predictions, least: float | None)
 
 
 def _scores(model: Model, table: Predictions, least: float | None, positive: str | None) -> dict[str, Any]:
-    scores = metrics.scores(table) | doubt.summary(model, table, least)
+    scores: dict[str, Any] = metrics.scores(table) | doubt.summary(model, table, least)
     recalls = metrics.recall_scores(table)
     scores["recall"] = {name: score.value for name, score in recalls.items()}
     found: dict[str, metrics.Score | None] = {

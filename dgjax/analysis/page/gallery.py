@@ -1,5 +1,6 @@
 """Which images the page shows, and each with every model's answer and heat map."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -34,7 +35,8 @@ def choose(tables: Sequence[Predictions], count: int) -> tuple[list[int], list[i
     table = tables[0]
     ranked = np.argsort(-table.confidence, kind="stable")
     wrong = ranked[~table.correct[ranked]]
-    suspects = _distinct(table, (row for row in wrong if _looks_mislabelled(tables, row)), count // 3)
+    doubtful = (row for row in wrong if _looks_mislabelled(tables, row))
+    suspects = _distinct(table, doubtful, math.ceil(count / 3))
     others = wrong[~np.isin(table.ids[wrong], table.ids[suspects])]
     return _distinct(table, others, count - len(suspects)), suspects
 
@@ -66,7 +68,7 @@ def _looks_mislabelled(tables: Sequence[Predictions], row: int) -> bool:
     if table.confidence[row] < np.exp(table.log_probabilities[members, table.classes.index(answer)]).mean():
         return False
     distances = (table.logits[others] - table.logits[row]).std(1)  # adding to every logit changes nothing
-    nearest = np.argsort(distances, kind="stable")[: min(NEIGHBOURS, members.sum())]
+    nearest = distances <= np.sort(distances)[min(NEIGHBOURS, members.sum()) - 1]
     return bool(members[others][nearest].mean() >= AGREEING)
 
 
