@@ -104,7 +104,7 @@ def floats_of(algorithm: Algorithm) -> dict[str, float]:
     settings = {field.name: getattr(algorithm, field.name) for field in dataclasses.fields(algorithm)}
     if vars(algorithm).keys() != settings.keys():
         return {}
-    floats = {}
+    floats: dict[str, float] = {}
     for name, value in settings.items():
         if isinstance(value, Algorithm):
             floats |= {f"{name}.{inner}": x for inner, x in floats_of(value).items()}

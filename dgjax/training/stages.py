@@ -116,7 +116,7 @@ def _warn_if_long(stages: list[Stage], data: Data) -> None:
 
     if devices.on_cpu() and any(pixels(stage.algorithm) > LONG_ON_A_CPU for stage in stages):
         log.warning(
-            "There is no accelerator here. On this CPU, expect this run to take roughly %s. "
+            "JAX is using no accelerator. On this CPU, expect this run to take roughly %s. "
             "For minutes instead, use the cpu preset: --config=FILE.py:cpu",
             duration(sum(forecast.seconds(stage.algorithm, task) for stage in stages)),
         )
