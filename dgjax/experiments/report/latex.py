@@ -53,7 +53,7 @@ def latex(tables: Sequence[Table], with_published: bool = False) -> str:
         found.append((label, _measured(order)))
         if with_published and published.figures_for(setup)[1]:
             caveats = sorted({caveat for each in order.entrants for caveat in published.caveats(each.setup)})
-            found.append((f"{label} published", document.published_grid(setup)._replace(notes=caveats)))
+            found.append((f"{label} published", _published(setup, caveats)))
     parts = [r"% Needs \usepackage{booktabs}"]
     uses = Counter[str]()
     for words, grid in found:
@@ -80,6 +80,15 @@ def _measured(order: ranking.Ranking) -> Grid:
         notes.append("The data is not the published benchmark.")
     notes += document.kept_out_notes([each.row for each in order.entrants])
     return Grid(caption, grid.rows, notes)
+
+
+def _published(setup: Setup, caveats: Sequence[str]) -> Grid:
+    """With the papers' short names, to fit a page."""
+    grid = document.published_grid(setup)
+    rows = [["published method", *grid.rows[0][1:]]]
+    for method, *figures, paper in grid.rows[1:]:
+        rows.append([Name(method.removesuffix(" (published)")), *figures, paper.rpartition(", ")[2]])
+    return Grid(grid.caption, rows, caveats)
 
 
 def _shared_traits(setups: Sequence[Setup]) -> str:

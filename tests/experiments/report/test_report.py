@@ -248,7 +248,7 @@ def test_published_figures_beside_part_of_a_benchmark_say_so(fewer, sources, cav
     counts = {name: images - fewer for name, images in benchmarks.PACS.counts.items()}
     record = dict(counts=counts, classes=7, fingerprint="f", differs_from_published=None)
     write_result(tmp_path, target="sketch", data=record, sources=[*counts][:sources])
-    for kind in ("text", "csv"):
+    for kind in ("text", "csv", "latex"):
         text = command(capsys, "report", tmp_path, "--published", f"--format={kind}")
         assert re.search(f"Not comparable.*{caveat}", text) if caveat else "Not comparable" not in text
 
