@@ -3,6 +3,8 @@ import json
 import re
 import shutil
 
+import pytest
+
 from benchmarks import page as results_page
 from dgjax import algorithms
 from dgjax.main import main
@@ -40,13 +42,15 @@ def test_links_between_pages_lead_somewhere():
 
 def test_the_guide_goes_from_a_folder_to_a_deployed_model(tmp_path, capsys, monkeypatch):
     """Its commands as written, but with a tiny network, a few steps and one seed."""
+    pytest.importorskip("jax2onnx", reason="needs the onnx extra")
     monkeypatch.chdir(tmp_path)
     write_folder(tmp_path / "images", domains="ab")
-    write_folder(tmp_path, ["x"], seed=1, per_class=2)
     write_folder(tmp_path, ["y"], seed=2, per_class=6)
-    (tmp_path / "x").rename("few_labelled")
     (tmp_path / "y").rename("other_labelled")
-    shutil.copytree(write_folder(tmp_path / "more", "a", per_class=16, seed=3) / "a" / "bars", "new_images")
+    (tmp_path / "new_site").mkdir()
+    truth = {}
+    for i, file in enumerate(sorted(write_folder(tmp_path / "more", "y", 30, seed=3).rglob("*.png"))):
+        truth[shutil.copy(file, f"new_site/{i}.png")] = file.parent.name
     blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "docs" / "your_data.md").read_text(), re.DOTALL)
     small = ["--config.data.image_size=12", "--config.seed=0"]
     short = ["--config.algorithm.steps=30", "--config.algorithm.lr=0.05", "--targets=a"]
@@ -57,13 +61,20 @@ def test_the_guide_goes_from_a_folder_to_a_deployed_model(tmp_path, capsys, monk
         assert main(words[1:] + small * ("--config=" in command) + short * ("sweep" in words)) == 0, command
         printed[words[1]] = text = capsys.readouterr().out
         model = model or "".join(re.findall(r"^Model: (.*)$", text, re.MULTILINE))
-    assert "Expected accuracy on a new domain" in printed["--config=configs/folder.py:cpu,backbone=tiny"]
-    assert "uses the target" in printed["evaluate"]
-    assert all(name in (tmp_path / "report.html").read_text() for name in ("recipe", "erm", "swad"))
-    assert json.loads((tmp_path / "model.jax.json").read_text())["card"]["sources"] == ["a", "b"]
+        if words[1] == "pick":
+            table = tmp_path / "labels.csv"
+            table.write_text(
+                re.sub(r"(new_site/.*?),,", lambda m: f"{m[1]},{truth[m[1]]},", table.read_text())
+            )
+    assert "when it was held out: a " in printed["--config=configs/folder.py:cpu,backbone=tiny"]
+    assert "Expected accuracy at this site" in printed["adapt"]
+    assert "60 labelled and 30 unlabelled" in printed["evaluate"]
     rows = list(csv.DictReader(printed["predict"].splitlines()))
-    assert [row["label"] for row in rows] == ["bars"] * 16
-    assert (tmp_path / "sheet.png").exists()
+    assert sum(row["label"] == truth[row["path"]] for row in rows) > 80
+    assert all(name in (tmp_path / "methods.html").read_text() for name in ("recipe", "erm"))
+    assert all(
+        (tmp_path / name).exists() for name in ("sheet.png", "labels.png", "report.html", "model.onnx")
+    )
 
 
 def test_the_results_page_shows_the_kept_records():

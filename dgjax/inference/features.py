@@ -140,7 +140,6 @@ class Stream:
         self.name = cut_name(part, blocks)
         self.forward = _tower(part, blocks)
         self.cache = Cache(model, part, blocks, optional=True)
-        self.placed = devices.replicate(self.cache.model)
         self.unwritten: Rows = {}
 
     def features(self, digests: Sequence[int], examples: Sequence[Example]) -> list[np.ndarray]:
@@ -148,8 +147,9 @@ class Stream:
         missing = np.flatnonzero(devices.on_any_host([digest not in rows for digest in digests])).tolist()
         if missing:
             new = [examples[i] for i in missing]
-            size = passes.batch_size(self.placed)
-            (outputs,) = passes.batched(self.forward, self.placed, new.__getitem__, len(new), size, {})
+            model = self.cache.model
+            size = passes.batch_size(model)  # a whole batch, so that the rows are rounded as any others
+            (outputs,) = passes.batched(self.forward, model, new.__getitem__, len(new), size, {})
             computed = dict(zip((digests[i] for i in missing), outputs, strict=True))
             rows |= computed
             self.unwritten |= computed

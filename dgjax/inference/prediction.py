@@ -146,6 +146,7 @@ def read_context(model: Model, context: Any) -> np.ndarray | None:
 
 def _outputs(model: Model, images: Iterator[Decoded], constants: Any) -> Iterator[tuple[list[str], Any]]:
     """`passes.outputs`, through the feature cache unless the images are very few."""
+    model = devices.replicate(model)  # once, for the backbones and the head
     first = list(itertools.islice(images, LEAST_TO_CACHE))
     images = itertools.chain(first, images)
     if len(first) == LEAST_TO_CACHE:

@@ -102,7 +102,7 @@ def _check_outputs(out: str, read: Sequence[storage.PathLike], overwrite: bool) 
     is_picked = os.path.isfile(out) and inputs.is_from_pick(out)
     if is_picked and not _is_untouched(storage.resolve(out)):
         raise DataError(
-            f"{out} has been filled in, and is never replaced. Choose another name. To pick more images, "
+            f"{out} has been edited, and is never replaced. Choose another name. To pick more images, "
             "give this table after the site's folder."
         )
     outputs.check_output(out, "table", is_own=_is_untouched, inputs=read, overwrite=overwrite)
