@@ -100,8 +100,16 @@ def headline() -> Table:
     table = [["Method", "Unseen domains", "Accuracy, %", "Points over its ERM", "95% interval", "Seeds"]]
     if records := site_tables.read(site_tables.RECORDS).get("PACS", {}).get("recipe"):
         accuracy = 100 * site_tables.mean(records, "plain", "accuracy")
-        seeds = len(records) // 4
-        table.append(["The recommended recipe, on SigLIP", "all four", f"{accuracy:.1f}", "", "", str(seeds)])
+        table.append(
+            [
+                "The recommended recipe, on SigLIP",
+                "all four",
+                f"{accuracy:.1f}",
+                "",
+                "",
+                str(len(records) // 4),
+            ]
+        )
     for name in (name for name in ("DISPEL", "LRDG") if f"{name.lower()}_cpu" in studies()):
         runs = studies()[f"{name.lower()}_cpu"]
         targets, seeds = paper_tables.covered(runs, name)

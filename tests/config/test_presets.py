@@ -2,12 +2,13 @@ import dataclasses
 
 import pytest
 
+import dgjax
 from dgjax import algorithms, presets
 from dgjax.algorithms import CORAL, DAERM, DISPEL, ERM, LRDG, MIRO, SMA, SWAD, DomainSpecific
 from dgjax.algorithms.core.interface import Task, setting_types
 from dgjax.config import Text, load_config
 from dgjax.errors import ConfigError
-from tests.support import ROOT
+from tests.support import QUICK, ROOT
 
 CONFIGS = sorted(path.name for path in (ROOT / "configs").glob("*.py"))
 TASK = Task(("x", "y"), ("a", "b", "c"), (1840, 2107, 1499), 224)
@@ -127,3 +128,12 @@ def test_a_registered_wrapper_takes_a_base(monkeypatch):
     algorithms.register(type("Mine", (SMA,), {"name": "mine"}))
     mine = built("folder.py:cpu,algorithm=mine,base=coral", steps="7")
     assert (mine.name, mine.base.name, mine.base.steps) == ("mine", "coral", 7)
+
+
+def test_a_saved_base_brings_its_split_unless_a_flag_says_otherwise(folder, tmp_path):
+    data = dgjax.load_data(folder, target="d", image_size=12, seed=3, protocol="deepdg")
+    base = {"algorithm.base": dgjax.fit(ERM(**QUICK | dict(steps=1)), data, tmp_path).path}
+    flags = base | {"data.root": str(folder), "data.target": "d"}
+    config = load_config("configs/folder.py:cpu,algorithm=refit", flags)
+    assert config.data().sources.fingerprint == data.sources.fingerprint
+    assert load_config("configs/folder.py:cpu,algorithm=refit", flags | {"seed": 1}).seed == 1
