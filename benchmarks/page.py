@@ -1,4 +1,4 @@
-"""Writes the docs' tables and a figure from the records in benchmarks/results, and the API's signatures.
+"""Writes the docs' tables from the records in benchmarks/results, and the API's signatures.
 
 python -m benchmarks.page
 """
@@ -157,5 +157,3 @@ def rebuilt() -> dict[pathlib.Path, str]:
 if __name__ == "__main__":
     for path, page in rebuilt().items():
         path.write_text(page, "utf-8")
-    drawn = site_tables.figure(site_tables.read(site_tables.RECORDS))
-    drawn.savefig(ROOT / "docs" / "figures" / "sites.png", dpi=110)

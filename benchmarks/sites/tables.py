@@ -5,8 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from matplotlib.figure import Figure
-
 from dgjax.runtime import storage
 
 VERSION = 1
@@ -97,19 +95,3 @@ def doubts(runs: Runs) -> list[list[str]]:
         ["The recipe", *recipes],
         *([title, *map(cell, recipes.values())] for title, cell in rows.items()),
     ]
-
-
-def figure(runs: Runs) -> Figure:
-    recipes = {name: own["recipe"] for name, own in runs.items() if "recipe" in own}
-    drawn = Figure(figsize=(7, 3), layout="constrained")
-    axes = drawn.subplots()
-    steps = {"plain": "As trained", "0 labels": "Adapted without labels", "5 labels": "With 5 labels a class"}
-    for i, (part, title) in enumerate(steps.items()):
-        heights = [100 * mean(own, part, "balanced_accuracy") for own in recipes.values()]
-        bars = axes.bar([x + 0.27 * (i - 1) for x in range(len(heights))], heights, 0.27, label=title)
-        axes.bar_label(bars, fmt="%.0f")
-    axes.set_xticks(range(len(recipes)), list(recipes))
-    axes.set(ylabel="Balanced accuracy, %", ylim=(0, 108))
-    axes.spines[["top", "right"]].set_visible(False)
-    drawn.legend(loc="outside upper center", ncols=3, frameon=False)
-    return drawn
