@@ -72,7 +72,7 @@ def measure(domains: Sequence[folds.Domain], held: int, draws: Mapping[str, int]
     return record
 
 
-def _figures(records: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, float]]:
+def _figures(records: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, float | np.floating]]:
     def column(name: str, sampler: str = "picked") -> np.ndarray:
         return np.concatenate([record[sampler][name] for record in records])
 

@@ -110,7 +110,7 @@ def adapted(model: Model, images: Images, method: str) -> Model:
     reference = model.reference and model.reference.with_site(z)
     new = model
     if method == "unlabelled":
-        pass
+        log.info("The weights stay as they are.")
     elif model.reference and not model.reference.has_shifted(model.reference.distances(z)):
         log.info("These images have not shifted from the training images, so %s has nothing to undo.", method)
     elif method == "batch_norm":

@@ -16,6 +16,7 @@ from dgjax.model import Model, linear
 from dgjax.model.heads import unit
 from dgjax.runtime import outputs, settings, storage
 from dgjax.runtime.console import csv_safe, show_logs
+from dgjax.runtime.words import listed
 from dgjax.site import adapting, heads, inputs
 
 COUNT = 60
@@ -56,6 +57,9 @@ def pick(
     if settings.check("seed", seed, int) < 0:
         raise ConfigError(f"seed must be 0 or more, not {seed}.")
     earlier = inputs.table_paths(labelled)
+    if any(tables.values()) and not earlier:
+        unused = listed(name for name, value in tables.items() if value)
+        raise ConfigError(f"There is no earlier table to read, so {unused} would do nothing.")
     if out is not None:
         given = images if isinstance(images, list | tuple) else [images]
         _check_outputs(os.fspath(out), [*filter(arrays.is_path, given), *earlier], overwrite)

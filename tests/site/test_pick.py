@@ -125,7 +125,8 @@ def test_a_slip_is_refused_and_becomes_no_class(erm, site, filled, label, rows, 
 
 
 def test_rows_that_cannot_be_true_are_named(erm, site, filled):
-    shutil.copytree(site, "other")
+    pathlib.Path("other").mkdir()
+    shutil.copy(filled[1]["path"], filled[0]["path"].replace("site", "other"))
     for row, message in [
         (filled[0] | {"label": "bars" if filled[0]["label"] != "bars" else "checks"}, "is both"),
         (filled[0] | {"path": "site/gone.png"}, "site/gone.png is not among"),

@@ -1,6 +1,7 @@
 """A folder of images from one site, whatever its subfolders, of which tables may label some."""
 
 import dataclasses
+import filecmp
 import os
 from collections.abc import Sequence
 
@@ -77,10 +78,11 @@ def _find(path: str, table: str, images: Mentions, names: set[str], where: str) 
     found = images.find(path, table) if path else []
     if len(found) > 1:
         raise DataError(f"{where}: {path} may be {listed(found, 2, ' or ')}. Write its whole path.")
+    # The folder may have been renamed or copied.
+    found = found or [name for name in names if path.endswith(f"/{name}")]
     if found:
-        return found[0]
-    for name in names:  # the folder may have been renamed, or reached by a link
-        if path.endswith(f"/{name}") and _is_no_other_file(path, os.path.join(root, name), table):
+        name = max(found, key=len)
+        if _is_no_other_image(path, os.path.join(root, name), table):
             return name
     raise DataError(
         f"{where}: {path or 'an empty path'} is not among the images in {root}. Give the folder that the "
@@ -88,7 +90,7 @@ def _find(path: str, table: str, images: Mentions, names: set[str], where: str) 
     )
 
 
-def _is_no_other_file(path: str, file: str, table: str) -> bool:
+def _is_no_other_image(path: str, file: str, table: str) -> bool:
     """Sites often number their files alike."""
     meant = [os.path.join(start, path) for start in (os.path.dirname(table), os.curdir)]
-    return all(os.path.samefile(each, file) for each in meant if os.path.exists(each))
+    return all(filecmp.cmp(each, file, shallow=False) for each in meant if os.path.isfile(each))
