@@ -110,7 +110,7 @@ def headline() -> Table:
                 str(len(records) // 4),
             ]
         )
-    for name in (name for name in ("DISPEL", "LRDG") if f"{name.lower()}_cpu" in studies()):
+    for name in ("DISPEL", "LRDG"):
         runs = studies()[f"{name.lower()}_cpu"]
         targets, seeds = paper_tables.covered(runs, name)
         where = "all four" if len(targets) == len(paper_tables.TARGETS) else ", ".join(targets)
