@@ -25,6 +25,7 @@ VERSION = 1
 RECORDS = pathlib.Path(__file__).parent.parent / "results" / "site_labels"
 BACKBONE = "dinov2_small_concat"
 DRAWS = {"picked": 20, "random": 8}
+SEED = 1
 SAMPLES = 100  # for the sampling error, which needs no fit
 
 
@@ -58,7 +59,7 @@ def measure(domains: Sequence[folds.Domain], held: int, draws: Mapping[str, int]
     head, reference, _ = folds.trained([each for i, each in enumerate(domains) if i != held], classes)
     site = domains[held][0]
     right = linear.logits(head, site.features).argmax(1) == site.labels
-    random = np.random.default_rng(held)
+    random = np.random.default_rng([SEED, held])
     samplers: dict[str, Callable[[], np.ndarray]] = {
         "picked": lambda: picking.spread_sample(site.features, picking.COUNT, random),
         "random": lambda: random.permutation(len(right))[: picking.COUNT],

@@ -97,7 +97,7 @@ def _measurement(card: Mapping[str, Any]) -> Iterator[str]:
     if about["refitted"]:
         yield "The head was fitted again, and its accuracy is cross-validated."
     else:
-        yield "Fitting the head again did not help, so it keeps its answers. Only its probabilities changed."
+        yield "Fitting the head again did not clearly help, so only its probabilities changed."
     if about["labels_needed"]:
         shared = round(card["expected"]["effective_images"]) < about["images"]
         each = ", each of another patient or picture," if shared else ""

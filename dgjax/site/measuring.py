@@ -35,7 +35,7 @@ class Outcome(NamedTuple):
 def fit_and_measure(
     head: Head, means: Classes | None, site: Examples, groups: np.ndarray, classes: Sequence[str]
 ) -> Outcome:
-    """Takes the refitted head if it gets more images right at a lower loss, or if there is a new class.
+    """Takes the refitted head if it helps, or if there is a new class.
 
     `classes` are those of the head, and then the new ones.
     """
@@ -43,12 +43,12 @@ def fit_and_measure(
     known = len(head["bias"])
     before = Predictions.of(classes[:known], linear.logits(head, site.features), groups=groups, labels=labels)
     head = heads.widened(head, len(classes))
-    logits = _cross_validated(head, means, site, groups)
+    # A lone group has to be divided. It still counts once, so its interval says next to nothing.
+    divisible = groups if len(np.unique(groups)) > 1 else np.arange(len(groups))
+    logits = _cross_validated(head, means, site, divisible)
     after = Predictions.of(classes, logits, groups=groups, labels=labels)
 
-    refitted = len(classes) > known or (
-        int(after.correct.sum()) > int(before.correct.sum()) and _loss(after) < _loss(before)
-    )
+    refitted = len(classes) > known or _helps(after, before, divisible)
     if refitted:
         head = heads.with_labels(head, means, site)
     else:
@@ -61,9 +61,7 @@ def fit_and_measure(
 
 
 def _cross_validated(head: Head, means: Classes | None, site: Examples, groups: np.ndarray) -> np.ndarray:
-    """A lone group has to be divided. It still counts once, so its interval says next to nothing."""
-    divisible = groups if len(np.unique(groups)) > 1 else np.arange(len(groups))
-    folds = group_folds(divisible, site.labels, FOLDS)
+    folds = group_folds(groups, site.labels, FOLDS)
     logits = np.zeros((len(groups), len(head["bias"])), np.float32)
     for fold in np.unique(folds):
         held = folds == fold
@@ -81,10 +79,17 @@ def _inverse_temperature(table: Predictions) -> float:
     return linear.inverse_temperature(np.concatenate([table.logits] * 2), labels, weights)
 
 
-def _loss(table: Predictions) -> float:
-    """The cross-entropy at the head's best temperature."""
-    calibrated = dataclasses.replace(table, logits=_inverse_temperature(table) * table.logits)
-    return metrics.cross_entropy(calibrated)
+def _helps(new: Predictions, old: Predictions, groups: np.ndarray) -> bool:
+    """Whether it gets as many images right, at a loss that is lower by over one standard error."""
+    gains = _losses(old) - _losses(new)
+    clearly_lower = gains.sum() > math.sqrt(metrics.variance_by_group(gains, groups))
+    return bool(clearly_lower and new.correct.sum() >= old.correct.sum())
+
+
+def _losses(table: Predictions) -> np.ndarray:
+    """Each image's cross-entropy, at the head's best temperature."""
+    calibrated = special.log_softmax(_inverse_temperature(table) * table.logits.astype(np.float64), 1)
+    return -calibrated[np.arange(len(table)), table.label_numbers]
 
 
 def expected(table: Predictions, others: int) -> dict[str, Any]:
