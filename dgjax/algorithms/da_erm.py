@@ -48,7 +48,7 @@ class DAERM(Supervised):
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         z, net = net.embed(batch)
         risk = cross_entropy(net.model.classify(z, batch.inputs), batch.labels)
-        if not self.gamma:
+        if isinstance(self.gamma, float) and self.gamma == 0:  # any other value is traced
             return Loss(risk, net)
         penalty = mmd(heads.project(net.params["head"]["neck"], z))
         return Loss(risk + self.gamma * penalty, net, {"risk": risk, "penalty": penalty})

@@ -129,7 +129,7 @@ def test_squashing_keeps_the_whole_image():
     def resizes(recipe, resize):
         return [view.resize for view in recipe.views(Task(("x", "y"), ("a",), (9,), 224, resize))]
 
-    assert resizes(Recipe(), "squash") == ["squash:bicubic"] * 3
+    assert resizes(Recipe(), "squash") == ["squash:bicubic:whole"] * 3
     assert resizes(Recipe(), "crop") == ["crop"] * 3
     cropped = resizes(Recipe(own_resize=True), "squash")
     assert cropped == ["crop:0.875:bicubic", "squash:bicubic", "crop:0.875:bicubic"]

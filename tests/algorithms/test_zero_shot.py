@@ -48,7 +48,7 @@ def test_both_towers_and_the_probabilities_are_those_of_transformers(
     assert set(model.params) == {"encoder", "head"}
     np.testing.assert_allclose(unit(model.params["head"]["kernel"].T), expected["text"], atol=1e-5)
     # dgjax crops a large image before it resizes, unless it is told to prepare it whole as PyTorch does.
-    spec = Spec(**model.spec.as_dict() | {"resize": f"{model.spec.resize}:whole"})
+    spec = Spec(**model.spec.as_dict() | {"resize": model.spec.resize.removesuffix(":whole") + ":whole"})
     found = dgjax.embed(Model(spec, model.params, model.stats), pictures())
     np.testing.assert_allclose(unit(found["features"]), expected["image"], atol=1e-5)
     np.testing.assert_allclose(softmax(found["logits"], 1), expected["probabilities"], atol=1e-5)
@@ -122,7 +122,7 @@ def test_the_recipe_tries_the_zero_shot_head_only_where_there_is_one(small_hub, 
     assert sorted([backbone, colour, towards] for backbone, colour, _, towards, *_ in rows) == [
         ["small/clip", "RGB", "zero"],
         ["small/clip", "RGB", "zero-shot"],
-        ["tiny", "grey", "zero"],
         ["tiny", "RGB", "zero"],
+        ["tiny", "grey", "zero"],
     ]
     assert "leaves out siglip_b16, as its patches do not divide" in caplog.text

@@ -64,11 +64,15 @@ class FrozenEncoder(Solver):
     own_resize: bool = False  # crop as each backbone did in pretraining, where the data would squash
 
     def view(self, task: Task, backbone: str) -> Spec:
-        """A squashed image stays whole, and is interpolated as in the backbone's pretraining."""
+        """A squashed image stays whole, and is interpolated as in the backbone's pretraining.
+
+        Each image is read once, so a large JPEG is decoded at full scale, as an export's user will decode it.
+        """
         resize = task.resize
         own = get_backbone(backbone).resize
         if own and resize == "squash":
-            resize = own if self.own_resize else str(resizing.Resizing(filter=resizing.parse(own).filter))
+            squash = resizing.Resizing(filter=resizing.parse(own).filter, whole=True)
+            resize = own if self.own_resize else str(squash)
         return dataclasses.replace(task.spec(backbone), resize=resize, cosine=True)
 
     def spec(self, task: Task) -> Spec:
