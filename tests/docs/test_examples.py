@@ -73,7 +73,7 @@ def test_python_runs(page, project, monkeypatch):
         if file.endswith("onnx"):
             pytest.importorskip("jax2onnx", reason="needs the onnx extra")
         data = dgjax.load_data("PACS", target="sketch")
-        dgjax.export(dgjax.fit(dgjax.algorithms.ERM(), data), file)
+        dgjax.export(dgjax.fit(dgjax.algorithms.ERM(), data), file, doubt=file.endswith("onnx"))
     given = {
         "images": np.random.default_rng(0).integers(0, 256, (30, 12, 12, 3), np.uint8),
         "labels": ["bars", "checks"] * 15,
