@@ -24,9 +24,9 @@ from dgjax.config import load_config
 from dgjax.data import Sources
 from dgjax.inference import passes
 from dgjax.runtime import devices
-from dgjax.training import steps
-from dgjax.training.feed import Feed
-from dgjax.training.graph import task_of
+from dgjax.training.feeding.feed import Feed
+from dgjax.training.keys.graph import task_of
+from dgjax.training.step import steps
 
 STEPS = 2  # DANN takes one for each side
 LIMITS = {"logits": 1e-4, "float32 loss": 1e-4, "float32 update": 1e-2, "bfloat16 loss": 5e-2}

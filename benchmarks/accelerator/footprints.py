@@ -21,7 +21,7 @@ from dgjax.model import Spec, cut_name
 from dgjax.nets import ops
 from dgjax.nets.backbones import get_backbone
 from dgjax.runtime import devices
-from dgjax.training import memory, steps
+from dgjax.training.step import memory, steps
 
 LIMIT = 12e9  # JAX takes three quarters of a 16 GB device
 # "CONFIG" is its last stage, and "CONFIG parent" the one before. Other data sets have PACS's three sources.

@@ -19,7 +19,7 @@ from dgjax.data import Data
 from dgjax.data.batches import evaluation_batches, prefetch
 from dgjax.data.pixels.augment import AUGMENTATIONS
 from dgjax.runtime import storage
-from dgjax.training.graph import task_of
+from dgjax.training.keys.graph import task_of
 from dgjax.training.loop import Loop, Options
 
 ROWS = ("erm_resnet18", "dispel", "lrdg_stage_1", "lrdg_stage_2", "erm_resnet50")

@@ -22,8 +22,8 @@ def dgjax_host(with_device: bool) -> Work:
     from dgjax.algorithms import ERM
     from dgjax.data.batches import Reader, training_batches
     from dgjax.data.pixels.augment import AUGMENTATIONS
-    from dgjax.training.graph import task_of
-    from dgjax.training.steps import to_batch
+    from dgjax.training.keys.graph import task_of
+    from dgjax.training.step.steps import to_batch
 
     sources = load_data(photos(IMAGES)).sources
     read = Reader(224, "squash", AUGMENTATIONS["domainbed"])
@@ -44,8 +44,8 @@ def dgjax_feed(disk_megabytes: int) -> Work:
 
     from dgjax import load_data
     from dgjax.algorithms import ERM
-    from dgjax.training.feed import Feed
-    from dgjax.training.graph import task_of
+    from dgjax.training.feeding.feed import Feed
+    from dgjax.training.keys.graph import task_of
 
     sources = load_data(photos(10 * IMAGES)).sources
     batches = Feed(sources, ERM(replacement=False).plan(task_of(sources)), 0, None).batches(0)
@@ -85,9 +85,9 @@ def dgjax_steps(count: int, backbone: str = "resnet18", size: int = 112) -> Work
     from dgjax.algorithms import ERM
     from dgjax.cli import process
     from dgjax.runtime import devices
-    from dgjax.training.feed import Feed
-    from dgjax.training.graph import task_of
-    from dgjax.training.programs import Program
+    from dgjax.training.feeding.feed import Feed
+    from dgjax.training.keys.graph import task_of
+    from dgjax.training.step.programs import Program
 
     process.keep_compilations()
     sources = load_data(photos(count), image_size=size).sources

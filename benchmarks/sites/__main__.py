@@ -20,7 +20,7 @@ from dgjax.inference import passes
 from dgjax.model import Model
 from dgjax.runtime import console, storage
 from dgjax.site import adapting
-from dgjax.training.graph import stage_of
+from dgjax.training.keys.graph import stage_of
 from dgjax.training.loop import Options
 
 KEPT = (

@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks import program
 from dgjax.data import load_images
-from dgjax.data.folds import group_folds
+from dgjax.data.splitting.folds import group_folds
 from dgjax.inference.features import features
 from dgjax.model import Model, Spec, linear
 from dgjax.model.linear import Examples, Head

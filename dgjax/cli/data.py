@@ -48,9 +48,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> tuple[Any, str]:
-    from dgjax.data import blanks, checks, prepare, sheet
-    from dgjax.data.classes import unify
-    from dgjax.data.opening import open_catalog
+    from dgjax.data import prepare, sheet
+    from dgjax.data.checking import blanks, checks
+    from dgjax.data.checking.classes import unify
+    from dgjax.data.checking.opening import open_catalog
     from dgjax.data.readers.columns import TableOptions
     from dgjax.runtime import outputs
     from dgjax.runtime.words import count

@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
     from dgjax.algorithms.core.interface import setting_types
     from dgjax.experiments import run as experiment
     from dgjax.experiments.records import PER_IMAGE
-    from dgjax.training.graph import describe
+    from dgjax.training.keys.graph import describe
 
     if args.print_config:
         every = dict.fromkeys(["name", *setting_types(type(algorithm))]) | describe(algorithm)

@@ -6,16 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from dgjax.data import arrays, blanks, checks, divide
+from dgjax.data import arrays
 from dgjax.data.benchmarks import Benchmark
-from dgjax.data.catalog import Catalog
-from dgjax.data.classes import unify
-from dgjax.data.domains import Names, choose, with_named_parts
-from dgjax.data.groups import linked
+from dgjax.data.checking import blanks, checks
+from dgjax.data.checking.catalog import Catalog
+from dgjax.data.checking.classes import unify
+from dgjax.data.checking.opening import open_arrays, open_catalog
 from dgjax.data.images import Data, Images, Sources, present_classes
-from dgjax.data.opening import open_arrays, open_catalog
 from dgjax.data.readers.columns import TableOptions
-from dgjax.data.splits import PROTOCOLS
+from dgjax.data.splitting import divide
+from dgjax.data.splitting.domains import Names, choose, with_named_parts
+from dgjax.data.splitting.groups import linked
+from dgjax.data.splitting.splits import PROTOCOLS
 from dgjax.errors import ConfigError, DataError, unknown
 from dgjax.runtime import ranges, resizing
 from dgjax.runtime.storage import PathLike

@@ -11,8 +11,8 @@ from typing import Any
 
 from etils import epath
 
-from dgjax.data.catalog import Catalog
-from dgjax.data.classes import unify
+from dgjax.data.checking.catalog import Catalog
+from dgjax.data.checking.classes import unify
 from dgjax.data.images import Images
 from dgjax.data.names import clean
 from dgjax.data.readers.tfds import INFO_FILE, NAME, VERSION, offline_tfds

@@ -7,8 +7,8 @@ import numpy as np
 from etils import epath
 
 from dgjax.data import Data, Images
-from dgjax.data.folds import group_folds
 from dgjax.data.images import join
+from dgjax.data.splitting.folds import group_folds
 from dgjax.errors import DataError
 from dgjax.experiments import run
 from dgjax.experiments.records import RESULT_VERSION, Result
@@ -18,7 +18,7 @@ from dgjax.model import Model
 from dgjax.runtime import devices, storage
 from dgjax.scoring.predictions import Predictions
 from dgjax.site import adapting
-from dgjax.training.graph import Stage
+from dgjax.training.keys.graph import Stage
 from dgjax.training.stages import load_stage
 
 OF_THE_PLAIN_RESULT = ("format", "version", "model", "mean_mask", "expected")

@@ -13,7 +13,7 @@ from numpy.random import RandomState
 from dgjax import algorithms
 from dgjax.config import Config, Text, load_config
 from dgjax.config.resolve import Chain, chain_of, names_of, place, takes_base
-from dgjax.data.splits import seed_hash
+from dgjax.data.splitting.splits import seed_hash
 from dgjax.errors import ConfigError, unknown
 from dgjax.runtime import devices
 

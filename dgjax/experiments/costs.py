@@ -10,7 +10,7 @@ from dgjax.experiments import results
 from dgjax.experiments.run import bases
 from dgjax.experiments.sweep import Job, stages_of
 from dgjax.training import forecast
-from dgjax.training.graph import Stage, describe
+from dgjax.training.keys.graph import Stage, describe
 
 
 def counts_of(jobs: Sequence[Job]) -> dict[str, Counter[str]]:

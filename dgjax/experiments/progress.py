@@ -10,8 +10,8 @@ from tqdm.auto import tqdm
 
 from dgjax.experiments.sweep import Job
 from dgjax.runtime.console import duration, log, progress
-from dgjax.training.curves import EVERY
-from dgjax.training.graph import Stage, task_of
+from dgjax.training.folder.curves import EVERY
+from dgjax.training.keys.graph import Stage, task_of
 
 WHOLE = "{desc} {percentage:3.0f}%|{bar}| {n}/{total} stages [{elapsed}<{remaining}]"
 

@@ -25,7 +25,7 @@ from dgjax.experiments.schedule import Outcome, Schedule, Work, attempt, record_
 from dgjax.runtime import storage
 from dgjax.runtime.console import log
 from dgjax.runtime.words import count
-from dgjax.training import locks
+from dgjax.training.folder import locks
 from dgjax.training.loop import Options
 
 TRIES = 3  # of a stage whose workers die, and of a node whose workers die as they start

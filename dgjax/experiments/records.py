@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from etils import epath
 
-from dgjax.data.splits import PROTOCOLS
+from dgjax.data.splitting.splits import PROTOCOLS
 from dgjax.runtime import storage
 from dgjax.scoring import metrics
 from dgjax.scoring.predictions import Predictions

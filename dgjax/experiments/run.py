@@ -24,8 +24,8 @@ from dgjax.runtime import devices, resizing, storage
 from dgjax.runtime.console import log
 from dgjax.scoring import metrics
 from dgjax.scoring.predictions import Predictions
-from dgjax.training.curves import write_outcome
-from dgjax.training.graph import Stage, backbone_of, cached_blocks, contents, describe, stage_of, task_of
+from dgjax.training.folder.curves import write_outcome
+from dgjax.training.keys.graph import Stage, backbone_of, cached_blocks, contents, describe, stage_of, task_of
 from dgjax.training.loop import Options
 from dgjax.training.stages import finish, load_stage
 

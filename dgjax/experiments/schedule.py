@@ -20,8 +20,8 @@ from dgjax.experiments.run import score_stage
 from dgjax.experiments.sweep import Job, first_jobs
 from dgjax.runtime import devices, storage
 from dgjax.runtime.console import log
-from dgjax.training import locks
-from dgjax.training.graph import Stage
+from dgjax.training.folder import locks
+from dgjax.training.keys.graph import Stage
 from dgjax.training.loop import Options
 from dgjax.training.stages import finish
 

@@ -18,7 +18,7 @@ from dgjax.experiments.candidates import Candidate, Chain, Space
 from dgjax.experiments.results import FOLDS, RESULTS
 from dgjax.experiments.run import bases, is_scored, result_name
 from dgjax.runtime import devices, storage
-from dgjax.training.graph import Stage, backbone_of, contents, describe, stage_of, task_of
+from dgjax.training.keys.graph import Stage, backbone_of, contents, describe, stage_of, task_of
 
 Loader = Callable[..., Data]
 SOURCES = "data.sources"

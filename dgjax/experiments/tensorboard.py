@@ -14,8 +14,8 @@ from etils import epath
 from dgjax.experiments import results
 from dgjax.experiments.sweep import Job, first_jobs
 from dgjax.runtime import devices, storage
-from dgjax.training.curves import EVERY
-from dgjax.training.graph import Stage, describe
+from dgjax.training.folder.curves import EVERY
+from dgjax.training.keys.graph import Stage, describe
 
 FOLDER = "tensorboard"
 

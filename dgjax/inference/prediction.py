@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from dgjax.data import Images, arrays, blanks, find_images
+from dgjax.data import Images, arrays, find_images
 from dgjax.data.batches import Example
+from dgjax.data.checking import blanks
 from dgjax.data.images import hash_bytes, range_mark
 from dgjax.data.pixels import cache
 from dgjax.errors import ConfigError, DataError

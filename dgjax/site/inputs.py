@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dgjax.data import Images, arrays, catalog, checks, load_images, sheet
-from dgjax.data.groups import linked
+from dgjax.data import Images, arrays, load_images, sheet
+from dgjax.data.checking import catalog, checks
 from dgjax.data.images import hash_bytes, join, with_range
 from dgjax.data.names import class_key, is_filler, loose_key, part_of
 from dgjax.data.readers.columns import TableOptions
@@ -18,6 +18,7 @@ from dgjax.data.readers.survey import neighbours, survey
 from dgjax.data.readers.tables import TABLE_SUFFIXES
 from dgjax.data.readers.text import read_text
 from dgjax.data.readers.walk import Tree, is_image, scan
+from dgjax.data.splitting.groups import linked
 from dgjax.errors import ConfigError, DataError
 from dgjax.inference import evaluation, prediction
 from dgjax.model import Model

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from dgjax.data.folds import group_folds
+from dgjax.data.splitting.folds import group_folds
 from dgjax.model import linear
 from dgjax.model.linear import Examples, Head
 from dgjax.model.reference import Classes, Thresholds

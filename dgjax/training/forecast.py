@@ -13,7 +13,7 @@ from dgjax.algorithms.core.interface import Algorithm, Plan, Task
 from dgjax.nets.backbones import get_backbone
 from dgjax.nets.unet import UNet
 from dgjax.runtime import devices
-from dgjax.training.references import SAMPLE
+from dgjax.training.folder.references import SAMPLE
 
 # Both were measured for ResNet-18 on a CPU. docs/results.md compares the forecast with real runs.
 PASSES_PER_UPDATE = 2.5  # in forward passes, with the backward pass, the augmentation and the optimiser

@@ -19,14 +19,14 @@ from dgjax.inference.passes import NotFinite
 from dgjax.model import Model
 from dgjax.runtime import devices
 from dgjax.runtime.console import log, progress
-from dgjax.training import memory, steps
-from dgjax.training.checkpoints import Checkpoints
-from dgjax.training.curves import Curves, write_curves
-from dgjax.training.feed import Feed, validate
-from dgjax.training.graph import task_of
+from dgjax.training.feeding.feed import Feed, validate
+from dgjax.training.folder.checkpoints import Checkpoints
+from dgjax.training.folder.curves import Curves, write_curves
 from dgjax.training.interrupts import Interrupted, Interrupts
-from dgjax.training.programs import Program
-from dgjax.training.steps import Rows
+from dgjax.training.keys.graph import task_of
+from dgjax.training.step import memory, steps
+from dgjax.training.step.programs import Program
+from dgjax.training.step.steps import Rows
 
 STEPS_AHEAD = 2  # queued on the device, which keeps it busy and still lets a signal be answered soon
 HOSTS_CONFER_EVERY = 10  # steps

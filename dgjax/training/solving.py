@@ -16,7 +16,7 @@ from dgjax.inference.features import cached_reader, features
 from dgjax.model import Model
 from dgjax.runtime.console import log
 from dgjax.runtime.words import count
-from dgjax.training.feed import validate
+from dgjax.training.feeding.feed import validate
 from dgjax.training.loop import Progress
 
 

@@ -17,11 +17,21 @@ from dgjax.model import Model, saving
 from dgjax.nets.backbones import REGISTERED, get_backbone
 from dgjax.runtime import devices, hub, storage
 from dgjax.runtime.console import duration, log, show_logs
-from dgjax.training import forecast, locks, memory, references, solving
-from dgjax.training.cards import card_of, precision_of
-from dgjax.training.curves import write_outcome
-from dgjax.training.graph import STAGE_VERSION, Stage, backbone_of, cached_blocks, describe, stage_of, task_of
+from dgjax.training import forecast, solving
+from dgjax.training.folder import locks, references
+from dgjax.training.folder.cards import card_of, precision_of
+from dgjax.training.folder.curves import write_outcome
+from dgjax.training.keys.graph import (
+    STAGE_VERSION,
+    Stage,
+    backbone_of,
+    cached_blocks,
+    describe,
+    stage_of,
+    task_of,
+)
 from dgjax.training.loop import Loop, Options, Progress
+from dgjax.training.step import memory
 from dgjax.weights import load_weights, registered, text
 
 LONG_ON_A_CPU = 2e9  # pixels: several times what any cpu preset reads in a stage

@@ -12,10 +12,10 @@ import pytest
 import dgjax
 from dgjax.algorithms.core.interface import setting_types
 from dgjax.nets import ops
-from dgjax.training import steps
-from dgjax.training.feed import Feed
-from dgjax.training.graph import stage_of, task_of
+from dgjax.training.feeding.feed import Feed
+from dgjax.training.keys.graph import stage_of, task_of
 from dgjax.training.stages import load_stage
+from dgjax.training.step import steps
 from tests.algorithms.cases import TRAINED, load, small
 from tests.support import assert_identical, python, rounded_products
 

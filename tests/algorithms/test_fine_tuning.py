@@ -16,7 +16,7 @@ from dgjax.model import Model
 from dgjax.nets import backbones
 from dgjax.nets.families import Design
 from dgjax.nets.vit import ViT
-from dgjax.training.graph import stage_of, task_of
+from dgjax.training.keys.graph import stage_of, task_of
 from dgjax.training.stages import load_stage
 from tests.support import QUICK, differ
 

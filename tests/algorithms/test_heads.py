@@ -21,9 +21,9 @@ from dgjax.model import Model
 from dgjax.nets import backbones
 from dgjax.nets.families import Design
 from dgjax.nets.vit import ViT
-from dgjax.training import steps
-from dgjax.training.feed import Feed
-from dgjax.training.graph import stage_of, task_of
+from dgjax.training.feeding.feed import Feed
+from dgjax.training.keys.graph import stage_of, task_of
+from dgjax.training.step import steps
 from tests.algorithms.cases import small
 from tests.support import QUICK, assert_identical, differ
 

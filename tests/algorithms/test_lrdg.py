@@ -14,7 +14,7 @@ from dgjax.data.pixels import cache
 from dgjax.errors import ConfigError
 from dgjax.model import normalise
 from dgjax.nets.backbones import get_backbone
-from dgjax.training.graph import task_of
+from dgjax.training.keys.graph import task_of
 from tests.support import QUICK, assert_identical, differ
 
 KEY = jax.random.key(0)

@@ -15,9 +15,9 @@ from dgjax.algorithms.stylized import encode
 from dgjax.inference import passes
 from dgjax.model.linear import Examples
 from dgjax.nets import decoder
-from dgjax.training.feed import Feed
-from dgjax.training.graph import task_of
-from dgjax.training.matching import nearest
+from dgjax.training.feeding.feed import Feed
+from dgjax.training.feeding.matching import nearest
+from dgjax.training.keys.graph import task_of
 from tests.algorithms.terms import (
     IMAGES,
     KEY,

@@ -11,7 +11,7 @@ from dgjax.algorithms.core.interface import Task
 from dgjax.data.batches import Reader
 from dgjax.errors import ConfigError
 from dgjax.main import main
-from dgjax.training.feed import Feed
+from dgjax.training.feeding.feed import Feed
 from tests.support import ROOT, python
 
 CONFIGS = sorted(path.name for path in (ROOT / "configs").glob("*.py"))

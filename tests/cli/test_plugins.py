@@ -12,7 +12,7 @@ from dgjax import algorithms
 from dgjax.algorithms import ERM
 from dgjax.errors import WeightsError
 from dgjax.main import VERBS, parse
-from dgjax.training.graph import stage_of
+from dgjax.training.keys.graph import stage_of
 from tests.experiments.records import command
 from tests.support import QUICK, ROOT, Tiny
 

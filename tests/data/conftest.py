@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dgjax.data import checks
+from dgjax.data.checking import checks
 from dgjax.runtime.console import log
 
 

@@ -3,8 +3,10 @@ import io
 import numpy as np
 from PIL import Image
 
-from dgjax.data import checks, copies, groups, load_data, load_images
-from dgjax.data.opening import open_catalog
+from dgjax.data import load_data, load_images
+from dgjax.data.checking import checks
+from dgjax.data.checking.opening import open_catalog
+from dgjax.data.splitting import copies, groups
 
 
 def scene(seed, kind="PNG", side=96, **options):

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dgjax.data.folds import group_folds
+from dgjax.data.splitting.folds import group_folds
 
 
 @settings(max_examples=50, deadline=None, derandomize=True)

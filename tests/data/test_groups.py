@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dgjax.data import load_data, splits
+from dgjax.data import load_data
+from dgjax.data.splitting import splits
 from dgjax.errors import DataError
 from tests.data.readers.test_columns import FLAT, write_table
 from tests.data.test_data_verb import run

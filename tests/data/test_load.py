@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 from sklearn.model_selection import StratifiedShuffleSplit
 
-from dgjax.data import Images, index, load_data, load_images, splits
+from dgjax.data import Images, load_data, load_images
+from dgjax.data.checking import index
 from dgjax.data.images import hash_bytes
+from dgjax.data.splitting import splits
 from dgjax.errors import ConfigError, DataError
 
 

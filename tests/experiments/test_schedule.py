@@ -9,7 +9,7 @@ import pytest
 from dgjax.errors import TrainingError
 from dgjax.experiments import schedule, sweep
 from dgjax.runtime import storage
-from dgjax.training.graph import Stage
+from dgjax.training.keys.graph import Stage
 from dgjax.training.loop import Options
 from tests.experiments.test_sweep import plan
 

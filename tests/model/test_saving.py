@@ -10,7 +10,7 @@ from dgjax.errors import StorageError
 from dgjax.model import saving
 from dgjax.model.card import LEFT_OUT, public
 from dgjax.runtime import storage
-from dgjax.training import references
+from dgjax.training.folder import references
 from tests.support import QUICK
 
 

@@ -14,7 +14,7 @@ import dgjax
 from dgjax import algorithms
 from dgjax.algorithms import CORAL, DISPEL, ERM, SWAD, Probe
 from dgjax.experiments.run import result_name
-from dgjax.training.graph import stage_of
+from dgjax.training.keys.graph import stage_of
 
 
 def names(root):

@@ -23,7 +23,7 @@ from PIL import Image
 import dgjax
 from dgjax import algorithms
 from dgjax.main import main
-from dgjax.training.feed import Feed
+from dgjax.training.feeding.feed import Feed
 
 CONFIG = """
 def get_config(text=""):

@@ -70,7 +70,7 @@ def test_a_truncated_record_costs_no_training(pattern, plain, folder, stage, tmp
 
 
 def test_a_model_that_cannot_be_reached_is_not_trained_over(folder, stage, tmp_path):
-    with mock.patch("dgjax.training.integrity._sha256", side_effect=OSError(errno.EIO, "I/O error")):
+    with mock.patch("dgjax.training.folder.integrity._sha256", side_effect=OSError(errno.EIO, "I/O error")):
         failed = train("dispel", folder, tmp_path)
     assert failed["status"] == 2 and "I/O error. Nothing was deleted" in failed["said"]
     assert "scored already" in train("dispel", folder, tmp_path)["said"]

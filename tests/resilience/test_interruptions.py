@@ -10,8 +10,9 @@ from unittest import mock
 import jax
 import pytest
 
-from dgjax.training import locks, stages
-from dgjax.training.checkpoints import Checkpoints
+from dgjax.training import stages
+from dgjax.training.folder import locks
+from dgjax.training.folder.checkpoints import Checkpoints
 from dgjax.training.interrupts import Interrupts
 from tests.scale.processes import Process, assert_same_run, at_step, train
 

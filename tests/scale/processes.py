@@ -92,7 +92,7 @@ def train(name, data, workdir, *flags):
 @contextlib.contextmanager
 def at_step(number, action):
     """Calls `action()` when the first stage to get there asks for the batch of its update `number`."""
-    from dgjax.training.feed import Feed
+    from dgjax.training.feeding.feed import Feed
 
     original, pending = Feed.batches, [action]
 

@@ -9,7 +9,7 @@ import pytest
 import dgjax
 from dgjax.main import main
 from dgjax.runtime import storage
-from dgjax.training import locks
+from dgjax.training.folder import locks
 from tests.scale import bucket
 from tests.scale.processes import Process, assert_same_run, at_step, train
 

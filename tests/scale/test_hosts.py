@@ -20,8 +20,8 @@ from dgjax.data.batches import Reader
 from dgjax.errors import ConfigError
 from dgjax.nets import ops
 from dgjax.runtime import devices, storage
-from dgjax.training.checkpoints import Checkpoints
-from dgjax.training.steps import check_divisible
+from dgjax.training.folder.checkpoints import Checkpoints
+from dgjax.training.step.steps import check_divisible
 from tests.scale.processes import Process, assert_same_run, at_step, train
 from tests.support import ROOT
 

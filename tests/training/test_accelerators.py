@@ -20,11 +20,12 @@ from dgjax.nets import ops
 from dgjax.nets.backbones import get_backbone
 from dgjax.nets.unet import UNet
 from dgjax.runtime import devices
-from dgjax.training import curves, memory, steps
-from dgjax.training.feed import Feed
-from dgjax.training.graph import task_of
+from dgjax.training.feeding.feed import Feed
+from dgjax.training.feeding.resident import Resident
+from dgjax.training.folder import curves
+from dgjax.training.keys.graph import task_of
 from dgjax.training.loop import Loop
-from dgjax.training.resident import Resident
+from dgjax.training.step import memory, steps
 from tests.support import QUICK, assert_identical, rounded_products
 
 KEY = jax.random.key(0)

@@ -11,7 +11,7 @@ import dgjax
 from dgjax.algorithms import DISPEL, ERM, LRDG, SMA, Probe
 from dgjax.inference import features
 from dgjax.nets import backbones
-from dgjax.training.graph import describe, stage_of
+from dgjax.training.keys.graph import describe, stage_of
 from tests.support import QUICK, python
 
 MINE = """
@@ -128,7 +128,7 @@ import sys, types
 sys.modules["helpers"] = types.ModuleType("helpers")
 exec({HELPERS!r}, vars(sys.modules["helpers"]))"""
     last = f"""
-from dgjax.training.graph import stage_of
+from dgjax.training.keys.graph import stage_of
 data = dgjax.load_data({str(folder)!r}, target="d", image_size=12)
 print(stage_of(Mine(backbone="mine"), data, "x").key)"""
     other = python("-c", first + MINE + last, PYTHONHASHSEED="1")

@@ -9,7 +9,7 @@ from PIL import Image
 import dgjax
 from dgjax.algorithms import ERM, Probe
 from dgjax.errors import ConfigError
-from dgjax.training.graph import stage_of
+from dgjax.training.keys.graph import stage_of
 from tests.support import QUICK, assert_identical
 
 

@@ -9,10 +9,10 @@ import pytest
 
 from dgjax.algorithms import CORAL, SMA, Loss, Supervised, cross_entropy
 from dgjax.runtime import devices
-from dgjax.training import steps
-from dgjax.training.feed import Feed
-from dgjax.training.graph import task_of
-from dgjax.training.programs import Program
+from dgjax.training.feeding.feed import Feed
+from dgjax.training.keys.graph import task_of
+from dgjax.training.step import steps
+from dgjax.training.step.programs import Program
 from tests.support import QUICK
 
 

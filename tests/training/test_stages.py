@@ -10,7 +10,7 @@ import dgjax
 from dgjax.algorithms import DISPEL, ERM
 from dgjax.errors import StorageError, TrainingError, WeightsError
 from dgjax.training import forecast
-from dgjax.training.graph import stage_of
+from dgjax.training.keys.graph import stage_of
 from tests.support import QUICK, assert_identical, differ, python, write_folder
 
 BASE = ERM(**QUICK | dict(augmentation="domainbed"))

@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dgjax.data import checks, load_data, sheet
+from dgjax.data import load_data, sheet
+from dgjax.data.checking import checks
+from dgjax.data.checking.opening import open_catalog
 from dgjax.data.images import Images, with_range
 from dgjax.data.listing import Files
-from dgjax.data.opening import open_catalog
 from dgjax.data.pixels import budget, cache
 from dgjax.data.pixels.decode import decode
 from dgjax.errors import ConfigError, DataError

@@ -17,7 +17,7 @@ from etils import epath
 from etils.epath import backend, gpath
 
 from dgjax.data import load_data, load_images, prepare
-from dgjax.data.opening import open_catalog
+from dgjax.data.checking.opening import open_catalog
 from dgjax.data.readers import tfds, unpack
 from dgjax.errors import DataError
 

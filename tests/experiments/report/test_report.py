@@ -14,7 +14,7 @@ from dgjax.algorithms import ERM
 from dgjax.data import benchmarks
 from dgjax.experiments.report import published
 from dgjax.main import main
-from dgjax.training.graph import contents, describe, stage_of, task_of
+from dgjax.training.keys.graph import contents, describe, stage_of, task_of
 from tests.experiments.records import cells, command, right, write_result
 from tests.support import python
 

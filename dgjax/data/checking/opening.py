@@ -6,9 +6,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from dgjax.data import arrays, benchmarks, catalog
+from dgjax.data import arrays, benchmarks
 from dgjax.data.benchmarks import Benchmark
-from dgjax.data.catalog import Catalog
+from dgjax.data.checking import catalog
+from dgjax.data.checking.catalog import Catalog
 from dgjax.data.names import clean
 from dgjax.data.readers.columns import TableOptions
 from dgjax.data.readers.find import Request, find

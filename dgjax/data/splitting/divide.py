@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dgjax.data import groups
-from dgjax.data.catalog import Catalog
-from dgjax.data.checks import IF_IDS_RESTART, say
+from dgjax.data.checking.catalog import Catalog
+from dgjax.data.checking.checks import IF_IDS_RESTART, say
 from dgjax.data.images import Images
-from dgjax.data.splits import PROTOCOLS, hold_out_groups, require_both_parts
+from dgjax.data.splitting import groups
+from dgjax.data.splitting.splits import PROTOCOLS, hold_out_groups, require_both_parts
 from dgjax.errors import DataError
 from dgjax.runtime.words import count, listed
 

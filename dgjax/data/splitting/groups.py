@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dgjax.data import copies
-from dgjax.data.catalog import Catalog
+from dgjax.data.checking.catalog import Catalog
 from dgjax.data.images import Images, join
+from dgjax.data.splitting import copies
 
 
 def linked(found: Catalog, names: Sequence[str]) -> Catalog:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from dgjax.data import index
+from dgjax.data.checking import index
 from dgjax.data.images import Images, has_changed, hash_bytes, range_mark, with_range
 from dgjax.data.listing import Listing, Problem, Row
 from dgjax.data.pixels.decode import END_OF_JPEG

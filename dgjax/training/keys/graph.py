@@ -16,9 +16,10 @@ from dgjax.model.saving import fingerprint
 from dgjax.nets.backbones import REGISTERED
 from dgjax.runtime import storage
 from dgjax.runtime.settings import WeightsSource
-from dgjax.training import given, integrity
-from dgjax.training.first_settings import is_later_default
-from dgjax.training.steps import check_divisible
+from dgjax.training.folder import integrity
+from dgjax.training.keys import given
+from dgjax.training.keys.first_settings import is_later_default
+from dgjax.training.step.steps import check_divisible
 from dgjax.weights import registered, weights_identity
 
 REVISION = 1  # of the maths that all stages share: decoding, sampling, augmentation and the networks

@@ -7,12 +7,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from dgjax.data import benchmarks, blanks, copies, groups
+from dgjax.data import benchmarks
 from dgjax.data.benchmarks import Benchmark
-from dgjax.data.catalog import Catalog
-from dgjax.data.classes import class_problems, unify
+from dgjax.data.checking import blanks
+from dgjax.data.checking.catalog import Catalog
+from dgjax.data.checking.classes import class_problems, unify
 from dgjax.data.images import Images, join, present_classes
 from dgjax.data.listing import Problem, bullets
+from dgjax.data.splitting import copies, groups
 from dgjax.errors import DataError
 from dgjax.runtime.console import log
 from dgjax.runtime.words import count, listed

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from dgjax.data.catalog import Catalog
+from dgjax.data.checking.catalog import Catalog
 from dgjax.data.images import Images, join
 from dgjax.data.listing import Problem
 from dgjax.errors import DataError

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dgjax.data.catalog import Catalog
+from dgjax.data.checking.catalog import Catalog
 from dgjax.data.images import Images, hash_bytes, join, with_range
 from dgjax.data.listing import Problem
 from dgjax.data.pixels import cache

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from dgjax.data import benchmarks
 from dgjax.data.benchmarks import Benchmark
-from dgjax.data.catalog import Catalog
+from dgjax.data.checking.catalog import Catalog
 from dgjax.data.listing import bullets
 from dgjax.data.names import clean, loose_key, part_of
 from dgjax.data.readers.columns import option

@@ -18,8 +18,8 @@ from dgjax.algorithms.core.interface import Algorithm, Metrics, Parents, Plan, S
 from dgjax.model import user_code
 from dgjax.runtime import devices, storage
 from dgjax.runtime.console import log
-from dgjax.training import steps
-from dgjax.training.graph import describe
+from dgjax.training.keys.graph import describe
+from dgjax.training.step import steps
 
 Numbers = Mapping[str, Any]  # by dotted name
 

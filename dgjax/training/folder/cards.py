@@ -10,9 +10,9 @@ from dgjax.algorithms.core.interface import Algorithm, Pretrained, Task, mean_ac
 from dgjax.data import Data
 from dgjax.model import Model, Spec
 from dgjax.runtime import devices
-from dgjax.training.graph import Stage, describe, task_of
+from dgjax.training.keys.graph import Stage, describe, task_of
 from dgjax.training.loop import Progress, as_validation
-from dgjax.training.steps import compute_dtype
+from dgjax.training.step.steps import compute_dtype
 from dgjax.weights import weights_identity
 
 

@@ -17,9 +17,9 @@ from dgjax.inference.features import cached_reader
 from dgjax.model import Model
 from dgjax.runtime import devices
 from dgjax.scoring import metrics
-from dgjax.training import resident
-from dgjax.training.matching import matches
-from dgjax.training.steps import Rows
+from dgjax.training.feeding import resident
+from dgjax.training.feeding.matching import matches
+from dgjax.training.step.steps import Rows
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dgjax.data import Images
 from dgjax.data.batches import Reader, evaluation_batches, prefetch
 from dgjax.runtime import devices
 from dgjax.runtime.console import progress
-from dgjax.training.steps import Rows
+from dgjax.training.step.steps import Rows
 
 CHUNK = 64  # images that one thread reads at a time
 

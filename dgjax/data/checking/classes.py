@@ -5,7 +5,7 @@ import difflib
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from dgjax.data.catalog import Catalog
+from dgjax.data.checking.catalog import Catalog
 from dgjax.data.images import Images, present_classes, relabel
 from dgjax.data.listing import Problem
 from dgjax.data.names import class_key, spellings

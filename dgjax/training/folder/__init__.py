@@ -1,0 +1,1 @@
+"""What a stage writes: checkpoints, curves, the model's card and reference, and its lock."""

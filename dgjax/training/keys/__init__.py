@@ -1,0 +1,1 @@
+"""What names a stage: its settings, its data and its parents."""

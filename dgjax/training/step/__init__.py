@@ -1,0 +1,1 @@
+"""The compiled training step, and the memory that it needs."""
