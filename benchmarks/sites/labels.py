@@ -24,8 +24,8 @@ from dgjax.site import measuring, picking
 VERSION = 1
 RECORDS = pathlib.Path(__file__).parent.parent / "results" / "site_labels"
 BACKBONE = "dinov2_small_concat"
-DRAWS = {"picked": 20, "random": 8}
-SEED = 1
+DRAWS = {"picked": 20, "random": 5}
+SEED = 2
 SAMPLES = 100  # for the sampling error, which needs no fit
 
 

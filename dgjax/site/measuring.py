@@ -80,10 +80,9 @@ def _inverse_temperature(table: Predictions) -> float:
 
 
 def _helps(new: Predictions, old: Predictions, groups: np.ndarray) -> bool:
-    """Whether it gets as many images right, at a loss that is lower by over one standard error."""
-    gains = _losses(old) - _losses(new)
-    clearly_lower = gains.sum() > math.sqrt(metrics.variance_by_group(gains, groups))
-    return bool(clearly_lower and new.correct.sum() >= old.correct.sum())
+    """Whether its accuracy and its loss are each better by over one standard error."""
+    gains = [new.correct.astype(float) - old.correct, _losses(old) - _losses(new)]
+    return all(gain.sum() > math.sqrt(metrics.variance_by_group(gain, groups)) for gain in gains)
 
 
 def _losses(table: Predictions) -> np.ndarray:
