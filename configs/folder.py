@@ -12,6 +12,15 @@ from ml_collections import ConfigDict
 
 from dgjax import presets
 
+ON_AN_ACCELERATOR = dict(
+    tuning=dict(steps=1000, batch_size=64),
+    tuning_size=224,
+    low_rank="low_rank",
+    augmentations=("stain", "stain_zoom", "domainbed"),
+    folds=3,
+    gflops=10_000.0,
+)
+
 
 def get_config(text: str = "") -> ConfigDict:
     choice = presets.choose(
@@ -26,4 +35,6 @@ def get_config(text: str = "") -> ConfigDict:
         config.data.image_size = presets.own_input(choice.backbone).get("image_size", 224)
     if choice.algorithm == "recipe" and "backbone=" not in text:
         config.algorithm.backbone = f"{choice.backbone},siglip_b16"
+    if choice.algorithm == "recipe" and not choice.cpu:
+        config.algorithm.update(ON_AN_ACCELERATOR)
     return config

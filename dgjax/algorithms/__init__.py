@@ -60,6 +60,8 @@ _MODULES = {cls: name for name, cls in CLASSES.items()} | {
     "Matcher": "match_dg",
     "Regulariser": "meta_reg",
     "StyleTransfer": "stylized",
+    "Tuning": "recipe.tuning",
+    "LowRank": "recipe.tuning",
     "Supervised": "core.supervised",
     "Loss": "core.gradient",
     "StepContext": "core.gradient",

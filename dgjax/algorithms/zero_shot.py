@@ -14,7 +14,7 @@ import numpy as np
 
 from dgjax.algorithms.core.gradient import pretrained
 from dgjax.algorithms.core.interface import Algorithm, Captions, Parents, Task
-from dgjax.algorithms.core.solver import Embed, FrozenEncoder, Solution
+from dgjax.algorithms.core.solver import FrozenEncoder, Solution, Workbench
 from dgjax.errors import refuse_unknown
 from dgjax.model import Model, Spec
 from dgjax.nets.backbones import get_backbone
@@ -72,7 +72,7 @@ class ZeroShot(Prompted, FrozenEncoder):
     backbone: str = "siglip_b16"
     weights: WeightsSource = "default"
 
-    def solve(self, task: Task, parents: Parents, embed: Embed) -> Solution:
+    def solve(self, task: Task, parents: Parents, bench: Workbench) -> Solution:
         encoder, kernel = parents["weights"], parents["text"].params["kernel"]
         head = {"kernel": kernel, "bias": np.zeros_like(kernel[0])}
         return Solution(Model(self.spec(task), {"encoder": encoder.params, "head": head}, {"encoder": {}}))

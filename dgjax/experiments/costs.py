@@ -40,7 +40,8 @@ def costs_of(jobs: Sequence[Job]) -> dict[str, Counter[str]]:
         met |= passes.keys()
         if algorithm.views(task):
             own = forecast.view_passes(algorithm, task, targets.get(stage.key, {}))
-            seconds = 0 if finished else sum(own[key] for key in own.keys() - solved)
+            features = sum(own[key] for key in own.keys() - solved)
+            seconds = 0 if finished else features + forecast.workload_seconds(algorithm, task)
             solved |= own.keys()
         else:
             scored = sum(targets.get(stage.key, {}).values())

@@ -112,7 +112,7 @@ def _about(stage: Stage, model: Model, data: Data) -> Result:
         "dataset": data.name,
         "data": data.record,
         "backbone": backbone_of(stage.algorithm, task),
-        "image_size": model.spec.image_size,
+        "image_size": task.image_size,
         "resize": own_resize if crops_unasked else task.resize,
         "masks": [dataclasses.asdict(mask) for mask in model.spec.masks],
         "uses_target": _use_of_target(model, data),

@@ -127,8 +127,7 @@ def estimate_sentences(card: Card) -> Iterator[str]:
         yield (
             "On held-out sources, the recipe does not clearly beat always guessing the commonest class, "
             f"which scores {expected['guessing_accuracy']:.0%}. Do not use it on a new site as it is. Try "
-            "dgjax adapt with labels from that site, more sources, descriptions of the classes, or "
-            "fine-tuning with algorithm=erm."
+            "dgjax adapt with labels from that site, more sources, or descriptions of the classes."
         )
 
 

@@ -88,6 +88,12 @@ class Backbone:
         """The number of features, d."""
         return _output(self.module, image_size).shape[-1]
 
+    def operations(self, image_size: int) -> float:
+        """Roughly those of one image's forward pass. A ResNet uses a weight about as often as a ViT/16."""
+        return (
+            2 * _weight_count(self.module, image_size) * (image_size / max(self.patch, 16 * self.maps)) ** 2
+        )
+
     def map_shapes(self, image_size: int) -> list[tuple[int, int, int]]:
         """The height, width and channels after each block but the last, for a backbone with `maps`."""
         return [_output(self.module, image_size, stop).shape[1:] for stop in range(1, len(self.blocks))]
@@ -99,6 +105,12 @@ def _output(module: Callable[[], nn.Module], image_size: int, stop: int | None =
     image = jax.ShapeDtypeStruct((1, image_size, image_size, 3), jnp.float32)
     with ops.stock():
         return jax.eval_shape(lambda x: module().init_with_output(jax.random.key(0), x, stop=stop)[0], image)
+
+
+@functools.cache
+def _weight_count(module: Callable[[], nn.Module], image_size: int) -> int:
+    params, _ = jax.eval_shape(lambda: layers.init(module(), jax.random.key(0), image_size))
+    return sum(array.size for array in jax.tree.leaves(params))
 
 
 def _blocks(module: Callable[[], Chain]) -> tuple[str, ...]:

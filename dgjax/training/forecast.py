@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dgjax.algorithms.core.interface import Algorithm, Plan, Task
+from dgjax.model import linear
 from dgjax.nets.backbones import get_backbone
 from dgjax.nets.unet import UNet
 from dgjax.runtime import devices
@@ -88,6 +89,32 @@ def view_passes(algorithm: Algorithm, task: Task, targets: Mapping[str, int]) ->
         for view, per_image in zip(views, each, strict=True)
         for domain, images in (whole | dict(targets) if view is dearest else whole).items()
     }
+
+
+def workload_seconds(algorithm: Algorithm, task: Task) -> float:
+    """Of all the stages that a solver may start, and of the heads that it fits."""
+    workload, classes = algorithm.workload(task), len(task.classes)
+    per_product, per_weight = _fit_timing() if workload.fits else (0, 0)
+    fitting = sum(
+        width * classes * (examples * per_product + per_weight) for examples, width in workload.fits
+    )
+    return fitting + sum(seconds(*run) for run in workload.runs)
+
+
+@functools.cache
+def _fit_timing() -> tuple[float, float]:
+    """The seconds that fitting a head takes for each weight and example, and for each weight alone."""
+    width, classes, few, many = 384, 50, 100, 2000
+
+    def timed(count: int) -> float:
+        z = np.random.default_rng(0).normal(size=(count, width)).astype(np.float32)
+        z *= np.arange(1, width + 1) ** -0.5  # real features have a few strong directions
+        examples = linear.Examples(z, z[:, :classes].argmax(1))
+        start = {"kernel": np.zeros((width, classes), np.float32), "bias": np.zeros(classes, np.float32)}
+        return timeit.timeit(lambda: linear.fit(examples, np.full(count, 1 / count), 1.0, start), number=1)
+
+    per_weight = timed(few) / (width * classes)
+    return timed(many) / (many * width * classes), per_weight
 
 
 @functools.cache

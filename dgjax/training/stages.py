@@ -5,13 +5,14 @@ A stage's folder gets `stage.json` first and `done.json` last, so it is absent, 
 
 import contextlib
 import dataclasses
+import functools
 from typing import Any
 
 from etils import epath
 
-from dgjax.algorithms.core.interface import Algorithm, Captions, Pretrained, Weights
+from dgjax.algorithms.core.interface import Algorithm, Captions, Pretrained, Task, Weights
 from dgjax.algorithms.core.solver import Solution, Solver
-from dgjax.data import Data
+from dgjax.data import Data, Sources
 from dgjax.errors import StorageError
 from dgjax.model import Model, saving
 from dgjax.nets.backbones import REGISTERED, get_backbone
@@ -119,16 +120,18 @@ def _unfinished(last: Stage) -> list[Stage]:
 
 def _warn_if_long(stages: list[Stage], data: Data) -> None:
     task = task_of(data.sources)
+    runs = [(stage.algorithm, task) for stage in stages]
+    runs += [run for stage in stages for run in stage.algorithm.workload(task).runs]
 
-    def pixels(algorithm: Algorithm) -> int:
+    def pixels(algorithm: Algorithm, task: Task) -> int:
         all_cached = forecast.constant_blocks(algorithm, task).keys() == algorithm.spec(task).depths.keys()
         return 0 if all_cached else forecast.pixels_seen(algorithm.plan(task), task)
 
-    if devices.on_cpu() and any(pixels(stage.algorithm) > LONG_ON_A_CPU for stage in stages):
+    if devices.on_cpu() and any(pixels(*run) > LONG_ON_A_CPU for run in runs):
         log.warning(
             "JAX is using no accelerator. On this CPU, expect this run to take roughly %s. "
             "For minutes instead, use the cpu preset: --config=FILE.py:cpu",
-            duration(sum(forecast.seconds(stage.algorithm, task) for stage in stages)),
+            duration(sum(forecast.seconds(*run) for run in runs)),
         )
 
 
@@ -139,6 +142,9 @@ def _announce(algorithm: Algorithm, data: Data) -> None:
     if algorithm.views(task):
         targets = {images.name: len(images) for images in data.targets}
         seconds = sum(forecast.view_passes(algorithm, task, targets).values())
+        seconds += forecast.workload_seconds(algorithm, task)
+        for line in algorithm.workload(task).outline:
+            log.info("%s will %s.", algorithm.name, line)
         log.info(
             "%s on %s: up to roughly %s here, and less where features are cached.",
             *(algorithm.name, backbone_of(algorithm, task), duration(seconds)),
@@ -156,7 +162,8 @@ def _train(stage: Stage, data: Data, weights: dict[Any, Weights], options: Optio
     with memory.explained(algorithm.name):
         if isinstance(algorithm, Solver):
             log.info("%s: working on %s, in %s", algorithm.name, ", ".join(task.sources), folder)
-            solution, progress = solving.solve(algorithm, task, data.sources, parents)
+            bench = solving.Bench(data.sources, functools.partial(_beside, stage, data, options))
+            solution, progress = solving.solve(algorithm, task, parents, bench)
         else:
             trained, progress = _take_steps(stage, data, parents, options)
             solution = Solution(trained)
@@ -172,6 +179,12 @@ def _train(stage: Stage, data: Data, weights: dict[Any, Weights], options: Optio
         storage.write_record(folder / "done.json", "stage", STAGE_VERSION, {"steps": progress.step})
     _wait_for_leader(folder / "done.json")
     _drop_checkpoints(stage)
+
+
+def _beside(stage: Stage, data: Data, options: Options, algorithm: Algorithm, sources: Sources) -> Model:
+    """Finishes a stage that `stage` has asked for, in the same workdir."""
+    part = dataclasses.replace(data, sources=sources)
+    return finish(stage_of(algorithm, part, stage.folder.parent.parent), part, options)
 
 
 def _begin(stage: Stage, data: Data) -> None:

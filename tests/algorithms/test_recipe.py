@@ -1,7 +1,9 @@
 """The recipe on pictures of one colour each, whose features are that colour."""
 
 import dataclasses
+import itertools
 import json
+import types
 
 import flax.linen as nn
 import numpy as np
@@ -12,13 +14,10 @@ from sklearn.linear_model import LogisticRegression
 
 import dgjax
 from dgjax.algorithms import DISPEL, Recipe, ZeroShot
-from dgjax.algorithms.core.estimate import estimate
+from dgjax.algorithms.core.folds import Features, folds
 from dgjax.algorithms.core.interface import Task
-from dgjax.algorithms.core.solver import Features
-from dgjax.algorithms.recipe import folds
 from dgjax.errors import ConfigError
 from dgjax.model import linear
-from dgjax.scoring.predictions import Predictions
 from tests.experiments.records import command
 
 
@@ -104,15 +103,6 @@ def test_it_says_when_nothing_beats_guessing(tmp_path):
     assert "does not clearly beat always guessing" in (tmp_path / model.path / "card.md").read_text()
 
 
-def test_the_estimate_is_not_the_winners_own_score():
-    """Each candidate is right on one source alone, so whichever the other source chooses fails."""
-    right, wrong = (Predictions.of("xy", np.eye(2), labels=np.array([*labels])) for labels in ("xy", "yx"))
-    found = estimate(
-        "ab", [{"n": 0}, {"n": 1}], [[right, wrong], [wrong, right]], np.array([[0.1, 2], [2, 0.2]])
-    )
-    assert found["expected"]["accuracy"] == 0
-
-
 def test_with_one_source_it_cannot_estimate(folder, tmp_path, capsys):
     flags = ["--config=configs/folder.py:cpu,backbone=tiny", "--config.data.image_size=12"]
     flags += [f"--config.data.root={folder / 'a'}", f"--workdir={tmp_path}"]
@@ -164,7 +154,7 @@ def patients(seed, count, images, everywhere):
 def expected_of(sources):
     recipe = Recipe(backbone="halves", grey=False, decays=(0.1,))
     task = Task(("x", "y"), ("a", "b", "c"), (9, 9, 9), 8)
-    return recipe.solve(task, {}, lambda model, most: sources).card["expected"]
+    return recipe.solve(task, {}, types.SimpleNamespace(embed=lambda *_: sources)).card["expected"]
 
 
 def test_patients_who_visit_every_source_are_not_remembered():
@@ -195,11 +185,12 @@ def test_folds_score_each_image_once_and_never_fit_on_its_source_or_group(groups
         for i, own in enumerate(groups)
     ]
     times = [np.zeros(len(own), int) for own in groups]
-    for train, scored in folds(sources):
+    for fold in itertools.chain(*folds(sources, 8)):
+        train, scored = fold.train(sources), fold.scored(sources)
         assert train and not {int(source.z[0, 0]) for source in train} & scored.keys()
-        for i, rows in scored.items():
-            times[i] += rows
-            assert not set(sources[i].groups[rows]) & {group for source in train for group in source.groups}
+        for i, held in scored.items():
+            times[i] += np.isin(groups[i], held.groups)
+            assert not set(held.groups) & {group for source in train for group in source.groups}
     assert np.all(np.concatenate(times) == 1)
 
 

@@ -147,6 +147,14 @@ class Weights(NamedTuple):
     stats: Tree
 
 
+class Workload(NamedTuple):
+    """The most that a method which decides as it goes may do, beside reading its `views`."""
+
+    outline: Sequence[str] = ()  # in words, for its user
+    runs: Sequence[tuple[Algorithm, Task]] = ()  # the stages that it may start
+    fits: Sequence[tuple[int, int]] = ()  # the examples and features of each linear head
+
+
 @typing.dataclass_transform(frozen_default=True, kw_only_default=True)
 @dataclass(frozen=True, kw_only=True)
 class Algorithm:
@@ -220,6 +228,9 @@ class Algorithm:
     def views(self, task: Task) -> Mapping[Spec, int]:
         """The frozen encoders that it chooses among, each with how many images of a source it is tried on."""
         return {}
+
+    def workload(self, task: Task) -> Workload:
+        return Workload()
 
     def plan(self, task: Task) -> Plan | None:
         """None for a `Solver`, which takes no steps."""

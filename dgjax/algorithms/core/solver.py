@@ -1,11 +1,10 @@
 """The stages that take no gradient steps: they compute their model from their parents and from features."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
+from dgjax.algorithms.core.folds import Features, Fold
 from dgjax.algorithms.core.interface import Algorithm, Parents, Task
 from dgjax.model import Model, Spec
 from dgjax.nets.backbones import get_backbone
@@ -13,33 +12,28 @@ from dgjax.runtime import resizing
 from dgjax.scoring.predictions import Predictions
 
 
-class Features(NamedTuple):
-    """One source as an encoder sees it, with a row for each image."""
+class Workbench(Protocol):
+    """What a solver may ask for while it works. Both are cached."""
 
-    z: np.ndarray
-    labels: np.ndarray
-    groups: np.ndarray
-    validation: np.ndarray  # whether the image is in the source's validation part
+    def embed(self, model: Model, most: int | None = None) -> Sequence[Features]:
+        """Each source's features under a model's encoder, or those of about `most` of its images.
 
-    def take(self, rows: np.ndarray) -> "Features":
-        return Features(*(column[rows] for column in self))
+        A lone source's sample also has a copy of each validation image, under a synthetic shift.
+        """
 
-
-# Each source's features under a model's encoder. With a number, those of about that many of its images.
-Embed = Callable[[Model, int | None], Sequence[Features]]
+    def train(self, algorithm: Algorithm, image_size: int, fold: Fold) -> Model:
+        """The model of an ordinary stage, on the training images that the fold leaves."""
 
 
 class Solution(NamedTuple):
     model: Model
     card: Mapping[str, Any] = {}  # what to add to the model's card
     held_out: Predictions | None = None  # of the same method, on sources that it was not fitted on
-    validated: Model | None = (
-        None  # if `model` was fitted on the validation images too, its twin that was not
-    )
+    validated: Model | None = None  # if `model` has seen the validation images, its twin that has not
 
 
 class Solver(Algorithm):
-    def solve(self, task: Task, parents: Parents, embed: Embed) -> Solution:
+    def solve(self, task: Task, parents: Parents, bench: Workbench) -> Solution:
         raise NotImplementedError
 
     def plan(self, task: Task) -> None:
@@ -52,7 +46,7 @@ class Combination(Solver):
     def combine(self, parents: Parents) -> Model:
         raise NotImplementedError
 
-    def solve(self, task: Task, parents: Parents, embed: Embed) -> Solution:
+    def solve(self, task: Task, parents: Parents, bench: Workbench) -> Solution:
         return Solution(self.combine(parents))
 
 

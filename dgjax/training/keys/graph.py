@@ -62,7 +62,8 @@ def task_of(sources: Sources) -> Task:
 
 
 def _possible_specs(algorithm: Algorithm, task: Task) -> Sequence[Spec]:
-    return [*algorithm.views(task)] or [algorithm.spec(task)]
+    own = [*algorithm.views(task)] or [algorithm.spec(task)]
+    return [*own, *(run.spec(part) for run, part in algorithm.workload(task).runs)]
 
 
 def cached_blocks(algorithm: Algorithm, task: Task, model: Model) -> Mapping[str, int]:
@@ -86,7 +87,7 @@ def stage_of(algorithm: Algorithm, data: Data, workdir: storage.PathLike) -> Sta
     if not data.targets and sources.protocol != "official":  # whose validation part may be a test part
         algorithm = algorithm.for_deployment()
     base = getattr(algorithm, "base", None)
-    if isinstance(base, Algorithm) and len(base.views(task)) > 1:
+    if isinstance(base, Algorithm) and len(_possible_specs(base, task)) > 1:
         raise ConfigError(
             f"{base.name} chooses its network as it trains, so it cannot be named as a base. Train it first, "
             "and give its model's folder as algorithm.base."
@@ -104,8 +105,9 @@ def stage_of(algorithm: Algorithm, data: Data, workdir: storage.PathLike) -> Sta
         raise ConfigError(
             f"{algorithm.name} drops data.pixel_range. Build its Spec from task.spec(backbone)."
         )
-    if plan := algorithm.plan(task):
-        check_divisible(algorithm.name, plan)
+    for run, part in ((algorithm, task), *algorithm.workload(task).runs):
+        if plan := run.plan(part):
+            check_divisible(run.name, plan)
     lineage = {role: _identity(parent) for role, parent in parents.items()}
     seen = [sources.fingerprint, sources.image_size, sources.resize, data.seed]
     specs = _possible_specs(algorithm, task)

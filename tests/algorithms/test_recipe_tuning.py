@@ -1,0 +1,134 @@
+"""The recipe's fine-tuned candidates, on pictures whose class a frozen network cannot see."""
+
+import dataclasses
+import json
+
+import flax.linen as nn
+import numpy as np
+import pytest
+
+import dgjax
+from dgjax.algorithms import LowRank, Probe, Recipe, Tuning
+from dgjax.algorithms.core.folds import Fold
+from dgjax.data import Images
+from dgjax.data.pixels import cache
+from dgjax.data.shifts import shifted
+from dgjax.experiments.run import run
+from dgjax.nets import backbones
+from dgjax.nets.families import Design
+from dgjax.nets.vit import ViT
+from dgjax.training.solving import Bench
+
+
+class Red(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        return self.param("gain", nn.initializers.ones, ()) * np.array([1, 0]) * x[..., :1].mean((1, 2)) + 1
+
+
+class Colour(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        return nn.Dense(4)(x.mean((1, 2)))
+
+
+dgjax.register_backbone("red", Red)
+dgjax.register_backbone("colour", Colour)
+TUNING = Tuning(backbone="colour", steps=60, batch_size=16, lr=0.03, head_rate=1.0)
+RECIPE = Recipe(
+    backbone="red", grey=False, fine_tune=True, tuning=TUNING, tuning_size=8, augmentations=("none",)
+)
+
+
+def coloured(red, green, domains="abcd"):
+    """`red` and `green` are the shares of images in which that channel tells the class."""
+    random, names = np.random.default_rng(0), np.repeat([*domains], 100)
+    labels = np.arange(len(names)) % 2
+    channels = [labels ^ (random.random(len(labels)) > share) for share in (red, green, 0.5)]
+    images = 60 + 100 * np.stack(channels, 1)[:, None, None] + random.integers(0, 30, (len(names), 12, 12, 3))
+    return dgjax.load_data(images.astype(np.uint8), labels, names, target="d", image_size=12)
+
+
+def runs_in(workdir):
+    records = (json.loads(path.read_text()) for path in workdir.glob("stages/tuning-*/stage.json"))
+    return sorted(("".join(each["sources"]), each["settings"]["steps"]) for each in records)
+
+
+def test_it_fine_tunes_where_a_head_fails_and_knows_how_well(tmp_path):
+    data = coloured(red=0.5, green=0.85)
+    result = run(RECIPE, data, tmp_path)
+    model = dgjax.load(result["model"])
+    assert (model.spec.backbone, model.spec.image_size) == ("colour", 8)
+    assert result["image_size"] == 12  # so that a report keeps it in one row with the other targets
+    assert result["accuracy"] == pytest.approx(0.85, abs=0.07)
+    assert result["expected"]["accuracy"] == pytest.approx(0.85, abs=0.05)
+    assert list(result["expected"]["held_out"]) == [*"abc"]
+    confidence = np.mean([row["probability"] for row in dgjax.predict(model, data.target)])
+    assert confidence == pytest.approx(0.85, abs=0.05)
+    assert runs_in(tmp_path) == [("abc", 60), ("ac", 40), ("b", 20)]
+
+    # Another recipe with the same runs trains none of them again.
+    done = {path: path.stat().st_mtime_ns for path in tmp_path.glob("stages/tuning-*/done.json")}
+    dgjax.fit(dataclasses.replace(RECIPE, decays=(3.0,)), data, tmp_path)
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("stages/tuning-*/done.json")} == done
+
+
+def test_a_nearly_perfect_head_meets_no_rival(tmp_path):
+    assert dgjax.fit(RECIPE, coloured(red=1, green=1), tmp_path).spec.backbone == "red"
+    assert runs_in(tmp_path) == []
+
+
+def test_a_rival_that_trails_a_good_head_is_dropped_after_one_fold(tmp_path):
+    idle = dataclasses.replace(RECIPE, tuning=dataclasses.replace(TUNING, steps=3, lr=1e-9))
+    assert dgjax.fit(idle, coloured(red=0.88, green=0.5), tmp_path).spec.backbone == "red"
+    assert runs_in(tmp_path) == [("ac", 2)]
+
+
+def test_two_runs_that_folds_cannot_tell_apart_are_averaged(tmp_path):
+    data = coloured(red=0.5, green=0.85, domains="abd")
+    model = dgjax.fit(dataclasses.replace(RECIPE, augmentations=("none", "crop")), data, tmp_path)
+    small = dataclasses.replace(data, sources=dataclasses.replace(data.sources, image_size=8))
+    members = [
+        dgjax.fit(dataclasses.replace(TUNING, augmentation=k), small, tmp_path) for k in ("none", "crop")
+    ]
+    mean = np.mean([dgjax.embed(member, data.target)["logits"] for member in members], 0)
+    found = dgjax.embed(model, data.target)["logits"] * model.card["chosen"]["temperature"]
+    np.testing.assert_allclose(found, mean, atol=1e-4)
+
+
+def test_with_one_source_the_run_that_was_judged_is_the_model(tmp_path):
+    model = dgjax.fit(RECIPE, coloured(red=0.5, green=1, domains="ad"), tmp_path)
+    assert model.spec.backbone == "colour" and model.card["expected"] is None
+    assert runs_in(tmp_path) == [("a", 60)]
+
+
+def test_a_run_on_a_fold_meets_none_of_its_sources_or_groups():
+    sources = coloured(1, 1).sources
+    shared = sources.train[0].groups[:30]
+    given = Bench(sources, lambda algorithm, part: part).train(TUNING, 8, Fold((1,), shared))
+    assert given.names == ("a", "c")
+    assert set(given.train[0].groups) == set(sources.train[0].groups) - set(shared)
+
+
+def test_a_shifted_copy_differs_but_keeps_its_label_and_group():
+    images: Images = coloured(1, 1).sources.validation[0]
+    copies = shifted(images, 12, "squash")
+    np.testing.assert_array_equal([copies.labels, copies.groups], [images.labels, images.groups])
+    np.testing.assert_array_equal(shifted(images.take([3]), 12, "squash").digests, copies.digests[3:4])
+    pixels = [[cache.plain(each, i, 12, "squash") for i in range(len(each))] for each in (images, copies)]
+    changes = abs(np.subtract(*pixels, dtype=float)).mean((1, 2, 3))
+    assert np.median(changes) > 3 and changes.max() < 64
+
+
+@pytest.mark.slow
+def test_lora_is_tried_on_the_best_frozen_transformer(tmp_path):
+    backbones.define("toy_vit", Design(ViT(8, 1, 2, patch=4, grid=3)))
+    low_rank = LowRank(steps=4, batch_size=8, head=Probe(steps=4, batch_size=8))
+    recipe = dataclasses.replace(RECIPE, backbone="toy_vit", low_rank=low_rank)
+    tables = dgjax.fit(recipe, coloured(0.5, 0.5, "abd"), tmp_path).card["tables"]
+    finalists = {tuple(row[:2]) for row in tables["Finalists on held-out sources"][1:]}
+    assert finalists == {
+        ("toy_vit", "a head alone"),
+        ("toy_vit", "LoRA, with none"),
+        ("colour", "whole, with none"),
+    }
