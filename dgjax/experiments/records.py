@@ -3,6 +3,7 @@
 Version 2 stores each image's id and group. Version 1 has only their order, and fewer scores.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from dgjax.scoring.predictions import Predictions
 
 RESULT_VERSION = 2
 PER_IMAGE = ("ids", "groups", "labels", "predictions")
+# Settings that version 1 lacks, each at the value that its runs had in effect.
+ADDED = {"balanced_batches": False, "lora_rank": 0, "weight_blend": 0.0, "domain_statistics": True}
 Result = dict[str, Any]
 
 
@@ -42,6 +45,12 @@ def read_result(path: epath.Path) -> Result:
         for scored in result["targets"].values():
             scored |= metrics.class_scores(_column(scored, "labels"), _column(scored, "predictions"))
     return result
+
+
+def without_additions(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings in a form that is equal for the same run in every version."""
+    kept = {name: value for name, value in settings.items() if (name, value) not in ADDED.items()}
+    return {name: without_additions(each) if isinstance(each, dict) else each for name, each in kept.items()}
 
 
 def outcomes(result: Result, target: str) -> Outcomes | None:

@@ -17,7 +17,7 @@ from etils import epath
 
 from dgjax.data import benchmarks
 from dgjax.experiments import records
-from dgjax.experiments.records import RESULT_VERSION, Result
+from dgjax.experiments.records import RESULT_VERSION, Result, without_additions
 from dgjax.runtime import storage
 from dgjax.runtime.console import log
 from dgjax.runtime.settings import flat
@@ -101,7 +101,7 @@ def method_name(settings: Mapping[str, Any]) -> str:
 
 def search_name(settings: Mapping[str, Any]) -> str:
     """Names the random search that starts from these settings."""
-    return storage.digest(["search", settings])
+    return storage.digest(["search", without_additions(settings)])
 
 
 def failure_path(workdir: epath.Path, result: str) -> epath.Path:
@@ -192,7 +192,7 @@ def _candidate(record: Result) -> str:
     shared = [record[name] for name in ("seed", "protocol", "image_size", "resize")]
     settings = _settings(record)["base"] if "adapted" in record else _settings(record)
     code = {name: value for name, value in record.get("contents", {}).items() if name != "settings"}
-    return storage.digest([shared, settings, code, _fingerprint(record["data"])])
+    return storage.digest([shared, without_additions(settings), code, _fingerprint(record["data"])])
 
 
 def _settings(record: Result) -> Result:
@@ -249,7 +249,7 @@ def _run(record: Result, entry: Result, target: str) -> Run:
         method_name(record["settings"]),
         target,
         int(record["seed"]),
-        replicate=entry.get("search") or storage.digest(_settings(record)),
+        replicate=entry.get("search") or storage.digest(without_additions(_settings(record))),
         settings=flat(_settings(record)),
         point=entry.get("search") or search_name(_settings(record)),
         drawn=bool(entry.get("search")),

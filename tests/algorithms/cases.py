@@ -47,7 +47,7 @@ def small(name):
         "stable_net": dict(balancing_steps=2),
         "match_dg": dict(matcher=Matcher(**SHARED | dict(rounds=1, steps=4, lr=0.01))),
         "mdsdi": dict(lr=0.03),
-        "d_sam": dict(backbone="small", chain_dropout=0.1, dropout=0.0),
+        "d_sam": dict(backbone="small", chain_dropout=0.1, dropout=0.0, lr=0.03),
         "meta_reg": dict(regulariser=Regulariser(**SHARED, inner_steps=1)),
         "dson": dict(backbone="small", lr=0.01),
         "meta_vib": dict(latent=8, samples=2, steps=48),

@@ -10,6 +10,7 @@ import pytest
 import dgjax
 from dgjax.algorithms import LowRank, Probe, Recipe, Tuning
 from dgjax.algorithms.core.folds import Fold
+from dgjax.algorithms.recipe.trials import Trial
 from dgjax.data import Images
 from dgjax.data.pixels import cache
 from dgjax.data.shifts import shifted
@@ -34,7 +35,7 @@ class Colour(nn.Module):
 
 dgjax.register_backbone("red", Red)
 dgjax.register_backbone("colour", Colour)
-TUNING = Tuning(backbone="colour", steps=60, batch_size=16, lr=0.03, head_rate=1.0)
+TUNING = Tuning(backbone="colour", steps=150, batch_size=16, lr=0.05, head_rate=1.0)
 RECIPE = Recipe(
     backbone="red", grey=False, fine_tune=True, tuning=TUNING, tuning_size=8, augmentations=("none",)
 )
@@ -65,7 +66,7 @@ def test_it_fine_tunes_where_a_head_fails_and_knows_how_well(tmp_path):
     assert list(result["expected"]["held_out"]) == [*"abc"]
     confidence = np.mean([row["probability"] for row in dgjax.predict(model, data.target)])
     assert confidence == pytest.approx(0.85, abs=0.05)
-    assert runs_in(tmp_path) == [("abc", 60), ("ac", 40), ("b", 20)]
+    assert runs_in(tmp_path) == [("abc", 150), ("ac", 100), ("b", 50)]
 
     # Another recipe with the same runs trains none of them again.
     done = {path: path.stat().st_mtime_ns for path in tmp_path.glob("stages/tuning-*/done.json")}
@@ -84,22 +85,21 @@ def test_a_rival_that_trails_a_good_head_is_dropped_after_one_fold(tmp_path):
     assert runs_in(tmp_path) == [("ac", 2)]
 
 
-def test_two_runs_that_folds_cannot_tell_apart_are_averaged(tmp_path):
-    data = coloured(red=0.5, green=0.85, domains="abd")
-    model = dgjax.fit(dataclasses.replace(RECIPE, augmentations=("none", "crop")), data, tmp_path)
+def test_the_best_two_runs_are_averaged_and_that_is_preferred(tmp_path, monkeypatch):
+    monkeypatch.setattr(Trial, "leads", lambda *_: False)
+    data, kinds = coloured(red=0.5, green=0.85, domains="abd"), ("none", "stain")
+    model = dgjax.fit(dataclasses.replace(RECIPE, augmentations=kinds), data, tmp_path)
     small = dataclasses.replace(data, sources=dataclasses.replace(data.sources, image_size=8))
-    members = [
-        dgjax.fit(dataclasses.replace(TUNING, augmentation=k), small, tmp_path) for k in ("none", "crop")
-    ]
+    members = [dgjax.fit(dataclasses.replace(TUNING, augmentation=kind), small, tmp_path) for kind in kinds]
     mean = np.mean([dgjax.embed(member, data.target)["logits"] for member in members], 0)
     found = dgjax.embed(model, data.target)["logits"] * model.card["chosen"]["temperature"]
-    np.testing.assert_allclose(found, mean, atol=1e-4)
+    np.testing.assert_allclose(found, mean, atol=1e-5)
 
 
 def test_with_one_source_the_run_that_was_judged_is_the_model(tmp_path):
     model = dgjax.fit(RECIPE, coloured(red=0.5, green=1, domains="ad"), tmp_path)
     assert model.spec.backbone == "colour" and model.card["expected"] is None
-    assert runs_in(tmp_path) == [("a", 60)]
+    assert runs_in(tmp_path) == [("a", 150)]
 
 
 def test_a_run_on_a_fold_meets_none_of_its_sources_or_groups():
@@ -120,7 +120,7 @@ def test_a_shifted_copy_differs_but_keeps_its_label_and_group():
     assert np.median(changes) > 3 and changes.max() < 64
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_lora_is_tried_on_the_best_frozen_transformer(tmp_path):
     backbones.define("toy_vit", Design(ViT(8, 1, 2, patch=4, grid=3)))
     low_rank = LowRank(steps=4, batch_size=8, head=Probe(steps=4, batch_size=8))

@@ -6,7 +6,7 @@ import numpy as np
 import dgjax
 from dgjax.algorithms import Recipe
 from dgjax.model.card import markdown
-from dgjax.training import cards
+from dgjax.training.folder import cards
 from tests.support import Tiny
 
 
@@ -16,7 +16,9 @@ def test_the_recipes_card_names_the_weights_that_it_kept_and_no_range(data, tmp_
     dgjax.register_backbone("seeing", Tiny, weights=variables)
     named = []
     monkeypatch.setattr(cards, "_named", lambda source: named.append(source) or source)
-    model = dgjax.fit(Recipe(backbone="blind,seeing", grey=False, decays=(1.0,)), data, tmp_path)
+    model = dgjax.fit(
+        Recipe(backbone="blind,seeing", grey=False, decays=(1.0,), fine_tune=False), data, tmp_path
+    )
     assert model.spec.backbone == "seeing"
     assert model.card["pretrained"] == named
     assert len(named) == 1

@@ -19,7 +19,7 @@ NAMES = """algorithms.register algorithms.cross_entropy algorithms.Loss algorith
 
 def flags(verb):
     with mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True) as parse_args:
-        main.parse([verb])
+        main.parse([verb, "--"])
     return sorted(flag for action in parse_args.call_args.args[0]._actions for flag in action.option_strings)
 
 

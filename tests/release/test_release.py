@@ -36,6 +36,11 @@ def test_a_finished_sweep_is_reported_and_not_trained_again():
     assert record.command("sweep", *record.TRAIN, "--seeds=0", "--targets=c")["plan"]["finished"] == 1
 
 
+def test_a_new_seed_joins_the_stored_one():
+    record.command(*record.TRAIN, "--config.seed=2")
+    assert {row["seeds"] for row in record.report()} == {2}
+
+
 def test_an_interrupted_stage_resumes(monkeypatch):
     starts, batches = [], record.Feed.batches
     monkeypatch.setattr(record.Feed, "batches", lambda self, n: starts.append(n) or batches(self, n))

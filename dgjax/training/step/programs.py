@@ -12,6 +12,7 @@ from typing import Any
 
 import cachetools
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from dgjax.algorithms.core.interface import Algorithm, Metrics, Parents, Plan, State, Task, nested
@@ -60,7 +61,7 @@ class Program:
         structural = _structural[_classes(self.algorithm)]
         while True:
             floats = {name: x for name, x in floats_of(self.algorithm).items() if name not in structural}
-            numbers = devices.replicate(floats)
+            numbers = devices.replicate(jax.tree.map(jnp.asarray, floats))  # hosts compare them, rounded
             key = self._key(function.__name__, floats)
             if key not in _jitted:
                 _jitted[key] = jax.jit(_taking_numbers(function, self.algorithm), **options)
