@@ -58,6 +58,26 @@ def dgjax_feed(disk_megabytes: int) -> Work:
     return work
 
 
+def dgjax_dense(room: int) -> Work:
+    """Batches up to the device, for a device with `room` spare bytes. With none, images come one by one."""
+    import jax
+
+    from dgjax import load_data
+    from dgjax.algorithms import ERM
+    from dgjax.training.feeding.feed import Feed
+    from dgjax.training.keys.graph import task_of
+
+    sources = load_data(photos(10 * IMAGES)).sources
+    feed = Feed(sources, ERM(replacement=False).plan(task_of(sources)), 0, None)
+    batches = feed.dense_batches(0, room) or feed.batches(0)
+
+    def work() -> None:
+        for batch in itertools.islice(batches, 4 * EPOCH):
+            jax.block_until_ready(batch)
+
+    return work
+
+
 def torchvision_host() -> Work:
     """DomainBed's transform, as one of its loader's workers runs it."""
     import torch
@@ -123,6 +143,14 @@ ROWS = [
         "feed_224",
         BATCH * EPOCH,
         {"dgjax": partial(dgjax_feed, 1000), "dgjax, decoding again": partial(dgjax_feed, 0)},
+    ),
+    Row(
+        "dense_224",
+        4 * BATCH * EPOCH,
+        {
+            "dgjax, from a mapped file": partial(dgjax_dense, 1),
+            "dgjax, image by image": partial(dgjax_dense, 0),
+        },
     ),
     Row(
         "ten_times_the_images",

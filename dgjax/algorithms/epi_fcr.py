@@ -9,6 +9,8 @@ R_s is the cross-entropy on source s, and i ≠ j are drawn at each step. The au
 before the shared pair, on batches of their own; here all share one batch and one update.
 """
 
+import dataclasses
+import operator
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -18,7 +20,7 @@ from jax import Array
 
 from dgjax.algorithms.core import optimizers
 from dgjax.algorithms.core.gradient import Loss, StepContext
-from dgjax.algorithms.core.interface import Batch, Task
+from dgjax.algorithms.core.interface import Batch, Task, Weights
 from dgjax.algorithms.core.losses import cross_entropy, risks
 from dgjax.algorithms.core.milestones import Milestone
 from dgjax.algorithms.core.network import Network, copy_name
@@ -52,18 +54,12 @@ class EpiFCR(DomainPasses):
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         labels = batch.labels
-        sources = range(batch.labels.shape[1])
         z, net = self.embed(net, batch)
-        own = []
-        for s in sources:
-            features, net = net.embed(batch.domains(jnp.array([s])), copy_name(s))
-            own.append(features[:, 0])
-        own_logits = jax.vmap(heads.mlp, out_axes=1)(net.params["heads"], jnp.stack(own))
+        own, encoders, net = partners(net, batch)
+        own_logits = jax.vmap(heads.mlp, out_axes=1)(net.params["heads"], own)
 
-        i, j = jax.random.permutation(ctx.key, len(sources))[:2]
-        c_j = jax.tree.map(lambda stacked: jax.lax.stop_gradient(stacked[j]), net.params["heads"])
-        copies = [(net.params[copy_name(s)], net.model.stats[copy_name(s)]) for s in sources]
-        f_j = jax.tree.map(lambda *each: jax.lax.select_n(j, *each), *jax.lax.stop_gradient(copies))
+        i, j = jax.random.permutation(ctx.key, len(own))[:2]
+        f_j, c_j = jax.tree.map(lambda each: jax.lax.stop_gradient(each[j]), (encoders, net.params["heads"]))
         foreign, _ = net.with_part("encoder", *f_j).embed(batch.domains(i[None]))
         terms = {
             "risk": risks(net.classify(z), labels).sum(),
@@ -94,3 +90,20 @@ class EpiFCR(DomainPasses):
 
     def rate(self, path: tuple[str, ...]) -> float:
         return self.head_rate if path[0] == "heads" else super().rate(path)
+
+
+def partners(net: Network, batch: Batch) -> tuple[Array, Weights, Network]:
+    """Each source's features under its own encoder, and those encoders, both stacked by source."""
+    names = [copy_name(s) for s in range(batch.labels.shape[1])]
+    copies = (Weights(net.params[name], net.model.stats[name]) for name in names)
+    stacked = jax.tree.map(lambda *each: jnp.stack(each), *copies)
+
+    def one(key: Array, source: tuple[Weights, Array]) -> tuple[Array, tuple[Array, Tree]]:
+        partner = dataclasses.replace(net.with_part("encoder", *source[0]), key=key)
+        features, after = partner.embed(batch.domains(source[1][None]))
+        return after.key, (features[:, 0], after.model.stats["encoder"])
+
+    key, (features, stats) = jax.lax.scan(one, net.key, (stacked, jnp.arange(len(names))))
+    for s, name in enumerate(names):
+        net = net.with_stats(name, jax.tree.map(operator.itemgetter(s), stats))
+    return features, stacked._replace(stats=stats), dataclasses.replace(net, key=key)

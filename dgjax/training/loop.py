@@ -124,7 +124,7 @@ class Loop:
         first = next(batches)
         self.step, self.numbers = self.program.step(self.key, self.state, self.parents, first)
         room = memory.spare(self.name, self.step)
-        return self.feed.resident_batches(self.progress.step, room) or itertools.chain([first], batches)
+        return self.feed.dense_batches(self.progress.step, room) or itertools.chain([first], batches)
 
     def advance(self, rows: Rows) -> dict[str, float]:
         """Queues one step. Now and then it logs, and returns the mean metrics since the last time."""

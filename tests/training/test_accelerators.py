@@ -20,8 +20,8 @@ from dgjax.nets import ops
 from dgjax.nets.backbones import get_backbone
 from dgjax.nets.unet import UNet
 from dgjax.runtime import devices
+from dgjax.training.feeding import dense
 from dgjax.training.feeding.feed import Feed
-from dgjax.training.feeding.resident import Resident
 from dgjax.training.folder import curves
 from dgjax.training.keys.graph import task_of
 from dgjax.training.loop import Loop
@@ -212,16 +212,19 @@ def test_no_step_waits_for_the_curves_and_a_failed_write_is_reported(tmp_path, m
     "changes",
     [{}, dict(augmentation="domainbed", replacement=False), dict(groups=((0, 1, 2),)), dict(matched=True)],
 )
-def test_images_kept_on_the_device_give_the_same_batches(data, changes):
+def test_a_dense_copy_gives_the_same_batches(data, changes, monkeypatch):
     plan = dataclasses.replace(ERM(**QUICK).plan(task_of(data.sources)), **changes)
     feed = Feed(data.sources, plan, 0, None)
-    assert_identical(list(feed.resident_batches(3, 2**20)), list(feed.batches(3)))
-    assert feed.resident_batches(3, 1000) is None
-    assert feed.resident_batches(plan.steps - 1, 2**20) is None  # one step would not repay the copy
+    assert_identical(list(feed.dense_batches(3, 2**20)), list(feed.batches(3)))
+    monkeypatch.setattr(dense, "disk_room", lambda: 2**20)
+    assert_identical(list(feed.dense_batches(3, 1000)), list(feed.batches(3)))  # from a file
+    monkeypatch.setattr(dense, "disk_room", lambda: 1000)
+    assert feed.dense_batches(3, 1000) is None
+    assert feed.dense_batches(plan.steps - 1, 2**20) is None  # one step would not repay the copy
 
 
 def test_a_device_with_room_keeps_the_images_and_trains_the_same_model(model, data, tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "available", lambda: 2**30)
-    with mock.patch.object(Resident, "fill", autospec=True, side_effect=Resident.fill) as fill:
+    with mock.patch.object(dense.Resident, "fill", autospec=True, side_effect=dense.Resident.fill) as fill:
         assert_identical(dgjax.fit(ERM(**QUICK), data, tmp_path), model)
     assert fill.call_count == QUICK["steps"]

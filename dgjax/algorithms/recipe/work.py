@@ -43,7 +43,7 @@ class Work:
             final = [(run, ()) for run in (runs[:2] if held_out else runs)]
             for run, held in [*((run, held) for held in held_out for run in runs), *final]:
                 kept = [i for i in range(len(task.sources)) if i not in held]
-                sources, sizes = (tuple(each[i] for i in kept) for each in (task.sources, task.sizes))
+                sources, sizes = tuple(task.sources[i] for i in kept), tuple(task.sizes[i] for i in kept)
                 part = dataclasses.replace(task, sources=sources, sizes=sizes, image_size=size)
                 found.append((run.without(len(held), len(task.sources)), part))
         return found

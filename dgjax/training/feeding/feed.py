@@ -1,5 +1,6 @@
 """What the loop sees of the data: training batches and validation scores, from the sources alone."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -12,12 +13,13 @@ from dgjax.algorithms.core.interface import Plan
 from dgjax.data import Sources
 from dgjax.data.batches import Reader, prefetch, training_batches, training_draws
 from dgjax.data.pixels.augment import AUGMENTATIONS
+from dgjax.errors import StorageError
 from dgjax.inference import passes
 from dgjax.inference.features import cached_reader
 from dgjax.model import Model
 from dgjax.runtime import devices
 from dgjax.scoring import metrics
-from dgjax.training.feeding import resident
+from dgjax.training.feeding import dense
 from dgjax.training.feeding.matching import matches
 from dgjax.training.step.steps import Rows
 
@@ -49,15 +51,21 @@ class Feed:
         )
         return prefetch(batches[start:].map(devices.assemble))
 
-    def resident_batches(self, start: int, room: int) -> Iterator[Rows] | None:
-        """The same batches from a copy on the devices, if it fits `room` bytes and the run repays it."""
-        plan, train = self.plan, self.sources.train
-        to_draw = (plan.steps - start) * plan.batch_size * len(plan.groups)
-        if to_draw < sum(map(len, train)) or resident.size(train, self.training_reader) > room:
+    def dense_batches(self, start: int, room: int) -> Iterator[Rows] | None:
+        """The same batches from a dense copy, if the run repays it. `room` is a device's spare bytes.
+
+        A CPU has none, and needs no copy: its steps are far slower than `batches`.
+        """
+        plan, train, read = self.plan, self.sources.train, self.training_reader
+        if not room or (plan.steps - start) * plan.batch_size * len(plan.groups) < sum(map(len, train)):
             return None
-        images = resident.Resident(train, self.training_reader)
-        drawn = training_draws(train, plan.groups, **self._drawing)
-        return (images.fill(devices.assemble(drawn[step])) for step in range(start, plan.steps))
+        drawn = training_draws(train, plan.groups, **self._drawing)[start:]
+        if dense.size(train, read) <= room:
+            return map(dense.Resident(train, read).fill, drawn)
+        with contextlib.suppress(OSError, StorageError):  # the disk is full, or cannot be written
+            if dense.size(train, read) <= dense.disk_room():
+                return prefetch(drawn.map(dense.Mapped(train, read).fill))
+        return None
 
     @functools.cached_property
     def _drawing(self) -> dict[str, Any]:
