@@ -16,6 +16,7 @@ from benchmarks.accelerator.__main__ import VERSION
 from benchmarks.papers import lrdg as lrdg_tables
 from benchmarks.papers import tables as paper_tables
 from benchmarks.ranking import tables as ranking_tables
+from benchmarks.sites import choice, tuning
 from benchmarks.sites import labels as site_labels
 from benchmarks.sites import tables as site_tables
 from dgjax.experiments.report import document, summary
@@ -144,6 +145,7 @@ def rebuilt() -> dict[pathlib.Path, str]:
     tables |= accelerator("h200") | accelerator("cpu") | sites()
     tables |= {name: speeds(name) for name in ("networks", "pipeline", "huge_pages")}
     tables |= {"probe": probe(), "headline": headline(), "site labels": site_labels.table()}
+    tables |= {"recipe choice": choice.table(), "recipe tuning": tuning.table()}
     parts = {name: markdown(table) for name, table in tables.items()} | {"api": "\n\n".join(api())}
 
     def filled(found: re.Match[str]) -> str:

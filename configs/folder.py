@@ -16,7 +16,7 @@ ON_AN_ACCELERATOR = dict(
     tuning=dict(steps=1000, batch_size=64),
     tuning_size=224,
     low_rank="low_rank",
-    augmentations=("stain", "stain_zoom", "domainbed"),
+    augmentations=("stain_zoom", "stain", "domainbed"),
     folds=3,
     gflops=10_000.0,
 )

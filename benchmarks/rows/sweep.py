@@ -23,7 +23,11 @@ ROOT = pathlib.Path(__file__).parents[2]
 def dgjax_sweep() -> Work:
     settings = dict(weights="none", steps=STEPS, eval_every=STEPS, batch_size=BATCH)
     command = [sys.executable, "-m", "dgjax.main", "sweep", "--config=configs/folder.py:cpu,algorithm=erm"]
-    command += [f"--config.data.root={photos(IMAGES)}", "--seeds=0", f"--grid=lr={','.join(map(str, RATES))}"]
+    command += [
+        f"--config.data.root={photos(IMAGES)}",
+        "--seeds=0",
+        f"--grid=algorithm.lr={','.join(map(str, RATES))}",
+    ]
     command += [f"--config.algorithm.{name}={value}" for name, value in settings.items()]
 
     def work() -> None:

@@ -64,7 +64,7 @@ def finish(last: Stage, data: Data, options: Options) -> Model:
     needed = (
         parent for stage in stages for parent in stage.parents.values() if isinstance(parent, Pretrained)
     )
-    weights = {each: _load(each) for each in dict.fromkeys(needed)}
+    weights = {each: load_pretrained(each) for each in dict.fromkeys(needed)}
     for stage in stages:
         with locks.holding(stage.folder):
             if not _is_finished(stage):  # another command may have trained it while this one waited
@@ -72,7 +72,7 @@ def finish(last: Stage, data: Data, options: Options) -> Model:
     return load_stage(last)
 
 
-def _load(parent: Pretrained) -> Weights:
+def load_pretrained(parent: Pretrained) -> Weights:
     if isinstance(parent, Captions):
         return Weights({"kernel": text.class_directions(parent.backbone, parent.source, parent.texts)}, {})
     if parent.source == REGISTERED:

@@ -83,6 +83,11 @@ def test_what_does_not_fit_is_not_fetched_and_too_little_time_is_refused():
         Recipe(minutes=0.5).check(task)
 
 
+@pytest.mark.parametrize(("images", "steps"), [(100, 300), (1000, 300), (4000, 600), (100_000, 900)])
+def test_a_larger_set_is_fine_tuned_for_longer(images, steps):
+    assert Recipe().work(task_of(images)).small[0].steps == steps
+
+
 @pytest.mark.parametrize("own", [{"backbone": "resnet50"}, {"weights": "none"}, {"fine_tune": False}])
 def test_a_network_that_was_asked_for_gets_no_rival(own):
     assert not Recipe(**own).workload(task_of(1000)).runs

@@ -85,8 +85,10 @@ def test_a_rival_that_trails_a_good_head_is_dropped_after_one_fold(tmp_path):
     assert runs_in(tmp_path) == [("ac", 2)]
 
 
-def test_the_best_two_runs_are_averaged_and_that_is_preferred(tmp_path, monkeypatch):
-    monkeypatch.setattr(Trial, "leads", lambda *_: False)
+def test_the_average_of_two_runs_can_win(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        Trial, "leads", lambda _, other, *__: other.description.get("training") == "whole, with none"
+    )
     data, kinds = coloured(red=0.5, green=0.85, domains="abd"), ("none", "stain")
     model = dgjax.fit(dataclasses.replace(RECIPE, augmentations=kinds), data, tmp_path)
     small = dataclasses.replace(data, sources=dataclasses.replace(data.sources, image_size=8))

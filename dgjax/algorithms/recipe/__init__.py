@@ -52,7 +52,7 @@ class Recipe(Prompted, FrozenEncoder):
     tuning: Tuning = Tuning()
     tuning_size: Count = 112  # or the data's image size, if that is less
     low_rank: LowRank | None = None  # on the best frozen backbone
-    augmentations: tuple[Augmentation, ...] = ("stain", "stain_zoom")  # each network gets a run with each
+    augmentations: tuple[Augmentation, ...] = ("stain_zoom", "stain")  # each network gets a run with each
     folds: Count = 2  # for fine-tuned candidates
 
     minutes: Positive | None = None
@@ -61,7 +61,7 @@ class Recipe(Prompted, FrozenEncoder):
     def solve(self, task: Task, parents: Parents, bench: Workbench) -> Solution:
         work = self.work(task)
         heads = self.heads(work, parents, bench)
-        parts = [*itertools.chain(*folds(heads[0].sample, HEAD_FOLDS))]
+        parts = [part for fold in folds(heads[0].sample, HEAD_FOLDS) for part in fold]
         first = {self.trial(head, head.describe(), parts): head for head in heads}
         trial = choose([*first])
         head = first[trial]
@@ -87,7 +87,7 @@ class Recipe(Prompted, FrozenEncoder):
         return Solution(model, card, unseen, validated)
 
     def heads(self, work: Work, parents: Parents, bench: Workbench) -> list[Frozen]:
-        """In the order of preference."""
+        """In the order of preference: a backbone that reads text first, and then as they were given."""
         found = []
         for view, most in work.views.items():
             start = initial_backbone(jax.random.key(0), view.backbone, work.task, parents.get(view.backbone))
@@ -95,7 +95,7 @@ class Recipe(Prompted, FrozenEncoder):
             sample, text = bench.embed(encoder, most), parents.get(f"text of {view.backbone}")
             for anchor in (text.params["kernel"], None) if text else (None,):
                 found += [Frozen(encoder, sample, decay, anchor, self.balance) for decay in self.decays]
-        return found
+        return sorted(found, key=lambda head: not get_backbone(head.encoder.spec.backbone).reads_text)
 
     def final_round(
         self, work: Work, head: Frozen, skill: float, bench: Workbench
@@ -118,14 +118,13 @@ class Recipe(Prompted, FrozenEncoder):
             ahead, *others = opening = tried([head, *itertools.chain(*families)], parts[:1])
             if all(map(ahead.leads, others)):
                 return opening
-        found: dict[Trial, Frozen | Tuned] = {}
+        found: list[Frozen | Tuned] = []
         for family in families:
-            singles = tried(family, parts)
-            best = sorted(zip(singles, family, strict=True), key=lambda pair: pair[0].loss())[:2]
-            both = tuple(each.runs[0] for each in family if each in dict(best).values())
-            found |= tried([dataclasses.replace(family[0], runs=both)] * (len(both) > 1), parts) | singles
-        frozen = tried([head], parts)
-        return frozen | found if skill >= WEAK else found | frozen
+            losses = [trial.loss() for trial in tried(family, parts)]
+            best_two = tuple(family[i].runs[0] for i in sorted(np.argsort(losses)[:2]))
+            average = [dataclasses.replace(family[0], runs=best_two)] if len(family) > 1 else []
+            found += [family[0], *average, *family[1:]]
+        return tried([head, *found] if skill >= WEAK else [*found, head], parts)
 
     def trial(self, candidate: Frozen | Tuned, about: Mapping[str, Any], parts: Sequence[Fold]) -> Trial:
         return Trial(about, [each for fold in parts for each in candidate.score(fold)], self.balance)
@@ -138,9 +137,8 @@ class Recipe(Prompted, FrozenEncoder):
         sample = max(self.sample * 5 // max(len(task.sources), 5), 5 * len(task.classes))
         low_rank = self.low_rank and dataclasses.replace(self.low_rank, weights=self.weights)
         size = min(self.tuning_size, task.image_size)
-        most = Work(
-            task, dict.fromkeys(views, sample), self.runs(self.tuning), size, self.runs(low_rank), self.folds
-        )
+        small, adapters = self.runs(self.tuning, task), self.runs(low_rank, task)
+        most = Work(task, dict.fromkeys(views, sample), small, size, adapters, self.folds)
         if self.minutes is None:
             return most
         *_, least = choices = [*most.shrinking()]
@@ -153,13 +151,16 @@ class Recipe(Prompted, FrozenEncoder):
         )
         return fitting[0]
 
-    def runs(self, tuning: Tuning | None) -> tuple[Tuning, ...]:
+    def runs(self, tuning: Tuning | None, task: Task) -> tuple[Tuning, ...]:
         free = len(self.named) > 1 and self.weights == "default"
         if tuning is None or not (free if self.fine_tune is None else self.fine_tune):
             return ()
-        balanced = self.balance and tuning.balanced_batches
-        kinds = dict.fromkeys(self.augmentations)
-        return tuple(dataclasses.replace(tuning, augmentation=k, balanced_batches=balanced) for k in kinds)
+        run = dataclasses.replace(
+            tuning.counted(task), balanced_batches=self.balance and tuning.balanced_batches
+        )
+        return tuple(
+            dataclasses.replace(run, augmentation=kind) for kind in dict.fromkeys(self.augmentations)
+        )
 
     def views(self, task: Task) -> Mapping[Spec, int]:
         return self.work(task).views
@@ -216,8 +217,8 @@ class Recipe(Prompted, FrozenEncoder):
         self.require(self.folds >= 2, "needs at least two folds")
         for tuning in filter(None, (self.tuning, self.low_rank)):
             self.require(
-                tuning.augmentation == Tuning.augmentation and tuning.steps > 0,
-                f"takes {tuning.name}'s length in steps, and its augmentation from augmentations",
+                tuning.augmentation == Tuning.augmentation,
+                f"takes {tuning.name}'s augmentation from its own setting, augmentations",
             )
         for run, part in self.work(task).runs():
             run.check(part)

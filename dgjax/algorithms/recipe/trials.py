@@ -1,7 +1,7 @@
 """Candidates' predictions on held-out sources: which to take, and what they say of a new domain.
 
 Trials come in an order of preference. A few sources or images cannot tell close candidates apart, so the
-first is taken that the best does not lead by more than a standard error (Breiman et al., 1984).
+first is taken that the best does not clearly lead, as in the one-standard-error rule (Breiman et al., 1984).
 """
 
 import dataclasses
@@ -12,12 +12,14 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from dgjax.model import linear
 from dgjax.scoring import metrics
 from dgjax.scoring.predictions import Predictions, concatenate
 
 MEANS = ("accuracy", "balanced_accuracy", "guessing_accuracy")
+CLEAR = 0.85  # the one-sided confidence of a clear lead: about a standard error, and two with two sources
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,15 +65,16 @@ class Trial:
         return (self.balanced_accuracy - chance) / (1 - chance)
 
     def leads(self, other: "Trial", sources: Collection[int] | None = None) -> bool:
-        """Whether its loss is lower by a standard error: over sources, or over groups if that is larger."""
+        """Whether its loss is clearly lower, both over groups of images and over sources."""
         gains, variances = [], []
         for i in sources or self.tables:
             gain, weights = other.losses[i] - self.losses[i], self.weights[i]
             group = np.unique_inverse(self.tables[i].groups).inverse_indices
             gains.append(weights @ gain)
             variances.append(np.square(np.bincount(group, weights * (gain - gains[-1]))).sum())
-        between = np.var(gains, ddof=1) if len(gains) > 1 else 0
-        return bool(np.mean(gains) > np.sqrt(max(between, np.mean(variances)) / len(gains)))
+        within = special.ndtri(CLEAR) * np.sqrt(np.mean(variances))
+        between = special.stdtrit(len(gains) - 1, CLEAR) * np.std(gains, ddof=1) if len(gains) > 1 else 0
+        return bool(np.mean(gains) > max(within, between) / np.sqrt(len(gains)))
 
     @functools.cached_property
     def _unscaled(self) -> dict[int, Predictions]:

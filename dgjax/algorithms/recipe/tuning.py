@@ -16,6 +16,8 @@ from dgjax.algorithms.probe import Probe
 from dgjax.algorithms.sma import averaged
 from dgjax.runtime.settings import Count, Fraction, Positive, Whole
 
+FEW_IMAGES, FEW_STEPS, MOST_GROWTH = 800, 300, 3
+
 
 class Tuning(ERM):
     """All of a small network."""
@@ -26,15 +28,22 @@ class Tuning(ERM):
     milestones: ClassVar[Mapping[str, int]] = {}  # folds run for fewer steps, so a share stays a share
 
     backbone: str = "resnet18"
-    steps: Whole = 400
+    steps: Whole = 0  # with no epochs either, they grow with the data
     lr: Positive = 2e-4
     head_rate: Positive = 10.0
     average_from: Fraction = 1 / 3
-    augmentation: Augmentation = "stain"
+    augmentation: Augmentation = "stain_zoom"
     balanced_batches: bool = True
     batch_norm: Literal["frozen", "train"] = "train"
     eval_every: Count = 1_000_000
     selection: Literal["validation", "last"] = "last"
+
+    def length(self, task: Task) -> int:
+        growth = min(max(math.sqrt(sum(task.sizes) / FEW_IMAGES), 1), MOST_GROWTH)
+        return super().length(task) or round(FEW_STEPS * growth)
+
+    def counted(self, task: Task) -> Self:
+        return dataclasses.replace(self, steps=self.length(task), epochs=None)
 
     def without(self, held: int, sources: int) -> Self:
         """The run on fewer sources, with as many passes over each image."""
