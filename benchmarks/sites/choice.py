@@ -29,7 +29,7 @@ VERSION = 1
 RECORDS = pathlib.Path(__file__).parent.parent / "results" / "recipe_choice"
 
 
-def measure(recipe: Recipe, data: Data, workdir: str) -> dict[str, Any]:
+def measure(recipe: Recipe, data: Data, workdir: str, every_run: bool) -> dict[str, Any]:
     def score(model: Model) -> float:
         assert data.target is not None
         table = adapted.predict(model, data.target)
@@ -37,7 +37,7 @@ def measure(recipe: Recipe, data: Data, workdir: str) -> dict[str, Any]:
 
     model = dgjax.fit(recipe, data, workdir)
     heads_alone = dgjax.fit(dataclasses.replace(recipe, fine_tune=False), data, workdir)
-    others = candidates(recipe, data, workdir, tuned="training" in model.card["chosen"])
+    others = candidates(recipe, data, workdir, tuned=every_run and "training" in model.card["chosen"])
     return {
         "chosen": model.card["chosen"],
         "tables": model.card["tables"],
@@ -49,7 +49,7 @@ def measure(recipe: Recipe, data: Data, workdir: str) -> dict[str, Any]:
 
 
 def candidates(recipe: Recipe, data: Data, workdir: str, tuned: bool) -> Iterator[tuple[str, Model]]:
-    """Each as it would be if it had won. Fine-tuned ones cost minutes, and are made only if one did."""
+    """Each as it would be if it had won."""
     task = task_of(data.sources)
     bench = Bench(
         data.sources, lambda run, part: dgjax.fit(run, dataclasses.replace(data, sources=part), workdir)
@@ -103,6 +103,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("data", nargs="+", type=pathlib.Path, help="folders of <domain>/<class>/<image>")
     parser.add_argument("--most", type=int, help="images of each domain (default: all)")
     parser.add_argument("--targets", nargs="+", help="default: every domain")
+    parser.add_argument("--every-run", action="store_true", help="also make fine-tuned candidates that lost")
     parser.add_argument("--workdir", default="runs")
     parser.add_argument("--records", type=pathlib.Path, default=RECORDS)
     args = parser.parse_args(argv)
@@ -112,7 +113,7 @@ def main(argv: list[str] | None = None) -> None:
         for target in args.targets or domains:
             if not (path := args.records / root.name / f"{target}.json").exists():
                 config = load_config("configs/folder.py:cpu", {"data.root": str(root), "data.target": target})
-                found = measure(config.algorithm(), config.data(), args.workdir)
+                found = measure(config.algorithm(), config.data(), args.workdir, args.every_run)
                 storage.write_record(path, "recipe_choice", VERSION, found | {"domains": len(domains)})
     print(console.table(table(args.records)))
 

@@ -24,7 +24,6 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "DomainBed's augmentation": dict(augmentation="domainbed"),
     "No average of weights": dict(average_from=0.999),
     "Unbalanced batches": dict(balanced_batches=False),
-    "As shipped, with other batches": dict(replica=1),
 }
 
 
