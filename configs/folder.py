@@ -4,8 +4,9 @@
 
 After the colon: cpu, algorithm=NAME, base=NAME, backbone=NAME. With no target, it trains on every domain:
 the recipe on every image, while other methods keep a fifth to validate.
-With no algorithm, it runs the recommended recipe, which chooses between SigLIP and DINOv2-base, or -small
-with cpu. algorithm=probe is the quick way: DINOv2 alone, with nothing chosen.
+With no algorithm, it runs the recommended recipe, which chooses among heads on SigLIP and DINOv2 and
+fine-tuned networks. Without cpu, that needs an accelerator. algorithm=probe is the quick way:
+DINOv2 alone, with nothing chosen.
 """
 
 from ml_collections import ConfigDict
@@ -31,7 +32,7 @@ def get_config(text: str = "") -> ConfigDict:
         cpu_frozen_backbone="dinov2_small_concat",
     )
     config = presets.on_cpu(choice, {}) if choice.cpu else presets.assemble(choice, {}, {}, {})
-    if not choice.cpu or choice.frozen:  # a frozen backbone sees each image once, so a CPU can afford it
+    if not choice.cpu or choice.frozen:  # a frozen backbone sees each image once, so even a CPU can afford it
         config.data.image_size = presets.own_input(choice.backbone).get("image_size", 224)
     if choice.algorithm == "recipe" and "backbone=" not in text:
         config.algorithm.backbone = f"{choice.backbone},siglip_b16"

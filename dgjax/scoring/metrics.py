@@ -198,16 +198,26 @@ def new_domain_interval(accuracies: Sequence[float], images: Sequence[float | No
 
 
 def beats_guessing(domains: Sequence[Predictions]) -> bool:
-    """Whether the mean accuracy over domains is two standard errors above guessing, which noise seldom is."""
+    """Whether the mean accuracy over domains is clearly above that of guessing.
+
+    That takes two standard errors, in accuracy or else in balanced accuracy, which rare classes can lift.
+    """
+    plain, balanced = _lead(domains, balance=False), _lead(domains, balance=True)
+    return plain > 2 or (plain > 1e-6 and balanced > 2)
+
+
+def _lead(domains: Sequence[Predictions], balance: bool) -> float:
+    """Over always guessing the commonest class, in standard deviations of a guesser's mean."""
     lead = 0.0
-    deviations = []  # what each image adds to the standard deviation of a guesser's mean
+    deviations = []  # what each image adds to that deviation
     for domain in domains:
-        guessing = guessing_accuracy(domain.labels)
-        lead += (domain.correct.mean() - guessing) / len(domains)
-        deviation = np.sqrt(guessing * (1 - guessing))
-        deviations.append(np.full(len(domain), deviation / (len(domain) * len(domains))))
+        _, _, label, counts = np.unique_all(domain.labels)
+        shares = np.full(len(counts), 1 / len(counts)) if balance else counts / len(domain)
+        weights, guessing = (shares / counts)[label] / len(domains), shares.max()
+        lead += weights @ (domain.correct - guessing)
+        deviations.append(weights * np.sqrt(guessing * (1 - guessing)))
     groups = np.concatenate([domain.groups for domain in domains])
-    return bool(lead > 2 * np.sqrt(variance_by_group(np.concatenate(deviations), groups)))
+    return float(lead / max(np.sqrt(variance_by_group(np.concatenate(deviations), groups)), 1e-6))
 
 
 def variance_by_group(terms: np.ndarray, groups: np.ndarray) -> float:

@@ -12,6 +12,7 @@ from dgjax.algorithms.core.interface import Task
 from dgjax.algorithms.recipe.trials import Trial, choose, expected
 from dgjax.errors import ConfigError
 from dgjax.nets.backbones import get_backbone
+from dgjax.scoring.metrics import beats_guessing
 from dgjax.scoring.predictions import Predictions
 
 
@@ -53,6 +54,17 @@ def test_it_leaves_the_preferred_candidate_only_for_a_clear_lead(accuracies, siz
 def test_the_estimate_is_not_the_winners_own_score():
     """Each candidate is good on one source alone, so whichever the other source chooses does poorly."""
     assert expected("ab", [trial(1.0, 0.5), trial(0.5, 1.0)])["accuracy"] == 0.5
+
+
+def test_finding_a_rare_class_beats_guessing_but_being_less_accurate_does_not():
+    def table(common_right):
+        labels = np.array([*"x" * 90, *"y" * 10])
+        predicted = np.arange(100) >= common_right
+        return Predictions.of("xy", np.eye(2)[predicted.astype(int)], labels=labels)
+
+    assert beats_guessing([table(83)])  # 93% against 90%, with every y found
+    assert not beats_guessing([table(75)])
+    assert not beats_guessing([table(100)])
 
 
 def task_of(images, sources=4):

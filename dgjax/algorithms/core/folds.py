@@ -1,6 +1,7 @@
 """How the sources stand in for a new domain: each is held out in turn, with its patients and pictures."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -20,14 +21,15 @@ class Features(NamedTuple):
         return Features(*(column[rows] for column in self))
 
 
-class Fold(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Fold:
     """Some groups of the `held` sources are scored. Neither those sources nor those groups are trained on.
 
     With none held, the validation images are scored.
     """
 
     held: tuple[int, ...] = ()
-    groups: np.ndarray = np.zeros(0, np.uint64)
+    groups: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
 
     def train(self, sources: Sequence[Features]) -> list[Features]:
         if not self.held:

@@ -20,7 +20,7 @@ from dgjax.algorithms.core.folds import Fold, folds, held_sources
 from dgjax.algorithms.core.gradient import Augmentation, initial_backbone, pretrained
 from dgjax.algorithms.core.interface import Parents, Task, Workload
 from dgjax.algorithms.core.solver import FrozenEncoder, Solution, Workbench
-from dgjax.algorithms.recipe.candidates import Frozen, Tuned
+from dgjax.algorithms.recipe.candidates import Frozen, Run, Tuned
 from dgjax.algorithms.recipe.trials import Trial, choose, expected, ranking
 from dgjax.algorithms.recipe.tuning import LowRank, Tuning
 from dgjax.algorithms.recipe.work import Work
@@ -103,7 +103,7 @@ class Recipe(Prompted, FrozenEncoder):
         """The head and the fine-tuned candidates on the same folds, in the order of preference."""
         view = head.encoder.spec
         families = [
-            [Tuned((run,), size, len(view.sources), work.views[view], bench) for run in runs]
+            [Tuned((Run(run, size, len(view.sources), work.views[view], bench),)) for run in runs]
             for runs, size in work.on(view)
         ]
         if not families:
@@ -122,7 +122,7 @@ class Recipe(Prompted, FrozenEncoder):
         for family in families:
             losses = [trial.loss() for trial in tried(family, parts)]
             best_two = tuple(family[i].runs[0] for i in sorted(np.argsort(losses)[:2]))
-            average = [dataclasses.replace(family[0], runs=best_two)] if len(family) > 1 else []
+            average = [Tuned(best_two)] if len(family) > 1 else []
             found += [family[0], *average, *family[1:]]
         return tried([head, *found] if skill >= WEAK else [*found, head], parts)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -54,38 +54,49 @@ class Frozen:
         return linear.fit(Examples(z, labels), weights / len(sources), self.decay, start)
 
 
-@dataclass(frozen=True)
-class Tuned:
-    """A fine-tuned network, or the mean logits of several runs of one."""
+@dataclass(frozen=True, eq=False)
+class Run:
+    """One way to fine-tune. On each fold it is a stage of its own."""
 
-    runs: tuple[Tuning, ...]
+    tuning: Tuning
     image_size: int
     sources: int
     sample: int
     bench: Workbench
-
-    def describe(self) -> dict[str, Any]:
-        first = self.runs[0]
-        how = " and with ".join(run.augmentation for run in self.runs)
-        return {
-            "backbone": first.backbone,
-            "training": f"{'LoRA' if first.lora_rank else 'whole'}, with {how}",
-        }
+    scores: dict[Fold, Scored] = field(default_factory=dict)
 
     def score(self, fold: Fold) -> Scored:
-        models = [self._train(run, fold) for run in self.runs]
-        each = [_scored(model, self.bench.embed(model, self.sample), fold) for model in models]
+        if fold not in self.scores:
+            model = self.model(fold)
+            self.scores[fold] = _scored(model, self.bench.embed(model, self.sample), fold)
+        return self.scores[fold]
+
+    def model(self, fold: Fold) -> Model:
+        return self.bench.train(self.tuning.without(len(fold.held), self.sources), self.image_size, fold)
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """A fine-tuned network, or the mean logits of several runs of one."""
+
+    runs: tuple[Run, ...]
+
+    def describe(self) -> dict[str, Any]:
+        first = self.runs[0].tuning
+        kind = "LoRA" if first.lora_rank else "whole"
+        how = " and with ".join(run.tuning.augmentation for run in self.runs)
+        return {"backbone": first.backbone, "training": f"{kind}, with {how}"}
+
+    def score(self, fold: Fold) -> Scored:
+        each = [dict(run.score(fold)) for run in self.runs]
         return [
-            (source, dataclasses.replace(table, logits=np.mean([own[i][1].logits for own in each], 0)))
-            for i, (source, table) in enumerate(each[0])
+            (source, dataclasses.replace(table, logits=np.mean([own[source].logits for own in each], 0)))
+            for source, table in each[0].items()
         ]
 
     def model(self) -> Model:
-        models = [self._train(run, Fold()) for run in self.runs]
+        models = [run.model(Fold()) for run in self.runs]
         return ensemble(models) if len(models) > 1 else models[0]
-
-    def _train(self, run: Tuning, fold: Fold) -> Model:
-        return self.bench.train(run.without(len(fold.held), self.sources), self.image_size, fold)
 
 
 def _scored(model: Model, sample: Sequence[Features], fold: Fold) -> Scored:
