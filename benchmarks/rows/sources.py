@@ -24,8 +24,8 @@ def step(name: str) -> Work:
     settings: dict[str, Any] = dict(backbone="small", batch_size=BATCH, batch_norm="train")
     learner = algorithms.get(name)(**settings).learner(task)
     random, key = np.random.default_rng(0), jax.random.key(0)
-    images = random.random((BATCH, SOURCES, SIZE, SIZE, 3), np.float32)
-    batch = jax.device_put(Batch({"image": images}, random.integers(7, size=(BATCH, SOURCES))))
+    images = jax.device_put(random.random((BATCH, SOURCES, SIZE, SIZE, 3), np.float32))
+    batch = Batch({"image": images}, jax.device_put(random.integers(7, size=(BATCH, SOURCES))))
     state, update = jax.jit(learner.init)(key, {}), jax.jit(learner.step)
     return lambda: jax.block_until_ready(update(key, state, {}, batch))
 

@@ -7,7 +7,7 @@ import random
 import shutil
 from collections.abc import Callable, Iterator
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -113,7 +113,7 @@ def main(argv: list[str] | None = None) -> None:
         for target in args.targets or domains:
             if not (path := args.records / root.name / f"{target}.json").exists():
                 config = load_config("configs/folder.py:cpu", {"data.root": str(root), "data.target": target})
-                found = measure(config.algorithm(), config.data(), args.workdir, args.every_run)
+                found = measure(cast(Recipe, config.algorithm()), config.data(), args.workdir, args.every_run)
                 storage.write_record(path, "recipe_choice", VERSION, found | {"domains": len(domains)})
     print(console.table(table(args.records)))
 

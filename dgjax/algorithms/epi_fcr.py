@@ -98,9 +98,10 @@ def partners(net: Network, batch: Batch) -> tuple[Array, Weights, Network]:
     copies = (Weights(net.params[name], net.model.stats[name]) for name in names)
     stacked = jax.tree.map(lambda *each: jnp.stack(each), *copies)
 
-    def one(key: Array, source: tuple[Weights, Array]) -> tuple[Array, tuple[Array, Tree]]:
-        partner = dataclasses.replace(net.with_part("encoder", *source[0]), key=key)
-        features, after = partner.embed(batch.domains(source[1][None]))
+    def one(key: Array, source: Any) -> tuple[Array, Any]:
+        weights, s = source
+        partner = dataclasses.replace(net.with_part("encoder", *weights), key=key)
+        features, after = partner.embed(batch.domains(s[None]))
         return after.key, (features[:, 0], after.model.stats["encoder"])
 
     key, (features, stats) = jax.lax.scan(one, net.key, (stacked, jnp.arange(len(names))))

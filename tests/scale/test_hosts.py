@@ -47,6 +47,8 @@ def watched(name, data, workdir, *flags):
     seen = {"steps": [], "reads": [], "writes": [], "sliced": []}
 
     def compiled(step, lowered):
+        if not step.as_text().startswith("HloModule jit_step"):
+            return
         gathers = re.findall(r"= (.+?) (?:all-gather|all-to-all)(?:-start)?\(", step.as_text())
         sizes = [math.prod(json.loads(dims)) for each in gathers for dims in re.findall(r"\[[\d,]*\]", each)]
         seen["steps"].append({"flops": step.cost_analysis()["flops"], "gathered": max(sizes, default=0)})

@@ -67,8 +67,8 @@ class Recipe(Prompted, FrozenEncoder):
         head = first[trial]
         final = self.final_round(work, head, trial.skill, bench) if trial.skill < NEARLY_PERFECT else {}
         where = "held-out sources" if len(task.sources) > 1 else "validation images and shifted copies"
-        rounds = {f"Heads on {where}": first, f"Finalists on {where}": final}
-        card: dict[str, Any] = {"tables": {name: ranking([*each]) for name, each in rounds.items() if each}}
+        rounds = {f"Heads on {where}": [*first], f"Finalists on {where}": [*final]}
+        card: dict[str, Any] = {"tables": {name: ranking(each) for name, each in rounds.items() if each}}
 
         rivals, validated = [*first], None
         if final and isinstance(tuned := final[choose([*final])], Tuned):
