@@ -91,7 +91,6 @@ def sites() -> dict[str, list[list[str]]]:
         header, _, erm, *_ = accuracies
         first_seed = ranking_tables.with_seeds(studies()["dispel_cpu"], [0])
         erm[header.index("PACS")] = f"{100 * ranking_tables.mean(first_seed, 'ERM', 'accuracy'):.1f} / -"
-    made["sites in brief"] = [row for row in accuracies if "without labels" not in row[0]]
     # These rows were measured with a reference and a range that models no longer have.
     outdated = ("Unfamiliar", "Runs inside", "Points gained")
     made["sites doubts"] = [row for row in made["sites doubts"] if not row[0].startswith(outdated)]
@@ -104,7 +103,7 @@ def headline() -> Table:
         accuracy = 100 * site_tables.mean(records, "plain", "accuracy")
         table.append(
             [
-                "The recommended recipe, on SigLIP",
+                "A head on frozen SigLIP, as the recipe chooses",
                 "all four",
                 f"{accuracy:.1f}",
                 "",

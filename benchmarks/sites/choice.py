@@ -87,7 +87,7 @@ def table(folder: pathlib.Path = RECORDS) -> list[list[str]]:
         "The recipe": lambda record: record["recipe"],
         "What it expected": lambda record: record["expected"],
         "With `fine_tune=false`": lambda record: record["heads alone"],
-        "Each target's best candidate (uses the target)": lambda r: max(
+        "The best of it and every head (uses the target)": lambda r: max(
             r["recipe"], *r["candidates"].values()
         ),
     }

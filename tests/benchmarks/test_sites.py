@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from benchmarks.sites import __main__ as sites
-from benchmarks.sites import folds, labels
-from dgjax.algorithms import ERM
+from benchmarks.sites import choice, folds, labels
+from dgjax.algorithms import ERM, Recipe
 from dgjax.model.linear import Examples
 from dgjax.runtime import storage
 from tests.support import QUICK
@@ -42,3 +42,11 @@ def test_the_folds_find_that_shift_undoes_an_offset_and_spares_the_sources():
     folds.measure({name: [domain(0), domain(2), domain(4)] for name in "ab"}, gains, shares)
     assert np.mean(gains["As it is", "shift"]) > 10
     assert not any(gains["Own sources", "shift"])
+
+
+@pytest.mark.full
+def test_the_recipes_score_is_that_of_one_of_its_candidates(data, tmp_path):
+    found = choice.measure(Recipe(backbone="tiny", decays=(0.1, 10.0)), data, tmp_path, every_run=True)
+    chosen = ", ".join(str(found["chosen"][key]) for key in ("backbone", "colour", "L2 penalty", "towards"))
+    assert len(found["candidates"]) == 4
+    assert found["recipe"] == found["heads alone"] == found["candidates"][chosen]
