@@ -100,6 +100,12 @@ def test_a_larger_set_is_fine_tuned_for_longer(images, steps):
     assert Recipe().work(task_of(images)).small[0].steps == steps
 
 
+def test_images_too_small_for_the_network_are_enlarged_for_it():
+    task = dataclasses.replace(task_of(1000), image_size=28)
+    Recipe().check(task)
+    assert {part.image_size for _, part in Recipe().workload(task).runs} == {32}
+
+
 @pytest.mark.parametrize("own", [{"backbone": "resnet50"}, {"weights": "none"}, {"fine_tune": False}])
 def test_a_network_that_was_asked_for_gets_no_rival(own):
     assert not Recipe(**own).workload(task_of(1000)).runs

@@ -34,8 +34,8 @@ class Colour(nn.Module):
 
 
 dgjax.register_backbone("red", Red)
-dgjax.register_backbone("colour", Colour)
-TUNING = Tuning(backbone="colour", steps=150, batch_size=16, lr=0.05, head_rate=1.0)
+dgjax.register_backbone("any_colour", Colour)
+TUNING = Tuning(backbone="any_colour", steps=150, batch_size=16, lr=0.05, head_rate=1.0)
 RECIPE = Recipe(
     backbone="red", grey=False, fine_tune=True, tuning=TUNING, tuning_size=8, augmentations=("none",)
 )
@@ -59,7 +59,7 @@ def test_it_fine_tunes_where_a_head_fails_and_knows_how_well(tmp_path):
     data = coloured(red=0.5, green=0.85)
     result = run(RECIPE, data, tmp_path)
     model = dgjax.load(result["model"])
-    assert (model.spec.backbone, model.spec.image_size) == ("colour", 8)
+    assert (model.spec.backbone, model.spec.image_size) == ("any_colour", 8)
     assert result["image_size"] == 12  # so that a report keeps it in one row with the other targets
     assert result["accuracy"] == pytest.approx(0.85, abs=0.07)
     assert result["expected"]["accuracy"] == pytest.approx(0.85, abs=0.05)
@@ -100,7 +100,7 @@ def test_the_average_of_two_runs_can_win(tmp_path, monkeypatch):
 
 def test_with_one_source_the_run_that_was_judged_is_the_model(tmp_path):
     model = dgjax.fit(RECIPE, coloured(red=0.5, green=1, domains="ad"), tmp_path)
-    assert model.spec.backbone == "colour" and model.card["expected"] is None
+    assert model.spec.backbone == "any_colour" and model.card["expected"] is None
     assert runs_in(tmp_path) == [("a", 150)]
 
 
@@ -132,5 +132,5 @@ def test_lora_is_tried_on_the_best_frozen_transformer(tmp_path):
     assert finalists == {
         ("toy_vit", "a head alone"),
         ("toy_vit", "LoRA, with none"),
-        ("colour", "whole, with none"),
+        ("any_colour", "whole, with none"),
     }

@@ -117,7 +117,9 @@ def test_a_probe_is_held_near_the_zero_shot_head_or_blended_with_it(small_hub, d
 
 
 def test_the_recipe_tries_the_zero_shot_head_only_where_there_is_one(small_hub, data, tmp_path, caplog):
-    model = dgjax.fit(Recipe(backbone="tiny,small/clip,siglip_b16", decays=1), data, tmp_path)
+    model = dgjax.fit(
+        Recipe(backbone="tiny,small/clip,siglip_b16", decays=1, fine_tune=False), data, tmp_path
+    )
     ((_, *rows),) = model.card["tables"].values()
     assert sorted([backbone, colour, towards] for backbone, colour, _, towards, *_ in rows) == [
         ["small/clip", "RGB", "zero"],

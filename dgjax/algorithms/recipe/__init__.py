@@ -136,7 +136,7 @@ class Recipe(Prompted, FrozenEncoder):
             views.append(dataclasses.replace(views[0], grey=True))
         sample = max(self.sample * 5 // max(len(task.sources), 5), 5 * len(task.classes))
         low_rank = self.low_rank and dataclasses.replace(self.low_rank, weights=self.weights)
-        size = min(self.tuning_size, task.image_size)
+        size = min(self.tuning_size, max(task.image_size, get_backbone(self.tuning.backbone).min_size))
         small, adapters = self.runs(self.tuning, task), self.runs(low_rank, task)
         most = Work(task, dict.fromkeys(views, sample), small, size, adapters, self.folds)
         if self.minutes is None:
