@@ -142,7 +142,7 @@ def rebuilt() -> dict[pathlib.Path, str]:
         tables[f"{name} effects"] = lrdg_tables.effects(studies()[name])
     tables["lrdg stage one"] = lrdg_tables.stage_one(studies()["lrdg_plain"])
     tables |= accelerator("h200") | accelerator("cpu") | sites()
-    tables |= {name: speeds(name) for name in ("networks", "pipeline", "huge_pages")}
+    tables |= {name: speeds(name) for name in ("networks", "pipeline", "growth", "huge_pages")}
     tables |= {"probe": probe(), "headline": headline(), "site labels": site_labels.table()}
     tables |= {"recipe choice": choice.table(), "recipe tuning": tuning.table()}
     parts = {name: markdown(table) for name, table in tables.items()} | {"api": "\n\n".join(api())}
