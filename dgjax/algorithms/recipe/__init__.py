@@ -50,7 +50,7 @@ class Recipe(Prompted, FrozenEncoder):
 
     fine_tune: bool | None = None  # by default, unless it was given one backbone, or weights
     tuning: Tuning = Tuning()
-    tuning_size: Count = 112  # or the data's image size, if that is less
+    tuning_size: Count = 112  # or the data's, if that is less and the network takes it
     low_rank: LowRank | None = None  # on the best frozen backbone
     augmentations: tuple[Augmentation, ...] = ("stain_zoom", "stain")  # each network gets a run with each
     folds: Count = 2  # for fine-tuned candidates
@@ -71,8 +71,9 @@ class Recipe(Prompted, FrozenEncoder):
         card: dict[str, Any] = {"tables": {name: ranking(each) for name, each in rounds.items() if each}}
 
         rivals, validated = [*first], None
-        if final and isinstance(tuned := final[choose([*final])], Tuned):
-            rivals, trial = [*final], choose([*final])
+        winner = choose([*final]) if final else trial
+        if isinstance(tuned := final.get(winner), Tuned):
+            rivals, trial = [*final], winner
             model = _tempered(tuned.model(), trial.scale)
         else:
             sources = bench.embed(head.encoder)

@@ -69,9 +69,8 @@ class Trial:
         gains, variances = [], []
         for i in sources or self.tables:
             gain, weights = other.losses[i] - self.losses[i], self.weights[i]
-            group = np.unique_inverse(self.tables[i].groups).inverse_indices
             gains.append(weights @ gain)
-            variances.append(np.square(np.bincount(group, weights * (gain - gains[-1]))).sum())
+            variances.append(metrics.variance_by_group(weights * (gain - gains[-1]), self.tables[i].groups))
         within = special.ndtri(CLEAR) * np.sqrt(np.mean(variances))
         between = special.stdtrit(len(gains) - 1, CLEAR) * np.std(gains, ddof=1) if len(gains) > 1 else 0
         return bool(np.mean(gains) > max(within, between) / np.sqrt(len(gains)))

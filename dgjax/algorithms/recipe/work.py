@@ -50,14 +50,14 @@ class Work:
 
     def minutes(self, gflops: float) -> float:
         whole = [size * 5 / 4 for size in self.task.sizes]  # with the validation images
-        operations = 0.0
+        operations, runs = 0.0, self.runs()
         for view, sample in self.views.items():
             images = sum(whole if view is self._dearest else (min(size, sample) for size in whole))
             operations += images * _operations(view)
-        for run, part in self.runs():
+        for run, part in runs:
             images = PASSES_PER_UPDATE * run.steps * run.batch_size + sum(whole)
             operations += images * _operations(run.spec(part))
-        return (operations / (gflops * 1e9) + SECONDS_TO_START * (len(self.views) + len(self.runs()))) / 60
+        return (operations / (gflops * 1e9) + SECONDS_TO_START * (len(self.views) + len(runs))) / 60
 
     def shrinking(self) -> Iterator["Work"]:
         """Itself, then less and less: one augmentation, fewer steps, no LoRA, one view, no fine-tuning."""

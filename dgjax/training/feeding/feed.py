@@ -60,10 +60,11 @@ class Feed:
         if not room or (plan.steps - start) * plan.batch_size * len(plan.groups) < sum(map(len, train)):
             return None
         drawn = training_draws(train, plan.groups, **self._drawing)[start:]
-        if dense.size(train, read) <= room:
+        size = dense.size(train, read)
+        if size <= room:
             return map(dense.Resident(train, read).fill, drawn)
         with contextlib.suppress(OSError, StorageError):  # the disk is full, or cannot be written
-            if dense.size(train, read) <= dense.disk_room():
+            if size <= dense.disk_room():
                 return prefetch(drawn.map(dense.Mapped(train, read).fill))
         return None
 
