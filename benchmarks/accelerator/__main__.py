@@ -1,7 +1,7 @@
 """Checks an accelerator's numerics, times it against PyTorch, and compares ERM, DISPEL and LRDG on it.
 
 Run the same command again to resume. It needs no network if the weights are files. For the papers' own
-comparison alone: --minutes=25 --jobs=4 --parts comparison
+comparison alone: --minutes=25 --jobs=6 --parts comparison
 """
 
 import argparse
@@ -11,7 +11,7 @@ import sys
 import time
 from typing import Any
 
-from benchmarks.accelerator import agreement, bases, comparison, footprints, speed, tables
+from benchmarks.accelerator import agreement, comparison, footprints, speed, tables
 from benchmarks.accelerator.papers import Setup
 from benchmarks.accelerator.workers import pool
 from benchmarks.measure import machine
@@ -24,7 +24,6 @@ PARTS: dict[str, Any] = {
     "agreement": agreement,
     "speed": speed,
     "memory": footprints,
-    "bases": bases,
     "comparison": comparison,
 }
 
@@ -39,7 +38,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--resnet18", default="microsoft/resnet-18", help="a hub id or a file")
     add("--resnet50", default="timm/resnet50.tv_in1k", help="a hub id or a file")
     add("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    add("--jobs", type=int, default=1, help="processes that share the GPU. Allow 20 GB for each")
+    add("--jobs", type=int, default=1, help="processes that share the GPU. Allow 12 GB for each")
     add("--tiny", action="store_true", help="a few small cases, to try the command itself")
     args = parser.parse_args(argv)
     if args.jobs < 1 or not 0 < args.minutes < float("inf"):
@@ -68,14 +67,13 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     path = os.path.join(args.out, "record.json")
     setup = Setup(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Setup)})
     record = open_record(path, setup)
-    wanted = [*args.parts, "bases"] if "comparison" in args.parts else args.parts
-    for part in (part for part in PARTS if part in wanted):
+    for part in (part for part in PARTS if part in args.parts):
         names = PARTS[part].names(setup)
         found = record.setdefault(part, {})
-        more: list[Any] = [args.out] if part in ("bases", "comparison") else []
+        more: list[Any] = []
         if part == "comparison":
             planned = comparison.lengths(setup, record.get("speed", {}), end - time.monotonic())
-            more.append(record.setdefault("steps", planned))
+            more = [args.out, record.setdefault("steps", planned)]
         storage.write_record(path, "accelerator", VERSION, record)
         left = [name for name in names if name not in found or "error" in found[name]]
         for name, result in PARTS[part].measure(setup, left, args.jobs, *more):

@@ -4,6 +4,7 @@ DISPEL's base has the paper's length. The other lengths follow from the time lef
 """
 
 import dataclasses
+import os
 import statistics
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -11,18 +12,20 @@ from typing import Any, NamedTuple
 
 from benchmarks.accelerator.papers import Setup
 from benchmarks.accelerator.workers import pool
+from dgjax import presets
 from dgjax.algorithms import ERM, Refit
 from dgjax.algorithms.core.interface import setting_types
 from dgjax.experiments.run import run
 from dgjax.training.loop import Options
 
-TRAINING = 0.65  # of the time. The rest compiles, validates and scores.
+TRAINING = 0.8  # of the time, if some jobs train while others compile, validate and score
+BASE_STEPS, BASE_SECONDS = 12_000, 0.0075  # of DISPEL's base, as in `Budget`
 VALIDATIONS = 6  # at each peak and trough of LRDG's three cycles
 OPTIONS = Options(checkpoint_seconds=60)
 
 
 class Budget(NamedTuple):
-    share: float  # of the time
+    share: float  # of the time that the bases leave
     runs: float  # for each target
     least: int  # steps, below which a run says nothing
     most: int  # the paper's
@@ -32,7 +35,7 @@ class Budget(NamedTuple):
 # By row of the speed table. LRDG's ERM costs about a third of its stage 2.
 BUDGET = {
     "dispel": Budget(0.45, 2.0, 300, 12_000, 0.023),
-    "lrdg_stage_1": Budget(0.15, 3.0, 60, 7_000, 0.079),
+    "lrdg_stage_1": Budget(0.15, 3.0, 60, 7_000, 0.02),
     "lrdg_stage_2": Budget(0.40, 2.35, 600, 178_800, 0.024),
 }
 
@@ -46,17 +49,23 @@ def lengths(setup: Setup, speed: Mapping[str, Any], seconds: float) -> dict[str,
 
 
 def fitting(speed: Mapping[str, Any], seconds: float, targets: int) -> dict[str, int]:
+    def each(row: str, guess: float) -> float:
+        return statistics.median(speed[row]["dgjax"]["fed"]) if row in speed else guess
+
+    left = TRAINING * seconds / targets - BASE_STEPS * each("erm_resnet18", BASE_SECONDS)
+
     def steps(row: str, budget: Budget) -> int:
-        each = statistics.median(speed[row]["dgjax"]["fed"]) if row in speed else budget.seconds
-        affordable = int(TRAINING * seconds * budget.share / (targets * budget.runs * each))
+        affordable = int(left * budget.share / (budget.runs * each(row, budget.seconds)))
         return max(min(affordable, budget.most), budget.least) // VALIDATIONS * VALIDATIONS
 
     return {row: steps(row, budget) for row, budget in BUDGET.items()}
 
 
 def sharing_the_device(jobs: int) -> ProcessPoolExecutor:
-    share = dict(XLA_PYTHON_CLIENT_PREALLOCATE="true", XLA_PYTHON_CLIENT_MEM_FRACTION=f"{0.8 / jobs:.3f}")
-    return pool(jobs, "INFO", **share)
+    share = float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", 0.8)) / jobs
+    return pool(
+        jobs, "INFO", XLA_PYTHON_CLIENT_PREALLOCATE="true", XLA_PYTHON_CLIENT_MEM_FRACTION=f"{share:.3f}"
+    )
 
 
 def measure(
@@ -71,17 +80,15 @@ def measure(
             yield started[finished], {"runs": finished.result()}
 
 
-def base_of(setup: Setup, paper: Any) -> Any:
-    return _shortened(paper.base, VALIDATIONS) if setup.tiny else paper.base
-
-
 def dispel(setup: Setup, target: str, steps: Mapping[str, int], workdir: str) -> dict[str, Any]:
     paper, data = setup.dispel(target)
-    base = base_of(setup, paper)
+    base = _shortened(paper.base, VALIDATIONS) if setup.tiny else paper.base
     centred = dataclasses.replace(_shortened(paper, steps["dispel"]), base=base)
+    as_on_cpu = presets.cached_dispel(VALIDATIONS if setup.tiny else 400)
     runs = {
         "erm": base,
         "dispel": centred,
+        "dispel frozen": dataclasses.replace(centred, freeze_generator=True, temperature=4.0, **as_on_cpu),
         "dispel plain": dataclasses.replace(centred, centre=False),
         "refit": Refit(base=base, steps=10 if setup.tiny else Refit.steps),
     }

@@ -18,7 +18,7 @@ Table = list[list[str]]
 Part = Mapping[str, Any]
 ERRORS = ("logits", "float32 loss", "float32 update", "bfloat16 loss", "bfloat16 update")
 CONTRASTS = {
-    "dispel": [("dispel", "erm"), ("dispel plain", "erm"), ("refit", "erm")],
+    "dispel": [(method, "erm") for method in ("dispel", "dispel frozen", "dispel plain", "refit")],
     "lrdg": [("lrdg", "erm"), ("lrdg", "lrdg without penalties"), ("lrdg", "erm by domain")],
 }
 

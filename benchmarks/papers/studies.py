@@ -31,6 +31,8 @@ DISPEL = ERM | {
 DISPEL_IN_FULL = DISPEL | {
     "DISPEL, temperature 1": Row("algorithm=dispel", {"temperature": 1}),
     "DISPEL on the base's own features": Row("algorithm=dispel", change=variants.on_own_features),
+    "DISPEL, augmented input": Row("algorithm=dispel", {"augmentation": "domainbed"}),
+    "DISPEL, last block trained": Row("algorithm=dispel", change=variants.with_last_block),
     "DISPEL, DINOv2 generator": Row("algorithm=dispel", {"generator": "dinov2_small"}),
 }
 ON_CORAL = {"CORAL": Row("algorithm=coral"), "DISPEL": Row("algorithm=dispel,base=coral")}

@@ -16,6 +16,7 @@ from dgjax.inference import passes
 from dgjax.inference.features import cached_reader
 from dgjax.model import Inputs, Model
 from dgjax.nets import gumbel, heads
+from dgjax.nets.backbones import get_backbone
 
 
 class OwnFeatures(DISPEL):
@@ -32,9 +33,28 @@ class OwnFeatures(DISPEL):
         return super().initial(key, task, {"generator": encoder})
 
 
+class LastBlock(DISPEL):
+    """The generator's last block trains too, at a tenth of the rate."""
+
+    name = "dispel_last_block"
+
+    def frozen(self, path: tuple[str, ...]) -> bool:
+        return path[0].startswith("generator") and path[1] != get_backbone(self.generator).blocks[-1]
+
+    def rate(self, path: tuple[str, ...]) -> float:
+        return 0.1 if path[0].startswith("generator") else 1.0
+
+
 def on_own_features(dispel: Any) -> OwnFeatures:
-    settings = {field.name: getattr(dispel, field.name) for field in dataclasses.fields(dispel)}
-    return OwnFeatures(**settings | {"generator": dispel.base.backbone})
+    return OwnFeatures(**_settings(dispel) | {"generator": dispel.base.backbone})
+
+
+def with_last_block(dispel: Any) -> LastBlock:
+    return LastBlock(**_settings(dispel) | {"freeze_generator": False, "batch_norm": "frozen"})
+
+
+def _settings(dispel: Any) -> dict[str, Any]:
+    return {field.name: getattr(dispel, field.name) for field in dataclasses.fields(dispel)}
 
 
 def generator_probe(dispel: DISPEL) -> Probe:

@@ -24,7 +24,7 @@ def test_the_tiny_form_runs_every_part_and_resumes(tmp_path, capsys):
     assert record["agreement"]["coral"]["agrees"] and record["agreement"]["coral"]["bfloat16 update"] > 1e-4
     assert record["memory"]["demo.py"]["float32"] > 1e6 and set(record["steps"].values()) == {6}
     runs = record["comparison"]["dispel a"]["runs"]
-    assert runs["erm"] == record["bases"]["a"] and runs["dispel"]["stage"] != runs["dispel plain"]["stage"]
+    assert len({run["stage"] for run in runs.values()}) == 5
 
     assert main([*arguments, "--minutes=100"]) == 0
     assert capsys.readouterr().out == printed and "lrdg − lrdg without penalties" in printed
@@ -40,10 +40,10 @@ def test_an_updates_error_is_relative_to_the_update_and_not_to_the_weights():
 
 
 def test_lengths_fill_the_time_and_stop_at_the_papers():
-    speed = {row: {"dgjax": {"fed": [0.01]}} for row in comparison.BUDGET}
-    steps = comparison.fitting(speed, 1000, 4)
+    speed = {row: {"dgjax": {"fed": [0.01]}} for row in [*comparison.BUDGET, "erm_resnet18"]}
+    steps = comparison.fitting(speed, 2000, 4)
     seconds = sum(4 * budget.runs * steps[row] * 0.01 for row, budget in comparison.BUDGET.items())
-    assert seconds == pytest.approx(1000 * comparison.TRAINING, rel=0.01)
+    assert seconds + 4 * 120 == pytest.approx(2000 * comparison.TRAINING, rel=0.01)
     assert comparison.fitting(speed, 1e9, 4)["lrdg_stage_2"] == 178_800
     assert comparison.fitting({}, -60, 4)["dispel"] == comparison.BUDGET["dispel"].least
 
