@@ -59,6 +59,8 @@ def _jax_network(job: Job) -> tuple[Any, Any, Any]:
 
     def forward(params: Any, stats: Any, x: jax.Array) -> tuple[jax.Array, Any]:
         encoder, (kernel, bias) = params
+        if not job.train:
+            return backbone.infer(encoder, stats, x) @ kernel + bias, stats
         features, stats = backbone.apply(encoder, stats, x, train_bn=job.train_bn)
         return features @ kernel + bias, stats
 

@@ -133,7 +133,7 @@ class Model:
             return self.encode(inputs["image"])[0]
         else:
             x = self.mapped(inputs["image"])
-        return backbone.apply(self.params[part], self.stats.get(part, {}), x, start=start, stop=stop)[0]
+        return backbone.infer(self.params[part], self.stats.get(part, {}), x, start, stop)
 
     def encode(self, image: Array, train_bn: bool = False) -> tuple[Array, Tree]:
         """The features and the statistics from one whole pass of an encoder that is no ensemble."""

@@ -84,6 +84,15 @@ class Backbone:
         y, stats = layers.apply(self.module(), params, stats, *args, dropout_key=dropout_key)
         return (y.astype(jnp.float32) if self.blocks[-1] in self.blocks[start:stop] else y), stats
 
+    def infer(
+        self, params: Tree, stats: Tree, x: jax.Array, start: int = 0, stop: int | None = None
+    ) -> jax.Array:
+        """The output of `apply` outside training. A ResNet's first blocks have large maps and few weights."""
+        if start == 0 and isinstance(self.module, resnet.ResNet):
+            start = min(3, stop or len(self.blocks))
+            x = ops.in_cache(lambda x: self.apply(params, stats, x, stop=start)[0], x)
+        return self.apply(params, stats, x, start=start, stop=stop)[0]
+
     def width(self, image_size: int) -> int:
         """The number of features, d."""
         return _output(self.module, image_size).shape[-1]

@@ -6,6 +6,7 @@ of `gpu.py`. Everything else gets XLA's own operations.
 
 import contextlib
 import math
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
@@ -13,6 +14,8 @@ import jax.export
 import jax.numpy as jnp
 
 from dgjax.nets import cpu, gpu
+
+CACHED_PIXELS = 2 * 224**2  # of images whose early maps in a ResNet fit a processor's last cache
 
 # Part of the key of JAX's caches, so a function traced in one mode is traced again in the other.
 _stock = jax.make_user_context(default_value=False)
@@ -72,6 +75,13 @@ def max_pool(x: jax.Array, size: int, stride: int, padding: int) -> jax.Array:
         padded = pad(pad(x, 1, padding, padding, -jnp.inf), 2, padding, padding, -jnp.inf)
         return nn.max_pool(padded, window_shape=(size, size), strides=(stride, stride))
     return nn.max_pool(x, (size, size), (stride, stride), [(padding, padding)] * 2)
+
+
+def in_cache(fn: Callable[[jax.Array], jax.Array], images: jax.Array) -> jax.Array:
+    """`fn`, which treats each image alone. One CPU takes a few at a time, to keep their maps in its cache."""
+    if not _special(images) or math.prod(images.shape[:-1]) <= CACHED_PIXELS:
+        return fn(images)
+    return jax.lax.collapse(cpu.in_chunks(fn, images, pixels=CACHED_PIXELS), 0, 2)
 
 
 def pad(x: jax.Array, axis: int, before: int, after: int, value: float = 0.0) -> jax.Array:

@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 
 from dgjax.nets import cpu, gpu, ops
+from dgjax.nets.backbones import _backbone
+from dgjax.nets.families import Design
+from dgjax.nets.resnet import ResNet
 
 
 def normal(*shape):
@@ -112,3 +115,16 @@ def test_half_precision_and_several_devices_get_stock_operations(monkeypatch):
     assert "convolution" in jax.jit(network).lower(X.astype(jnp.bfloat16), KERNEL).as_text()
     monkeypatch.setattr(jax, "device_count", lambda: 2)
     assert "convolution" in jax.jit(lambda *args: network(*args)).lower(X, KERNEL).as_text()
+
+
+@pytest.mark.parametrize("images, stop", [(6, None), (5, 2)])
+def test_a_resnet_that_takes_a_few_images_at_a_time_gives_each_its_own_output(images, stop, monkeypatch):
+    monkeypatch.setattr(ops, "CACHED_PIXELS", 2 * 32**2)
+    monkeypatch.setattr(ops, "_on_one_cpu", lambda: not ops._stock.value)
+    net, x = _backbone(Design(ResNet((1, 1, 1))), None), normal(images, 32, 32, 3)
+    weights = jax.jit(net.init, static_argnums=1)(jax.random.key(0), 32)
+    parted = jax.jit(lambda x: net.infer(*weights, x, stop=stop))
+    with ops.stock():
+        whole = jax.jit(lambda x: net.apply(*weights, x, stop=stop)[0])(x)
+    assert "while" in parted.lower(x).as_text()
+    np.testing.assert_allclose(parted(x), whole, atol=2e-5 * abs(whole).max(), strict=True)
