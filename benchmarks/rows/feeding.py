@@ -4,6 +4,7 @@ import itertools
 import os
 from functools import partial
 from typing import Any
+from unittest import mock
 
 from benchmarks.measure import Row, Work
 from benchmarks.photos import photos
@@ -58,17 +59,23 @@ def dgjax_feed(disk_megabytes: int) -> Work:
     return work
 
 
-def dgjax_dense(room: int) -> Work:
-    """Batches up to the device, for a device with `room` spare bytes. With none, images come one by one."""
+def dgjax_dense(room: int, copied: bool = False) -> Work:
+    """ERM's batches for a device with `room` spare bytes. With none, images come one by one.
+
+    They end on the host unless `copied`: a CPU device copies each batch again, on the same cores.
+    """
     import jax
 
     from dgjax import load_data
     from dgjax.algorithms import ERM
+    from dgjax.runtime import devices
     from dgjax.training.feeding.feed import Feed
     from dgjax.training.keys.graph import task_of
 
+    if not copied:
+        mock.patch.object(devices, "assemble", lambda rows: rows).start()
     sources = load_data(photos(10 * IMAGES)).sources
-    feed = Feed(sources, ERM(replacement=False).plan(task_of(sources)), 0, None)
+    feed = Feed(sources, ERM().plan(task_of(sources)), 0, None)
     batches = feed.dense_batches(0, room) or feed.batches(0)
 
     def work() -> None:
@@ -150,6 +157,7 @@ ROWS = [
         {
             "dgjax, from a mapped file": partial(dgjax_dense, 1),
             "dgjax, image by image": partial(dgjax_dense, 0),
+            "dgjax, on to a CPU device": partial(dgjax_dense, 1, copied=True),
         },
     ),
     Row(
