@@ -51,12 +51,13 @@ def _time() -> float:
 
 
 def _peak_bytes(device: str | None) -> int:
-    """The accelerator's peak for a GPU row, and otherwise the whole process's."""
+    """The accelerator's peak for a GPU row, and otherwise the process's or its largest child's."""
     if device == "gpu" and "torch" in sys.modules:
         return sys.modules["torch"].cuda.max_memory_allocated()
     if device == "gpu":
         return sys.modules["jax"].local_devices()[0].memory_stats()["peak_bytes_in_use"]
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peaks = (resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return max(peaks) * (1 if sys.platform == "darwin" else 1024)
 
 
 def machine() -> dict[str, Any]:

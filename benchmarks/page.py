@@ -143,6 +143,7 @@ def rebuilt() -> dict[pathlib.Path, str]:
     tables["lrdg stage one"] = lrdg_tables.stage_one(studies()["lrdg_plain"])
     tables |= accelerator("h200") | accelerator("cpu") | sites()
     tables |= {name: speeds(name) for name in ("networks", "pipeline", "growth", "huge_pages")}
+    tables["sweep"] = [row[:-1] for row in speeds("sweep")]  # its record has no child's memory
     tables |= {"probe": probe(), "headline": headline(), "site labels": site_labels.table()}
     tables |= {"recipe choice": choice.table(), "recipe tuning": tuning.table()}
     parts = {name: markdown(table) for name, table in tables.items()} | {"api": "\n\n".join(api())}

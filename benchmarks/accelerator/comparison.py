@@ -1,6 +1,6 @@
 """Both papers' configs on every target, each beside its base and its controls.
 
-DISPEL's base has the paper's length. The other lengths follow from the time left. No accuracy steers them.
+Lengths follow from the time, and no accuracy steers them. In 25 minutes DISPEL's base has the paper's.
 """
 
 import dataclasses
@@ -19,13 +19,12 @@ from dgjax.experiments.run import run
 from dgjax.training.loop import Options
 
 TRAINING = 0.8  # of the time, if some jobs train while others compile, validate and score
-BASE_STEPS, BASE_SECONDS = 12_000, 0.0075  # of DISPEL's base, as in `Budget`
 VALIDATIONS = 6  # at each peak and trough of LRDG's three cycles
 OPTIONS = Options(checkpoint_seconds=60)
 
 
 class Budget(NamedTuple):
-    share: float  # of the time that the bases leave
+    share: float  # of the time that the rows before it leave
     runs: float  # for each target
     least: int  # steps, below which a run says nothing
     most: int  # the paper's
@@ -34,9 +33,10 @@ class Budget(NamedTuple):
 
 # By row of the speed table. LRDG's ERM costs about a third of its stage 2.
 BUDGET = {
+    "erm_resnet18": Budget(0.4, 1.0, 600, 12_000, 0.0075),
     "dispel": Budget(0.45, 2.0, 300, 12_000, 0.023),
-    "lrdg_stage_1": Budget(0.15, 3.0, 60, 7_000, 0.02),
-    "lrdg_stage_2": Budget(0.40, 2.35, 600, 178_800, 0.024),
+    "lrdg_stage_1": Budget(0.27, 3.0, 60, 7_000, 0.02),
+    "lrdg_stage_2": Budget(1.0, 2.35, 600, 178_800, 0.024),
 }
 
 
@@ -49,16 +49,13 @@ def lengths(setup: Setup, speed: Mapping[str, Any], seconds: float) -> dict[str,
 
 
 def fitting(speed: Mapping[str, Any], seconds: float, targets: int) -> dict[str, int]:
-    def each(row: str, guess: float) -> float:
-        return statistics.median(speed[row]["dgjax"]["fed"]) if row in speed else guess
-
-    left = TRAINING * seconds / targets - BASE_STEPS * each("erm_resnet18", BASE_SECONDS)
-
-    def steps(row: str, budget: Budget) -> int:
-        affordable = int(left * budget.share / (budget.runs * each(row, budget.seconds)))
-        return max(min(affordable, budget.most), budget.least) // VALIDATIONS * VALIDATIONS
-
-    return {row: steps(row, budget) for row, budget in BUDGET.items()}
+    left, steps = TRAINING * seconds / targets, {}
+    for row, budget in BUDGET.items():
+        each = statistics.median(speed[row]["dgjax"]["fed"]) if row in speed else budget.seconds
+        affordable = int(left * budget.share / (budget.runs * each))
+        steps[row] = max(min(affordable, budget.most), budget.least) // VALIDATIONS * VALIDATIONS
+        left -= steps[row] * budget.runs * each
+    return steps
 
 
 def sharing_the_device(jobs: int) -> ProcessPoolExecutor:
@@ -82,7 +79,7 @@ def measure(
 
 def dispel(setup: Setup, target: str, steps: Mapping[str, int], workdir: str) -> dict[str, Any]:
     paper, data = setup.dispel(target)
-    base = _shortened(paper.base, VALIDATIONS) if setup.tiny else paper.base
+    base = dataclasses.replace(paper.base, steps=steps["erm_resnet18"])
     centred = dataclasses.replace(_shortened(paper, steps["dispel"]), base=base)
     as_on_cpu = presets.cached_dispel(VALIDATIONS if setup.tiny else 400)
     runs = {

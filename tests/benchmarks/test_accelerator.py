@@ -40,11 +40,12 @@ def test_an_updates_error_is_relative_to_the_update_and_not_to_the_weights():
 
 
 def test_lengths_fill_the_time_and_stop_at_the_papers():
-    speed = {row: {"dgjax": {"fed": [0.01]}} for row in [*comparison.BUDGET, "erm_resnet18"]}
+    speed = {row: {"dgjax": {"fed": [0.01]}} for row in comparison.BUDGET}
     steps = comparison.fitting(speed, 2000, 4)
     seconds = sum(4 * budget.runs * steps[row] * 0.01 for row, budget in comparison.BUDGET.items())
-    assert seconds + 4 * 120 == pytest.approx(2000 * comparison.TRAINING, rel=0.01)
+    assert seconds == pytest.approx(2000 * comparison.TRAINING, rel=0.01)
     assert comparison.fitting(speed, 1e9, 4)["lrdg_stage_2"] == 178_800
+    assert comparison.fitting({}, 25 * 60, 4)["erm_resnet18"] == 12_000
     assert comparison.fitting({}, -60, 4)["dispel"] == comparison.BUDGET["dispel"].least
 
 
