@@ -77,8 +77,7 @@ def guessing_accuracy(labels: np.ndarray) -> float:
 def cross_entropy(predictions: Predictions) -> float:
     """The mean over the images of classes that the model knows."""
     known = predictions.label_numbers >= 0
-    losses = -predictions.log_probabilities[known, predictions.label_numbers[known]]
-    return float(losses.mean()) if known.any() else 0.0
+    return float(predictions.losses[known].mean()) if known.any() else 0.0
 
 
 def calibration_error(predictions: Predictions) -> float:

@@ -63,6 +63,15 @@ class Predictions:
         numbers = {name: number for number, name in enumerate(self.classes)}
         return np.array([numbers.get(label, -1) for label in self.labels.tolist()], int)
 
+    @functools.cached_property
+    def losses(self) -> np.ndarray:
+        """Each image's cross-entropy, which is infinite for a class that the model lacks."""
+        own = self.log_probabilities[np.arange(len(self)), self.label_numbers]
+        return np.where(self.label_numbers < 0, np.inf, -own)
+
+    def scaled(self, inverse_temperature: float) -> Predictions:
+        return dataclasses.replace(self, logits=inverse_temperature * self.logits)
+
 
 def concatenate(tables: Sequence[Predictions]) -> Predictions:
     """The rows of several tables of one model."""

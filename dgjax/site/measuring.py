@@ -3,7 +3,6 @@
 It works on features alone, in NumPy. No image is scored by a head that saw its label or its group's.
 """
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -54,7 +53,7 @@ def fit_and_measure(
     else:
         after = before
     scale = _inverse_temperature(after)
-    after = dataclasses.replace(after, logits=scale * after.logits)
+    after = after.scaled(scale)
     worth = metrics.effective_size(groups) / len(groups)
     thresholds = Thresholds.of(after.confidence, after.correct, worth)
     return Outcome({name: scale * array for name, array in head.items()}, refitted, before, after, thresholds)
@@ -87,8 +86,7 @@ def _helps(new: Predictions, old: Predictions, groups: np.ndarray) -> bool:
 
 def _losses(table: Predictions) -> np.ndarray:
     """Each image's cross-entropy, at the head's best temperature."""
-    calibrated = special.log_softmax(_inverse_temperature(table) * table.logits.astype(np.float64), 1)
-    return -calibrated[np.arange(len(table)), table.label_numbers]
+    return table.scaled(_inverse_temperature(table)).losses
 
 
 def expected(table: Predictions, others: int) -> dict[str, Any]:

@@ -40,19 +40,14 @@ class Trial:
     @functools.cached_property
     def tables(self) -> dict[int, Predictions]:
         """By source, at that temperature."""
-        return {i: dataclasses.replace(t, logits=self.scale * t.logits) for i, t in self._unscaled.items()}
+        return {i: table.scaled(self.scale) for i, table in self._unscaled.items()}
 
     @functools.cached_property
     def weights(self) -> dict[int, np.ndarray]:
         return {i: linear.sample_weights(t.label_numbers, self.balance) for i, t in self._unscaled.items()}
 
-    @functools.cached_property
-    def losses(self) -> dict[int, np.ndarray]:
-        """Each image's cross-entropy."""
-        return {i: -t.log_probabilities[np.arange(len(t)), t.label_numbers] for i, t in self.tables.items()}
-
     def loss(self, sources: Iterable[int] | None = None) -> float:
-        return fmean(self.weights[i] @ self.losses[i] for i in sources or self.tables)
+        return fmean(self.weights[i] @ self.tables[i].losses for i in sources or self.tables)
 
     @property
     def balanced_accuracy(self) -> float:
@@ -68,7 +63,7 @@ class Trial:
         """Whether its loss is clearly lower, both over groups of images and over sources."""
         gains, variances = [], []
         for i in sources or self.tables:
-            gain, weights = other.losses[i] - self.losses[i], self.weights[i]
+            gain, weights = other.tables[i].losses - self.tables[i].losses, self.weights[i]
             gains.append(weights @ gain)
             variances.append(metrics.variance_by_group(weights * (gain - gains[-1]), self.tables[i].groups))
         within = special.ndtri(CLEAR) * np.sqrt(np.mean(variances))
