@@ -8,7 +8,7 @@ import inspect
 import pathlib
 import re
 from collections.abc import Iterator, Sequence
-from statistics import median
+from statistics import fmean, median
 
 import dgjax
 from benchmarks.accelerator import tables as accelerator_tables
@@ -82,6 +82,17 @@ def probe() -> Table:
     return section.grids[0].rows
 
 
+def whole_sets() -> Table:
+    """The recipe's means over unseen domains."""
+    runs = read_runs(storage.resolve(RECORDS / "recipe_whole"))
+    table = [["Data set", "Accuracy, %", "Balanced, %"]]
+    for name in sorted({run.setup.dataset for run in runs}):
+        own = [run for run in runs if run.setup.dataset == name]
+        means = (fmean(getattr(run, score) for run in own) for score in ("accuracy", "balanced_accuracy"))
+        table.append([name, *(f"{100 * each:.1f}" for each in means)])
+    return table
+
+
 def sites() -> dict[str, list[list[str]]]:
     runs = site_tables.read(site_tables.RECORDS)
     tables = (site_tables.accuracies, site_tables.doubts, site_tables.fine_tuned)
@@ -99,18 +110,8 @@ def sites() -> dict[str, list[list[str]]]:
 
 def headline() -> Table:
     table = [["Method", "Unseen domains", "Accuracy, %", "Points over its ERM", "95% interval", "Seeds"]]
-    if records := site_tables.read(site_tables.RECORDS).get("PACS", {}).get("recipe"):
-        accuracy = 100 * site_tables.mean(records, "plain", "accuracy")
-        table.append(
-            [
-                "A head on frozen SigLIP, as the recipe chooses",
-                "all four",
-                f"{accuracy:.1f}",
-                "",
-                "",
-                str(len(records) // 4),
-            ]
-        )
+    recipe = next(row for row in whole_sets() if row[0] == "PACS")
+    table.append(["The recipe, which chooses a head on SigLIP", "all four", recipe[1], "", "", "1"])
     for name in ("DISPEL", "LRDG"):
         runs = studies()[f"{name.lower()}_cpu"]
         targets, seeds = paper_tables.covered(runs, name)
@@ -145,7 +146,7 @@ def rebuilt() -> dict[pathlib.Path, str]:
     tables |= {name: speeds(name) for name in ("networks", "pipeline", "growth", "huge_pages")}
     tables["sweep"] = [row[:-1] for row in speeds("sweep")]  # its record has no child's memory
     tables |= {"probe": probe(), "headline": headline(), "site labels": site_labels.table()}
-    tables |= {"recipe choice": choice.table(), "recipe tuning": tuning.table()}
+    tables |= {"recipe choice": choice.table(), "recipe tuning": tuning.table(), "recipe whole": whole_sets()}
     parts = {name: markdown(table) for name, table in tables.items()} | {"api": "\n\n".join(api())}
 
     def filled(found: re.Match[str]) -> str:
