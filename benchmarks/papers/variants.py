@@ -39,7 +39,8 @@ class LastBlock(DISPEL):
     name = "dispel_last_block"
 
     def frozen(self, path: tuple[str, ...]) -> bool:
-        return path[0].startswith("generator") and path[1] != get_backbone(self.generator).blocks[-1]
+        *_, last, _pool = get_backbone(self.generator).blocks
+        return path[0].startswith("generator") and path[1] != last
 
     def rate(self, path: tuple[str, ...]) -> float:
         return 0.1 if path[0].startswith("generator") else 1.0
