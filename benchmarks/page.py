@@ -20,7 +20,7 @@ from benchmarks.sites import choice, tuning
 from benchmarks.sites import labels as site_labels
 from benchmarks.sites import tables as site_tables
 from dgjax.experiments.report import document, summary
-from dgjax.experiments.results import read_runs
+from dgjax.experiments.results import Run, read_runs
 from dgjax.runtime import storage
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -82,14 +82,22 @@ def probe() -> Table:
     return section.grids[0].rows
 
 
-def whole_sets() -> Table:
-    """The recipe's means over unseen domains."""
+@functools.cache
+def recipe_runs() -> dict[str, list[Run]]:
+    """On whole data sets, by their names."""
     runs = read_runs(storage.resolve(RECORDS / "recipe_whole"))
+    names = sorted({run.setup.dataset for run in runs})
+    return {name: [run for run in runs if run.setup.dataset == name] for name in names}
+
+
+def mean_score(runs: Sequence[Run], score: str) -> str:
+    return f"{100 * fmean(getattr(run, score) for run in runs):.1f}"
+
+
+def whole_sets() -> Table:
     table = [["Data set", "Accuracy, %", "Balanced, %"]]
-    for name in sorted({run.setup.dataset for run in runs}):
-        own = [run for run in runs if run.setup.dataset == name]
-        means = (fmean(getattr(run, score) for run in own) for score in ("accuracy", "balanced_accuracy"))
-        table.append([name, *(f"{100 * each:.1f}" for each in means)])
+    for name, runs in recipe_runs().items():
+        table.append([name, mean_score(runs, "accuracy"), mean_score(runs, "balanced_accuracy")])
     return table
 
 
@@ -110,8 +118,9 @@ def sites() -> dict[str, list[list[str]]]:
 
 def headline() -> Table:
     table = [["Method", "Unseen domains", "Accuracy, %", "Points over its ERM", "95% interval", "Seeds"]]
-    recipe = next(row for row in whole_sets() if row[0] == "PACS")
-    table.append(["The recipe, which chooses a head on SigLIP", "all four", recipe[1], "", "", "1"])
+    recipe = recipe_runs()["PACS"]
+    figures = mean_score(recipe, "accuracy"), "", "", str(len({run.seed for run in recipe}))
+    table.append(["The recipe, which chooses a head on SigLIP", "all four", *figures])
     for name in ("DISPEL", "LRDG"):
         runs = studies()[f"{name.lower()}_cpu"]
         targets, seeds = paper_tables.covered(runs, name)

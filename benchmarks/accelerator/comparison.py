@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from benchmarks.accelerator.papers import Setup
 from benchmarks.accelerator.workers import pool
-from dgjax import presets
 from dgjax.algorithms import ERM, Refit
 from dgjax.algorithms.core.interface import setting_types
+from dgjax.config.presets import frozen_dispel
 from dgjax.experiments.run import run
 from dgjax.training.loop import Options
 
@@ -81,11 +81,11 @@ def dispel(setup: Setup, target: str, steps: Mapping[str, int], workdir: str) ->
     paper, data = setup.dispel(target)
     base = dataclasses.replace(paper.base, steps=steps["erm_resnet18"])
     centred = dataclasses.replace(_shortened(paper, steps["dispel"]), base=base)
-    as_on_cpu = presets.cached_dispel(VALIDATIONS if setup.tiny else 400)
+    as_on_cpu = frozen_dispel(VALIDATIONS) if setup.tiny else frozen_dispel()
     runs = {
         "erm": base,
         "dispel": centred,
-        "dispel frozen": dataclasses.replace(centred, freeze_generator=True, temperature=4.0, **as_on_cpu),
+        "dispel frozen": dataclasses.replace(centred, **as_on_cpu),
         "dispel plain": dataclasses.replace(centred, centre=False),
         "refit": Refit(base=base, steps=10 if setup.tiny else Refit.steps),
     }

@@ -122,7 +122,7 @@ def _brief(choice: Choice, steps: int = 300) -> tuple[Settings, dict[str, Settin
     for name in ("swad", "sma", "eoa"):
         methods[name] |= dict(base=dict(schedule="constant"))
     return shared, methods | {
-        "dispel": dict(freeze_generator=True, temperature=4.0) | cached_dispel(400),
+        "dispel": frozen_dispel(),
         "lrdg": methods["lrdg"] | AS_ERM | mapper | dict(specific=specific),
         "da_erm": dict(embedder=dict(steps=40, prototype_steps=20, batch_size=8, lr=1e-5)),
         **earlier_stages(shared),
@@ -141,6 +141,10 @@ def _short(choice: Choice, data: Settings) -> ConfigDict:
     methods["dispel"] |= dict(weight_decay=0.0, schedule="cosine")
     methods["lrdg"] |= dict(depth=4)
     return assemble(choice, data, shared, methods)
+
+
+def frozen_dispel(steps: int = 400) -> Settings:
+    return dict(freeze_generator=True, temperature=4.0) | cached_dispel(steps)
 
 
 def cached_dispel(steps: int) -> Settings:

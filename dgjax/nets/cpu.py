@@ -171,7 +171,7 @@ def xla_conv(x: jax.Array, kernel: jax.Array, strides: tuple[int, int], padding:
 def narrow_conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
     """A 3×3 convolution with stride and padding 1, as im2col of so few images that it stays in the cache."""
     matrix = kernel.reshape(-1, kernel.shape[-1])
-    return in_chunks(lambda x: _windows(x) @ matrix, x).reshape(*x.shape[:-1], -1)
+    return in_chunks(lambda x: _windows(x) @ matrix, x, pixels=CHUNK).reshape(*x.shape[:-1], -1)
 
 
 def _narrow_backward(inputs: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -184,7 +184,7 @@ def _narrow_backward(inputs: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple
         windows = _windows(g)
         return windows @ matrix, x.reshape(-1, channels).T @ windows
 
-    of_x, of_kernel = in_chunks(gradients, x, g)
+    of_x, of_kernel = in_chunks(gradients, x, g, pixels=CHUNK)
     return of_x.reshape(x.shape), of_kernel.sum(0).reshape(channels, 3, 3, -1).transpose(1, 2, 0, 3)[
         ::-1, ::-1
     ]
@@ -198,10 +198,10 @@ def _windows(x: jax.Array) -> jax.Array:
     return _cut(_grid(x, 3, 1, 0, taps_first=False), x).reshape(-1, 9 * x.shape[-1])
 
 
-def in_chunks(fn: Callable[..., Any], *maps: jax.Array, pixels: int | None = None) -> Any:
-    """Stacks `fn` of equal parts of a batch, each of up to `pixels`, by default `CHUNK`, or one image."""
+def in_chunks(fn: Callable[..., Any], *maps: jax.Array, pixels: int) -> Any:
+    """Stacks `fn` of equal parts of a batch, each of up to `pixels` or else one image."""
     images, height, width, _ = maps[0].shape
-    size = max(n for n in range(1, max((pixels or CHUNK) // (height * width), 1) + 1) if images % n == 0)
+    size = max(n for n in range(1, max(pixels // (height * width), 1) + 1) if images % n == 0)
     return jax.lax.map(lambda parts: fn(*parts), [x.reshape(-1, size, *x.shape[1:]) for x in maps])
 
 
