@@ -45,6 +45,10 @@ class LastBlock(DISPEL):
     def rate(self, path: tuple[str, ...]) -> float:
         return 0.1 if path[0].startswith("generator") else 1.0
 
+    def constant_blocks(self, task: Task) -> Mapping[str, int]:
+        *frozen, _last, _pool = get_backbone(self.generator).blocks
+        return {**super().constant_blocks(task), f"generator{len(self.spec(task).masks) - 1}": len(frozen)}
+
 
 def on_own_features(dispel: Any) -> OwnFeatures:
     return OwnFeatures(**_settings(dispel) | {"generator": dispel.base.backbone})
