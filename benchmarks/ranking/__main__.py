@@ -38,11 +38,17 @@ def config_of(method: str, root: pathlib.Path, target: str, seed: int) -> Config
 
 
 def measure(config: Config, workdir: str) -> dict[str, Any]:
-    """The time is the processor's, on all cores. It leaves out any stage that is in `workdir` already."""
+    """The time is the processor's, on all cores, when the run was first made in `workdir`.
+
+    It leaves out any earlier stage that was there already.
+    """
     data = config.data()
     start = time.process_time()
     result = run(config.algorithm(), data, workdir, Options(checkpoint_seconds=600))
-    return program.record_of(result, KEPT) | {"seconds": round(time.process_time() - start, 1)}
+    timed = pathlib.Path(workdir, "timings", f"{result['stage']}.json")
+    if not timed.exists():
+        storage.write_record(timed, "timing", 1, {"seconds": round(time.process_time() - start, 1)})
+    return program.record_of(result, KEPT) | {"seconds": storage.read_record(timed, "timing", 1)["seconds"]}
 
 
 def record(method: str, root: pathlib.Path, target: str, seed: int, args: argparse.Namespace) -> None:

@@ -1,11 +1,12 @@
 """The records of `benchmarks.ranking` as tables. Every difference is paired with ERM."""
 
+import itertools
 import pathlib
 from collections.abc import Collection
 from statistics import fmean, median
 from typing import Any
 
-from benchmarks.papers.tables import Runs, covered, gain, gain_cells, names
+from benchmarks.papers.tables import Runs, baseline, covered, gain, gain_cells, names
 from dgjax import algorithms
 from dgjax.runtime import storage
 
@@ -87,6 +88,8 @@ def repeated(runs: Runs) -> list[list[str]]:
 
 
 def _cost(runs: Runs, name: str) -> float:
-    """The median of its runs' ratios to ERM, since runs may come from machines of different speeds."""
-    pairs = (rows for seeds in runs.values() for rows in seeds.values() if name in rows)
-    return median(rows[name]["seconds"] / rows["erm"]["seconds"] for rows in pairs)
+    """The median of its runs' ratios to their own ERM, since machines differ in speed."""
+    return median(
+        runs[target][seed][name]["seconds"] / baseline(runs, target, seed, name)["seconds"]
+        for target, seed in itertools.product(*covered(runs, name))
+    )

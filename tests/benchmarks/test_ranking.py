@@ -41,6 +41,31 @@ def test_a_method_is_paired_with_the_erm_that_was_trained_beside_it(folder, tmp_
     assert tables.gain(runs, "refit").mean == 0.25 and runs["b"][0]["erm"]["right"] == "0000"
 
 
+def test_a_cost_is_over_the_erm_of_its_own_machine(folder, tmp_path, monkeypatch):
+    clock, done = [0.0], set()
+
+    def run(algorithm, *_):
+        clock[0] += 0 if algorithm.name in done else {"erm": 2, "coral": 3, "mmd": 5}[algorithm.name]
+        done.add(algorithm.name)
+        return dict(stage=algorithm.name, targets={"a": dict(predictions="0 0 0 1", labels="0 0 0 0")})
+
+    monkeypatch.setattr("benchmarks.ranking.__main__.run", run)
+    monkeypatch.setattr("benchmarks.ranking.__main__.time.process_time", lambda: clock[0])
+    write(tmp_path / folder.name, "erm", "a-0", "0000", 100)  # as on another machine
+    for method in ("coral", "mmd"):
+        main(
+            [
+                str(folder),
+                f"--methods={method}",
+                "--targets=a",
+                f"--records={tmp_path}",
+                f"--workdir={tmp_path}",
+            ]
+        )
+    runs = tables.read(tmp_path / folder.name)
+    assert [tables._cost(runs, name) for name in ("erm", "coral", "mmd")] == [1, 1.5, 2.5]
+
+
 def test_rows_of_one_table_share_their_seeds(tmp_path):
     write(tmp_path, "erm", "a-0", "1100", 10)
     write(tmp_path, "erm", "a-1", "0000", 10)
