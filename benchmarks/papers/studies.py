@@ -28,12 +28,15 @@ DISPEL = ERM | {
     "Global mask": Row("algorithm=global_mask"),
     "Refitted head": Row("algorithm=refit"),
 }
+# A quarter of the preset's images, for generators that must run at every step.
+BRIEF = dict(steps=200, batch_size=64, eval_every=100)
 DISPEL_IN_FULL = DISPEL | {
     "DISPEL, temperature 1": Row("algorithm=dispel", {"temperature": 1}),
     "DISPEL on the base's own features": Row("algorithm=dispel", change=variants.on_own_features),
-    "DISPEL, augmented input": Row("algorithm=dispel", {"augmentation": "domainbed"}),
-    "DISPEL, last block trained": Row("algorithm=dispel", change=variants.with_last_block),
     "DISPEL, DINOv2 generator": Row("algorithm=dispel", {"generator": "dinov2_small"}),
+    "DISPEL, brief": Row("algorithm=dispel", BRIEF),
+    "DISPEL, brief, last block trained": Row("algorithm=dispel", BRIEF, variants.with_last_block),
+    "DISPEL, brief, augmented input": Row("algorithm=dispel", BRIEF | {"augmentation": "domainbed"}),
 }
 ON_CORAL = {"CORAL": Row("algorithm=coral"), "DISPEL": Row("algorithm=dispel,base=coral")}
 
