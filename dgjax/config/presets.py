@@ -158,7 +158,6 @@ def short_run(steps: int) -> dict[str, Settings]:
         "irm": dict(anneal_steps=1 / 3, penalty_weight=1.0),
         "vrex": dict(anneal_steps=1 / 10, penalty_weight=1.0),
         "fishr": dict(anneal_steps=1 / 3, penalty_weight=1.0),
-        "group_dro": dict(eta=50 / steps),  # its weights then move as far as in DomainBed's 5,000 steps
         "dann": dict(discriminator_lr=3e-4),
         "cdann": dict(discriminator_lr=3e-4),
         "swad": dict(segment_steps=1 / 10, refresh_steps=steps // 6),

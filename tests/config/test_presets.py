@@ -108,6 +108,11 @@ def test_a_preset_normalises_every_method_as_it_does_erm(preset):
             assert not getattr(method, "domain_statistics", False), name
 
 
+@pytest.mark.parametrize("preset", ["dispel_pacs.py:cpu", "lrdg_pacs.py:short", "demo.py:"])
+def test_a_short_run_keeps_domainbeds_step_for_group_dros_weights(preset):
+    assert built(f"{preset},algorithm=group_dro").eta == 0.01
+
+
 @pytest.mark.parametrize("config", ["dispel_pacs.py:cpu", "dispel_pacs.py:", "lrdg_pacs.py:", "folder.py:"])
 @pytest.mark.parametrize(("length", "steps"), [("steps", 3), ("epochs", 3 * (1499 // 100))])
 def test_any_method_takes_a_length_in_steps_or_epochs(config, length, steps):
