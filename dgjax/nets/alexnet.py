@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dgjax.nets import ops
-from dgjax.nets.layers import Chain, Conv, Dense
+from dgjax.nets.layers import Chain, Conv, Dense, Mode
 
 
 class ConvBlock(nn.Module):
@@ -22,7 +22,7 @@ class ConvBlock(nn.Module):
     pool: bool = False
 
     @nn.compact
-    def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
+    def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
         x = Conv(self.features, self.size, self.stride, self.padding, name="conv")(x)
         return nn.relu(ops.max_pool(x, 3, 2, 0) if self.pool else x)
 
@@ -36,7 +36,7 @@ def _bins(size: int, count: int) -> np.ndarray:
 
 class DenseBlock(nn.Module):
     @nn.compact
-    def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
+    def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
         rows, columns = (jnp.asarray(_bins(size, 6), x.dtype) for size in x.shape[1:3])
         # Channels first, the order in which the pretrained weights expect the flattened map.
         x = jnp.einsum("nhwc,ih,jw->ncij", x, rows, columns).reshape(-1, x.shape[-1] * 36)

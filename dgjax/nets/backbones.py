@@ -13,7 +13,8 @@ from dgjax.errors import ConfigError, unknown
 from dgjax.nets import configs, families, layers, ops, resnet
 from dgjax.nets.alexnet import AlexNet
 from dgjax.nets.families import HALF, IMAGENET_MEAN, IMAGENET_STD, Colour, Design
-from dgjax.nets.layers import Chain, Tree
+from dgjax.nets.layers import BatchNorm, Chain, Mode, Tree
+from dgjax.nets.source_norm import SourceNorm
 from dgjax.nets.vit import ViT
 from dgjax.runtime import hub
 
@@ -69,7 +70,9 @@ class Backbone:
         stats: Tree,
         x: jax.Array,
         *,
-        train_bn: int = False,
+        train_bn: bool = False,
+        domains: int = 1,
+        norm_layer: type[BatchNorm] = BatchNorm,
         dropout_key: jax.Array | None = None,
         start: int = 0,
         stop: int | None = None,
@@ -78,9 +81,12 @@ class Backbone:
         """Runs `blocks[start:stop]` in the dtype of `x`, and returns their output and all the statistics.
 
         `x` is normalised NHWC images, or what enters block `start`. Features come back as float32.
-        Batch norm uses the stored statistics unless `train_bn` (see `layers`). Dropout is off without a key.
+        Batch norm uses the stored statistics unless `train_bn`; see `Mode`. Dropout is off without a key.
         """
-        args = (x, train_bn, start, stop, remat)
+        domains = max(domains, int(train_bn))
+        if any(path[-1].key == "mix" for path, _ in jax.tree.leaves_with_path(params)):
+            norm_layer = SourceNorm
+        args = (x, Mode(bool(train_bn), domains, norm_layer), start, stop, remat)
         y, stats = layers.apply(self.module(), params, stats, *args, dropout_key=dropout_key)
         return (y.astype(jnp.float32) if self.blocks[-1] in self.blocks[start:stop] else y), stats
 
@@ -184,13 +190,13 @@ class _UserBlock(nn.Module):
     factory: Callable[[], nn.Module]
 
     @nn.compact
-    def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
+    def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
         # Frozen statistics must stay frozen, even though that switches off the module's dropout too.
         dropout_only = self.has_rng("dropout") and not self.variables.get("batch_stats")
         module = self.factory().clone(parent=self, name="module")
-        if train_bn <= 1:
-            return module(x, bool(train_bn) or dropout_only)
-        domains = jnp.unstack(x.reshape(-1, train_bn, *x.shape[1:]), axis=1)
+        if not mode.train or mode.domains == 1:
+            return module(x, mode.train or dropout_only)
+        domains = jnp.unstack(x.reshape(-1, mode.domains, *x.shape[1:]), axis=1)
         return jnp.stack([module(rows, True) for rows in domains], 1).reshape(len(x), -1)
 
 

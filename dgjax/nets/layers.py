@@ -1,14 +1,11 @@
 """Layers that behave as PyTorch's do, since the pretrained weights and every reference come from there.
 
 Weights and statistics are float32. Each layer computes in the dtype of its input.
-
-`train_bn` is False for batch norm's stored statistics and True for the batch's own. A number n says that the
-rows take turns among n domains, each with statistics of its own, as if it had a pass to itself.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -67,57 +64,56 @@ class Conv(nn.Module):
 
 
 class BatchNorm(nn.Module):
-    """Batch norm of `conv(x)`. Unlike Flax's own, it stores the unbiased variance."""
+    """Batch norm of `conv(x)`, or else of `x`. Unlike Flax's own, it stores the unbiased variance."""
+
+    train: bool
+    domains: int
+    epsilon: float
 
     @nn.compact
-    def __call__(self, conv: Conv, x: jax.Array, train: int) -> jax.Array:
-        if self.has_variable("params", "mix"):
-            return self._by_source(conv(x), train)
-        shape = (conv.features,)
+    def __call__(self, x: jax.Array, conv: Conv | None = None) -> jax.Array:
+        shape = (conv.features if conv else x.shape[-1],)
         scale = self.param("scale", nn.initializers.ones, shape)
         bias = self.param("bias", nn.initializers.zeros, shape)
         mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
         var = self.variable("batch_stats", "var", jnp.ones, shape)
-        if not train:
-            gain = scale * jax.lax.rsqrt(var.value + EPSILON)
-            # Scale whichever is smaller, the kernel or the output. The gradient then reads that one too.
-            outputs = math.prod(x.shape[:-1]) // conv.stride**2
-            fold = ops.is_exported(x) or outputs > conv.size**2 * x.shape[-1]
-            y = conv(x, gain) if fold else conv(x) * gain
+        if not self.train:
+            gain = scale * jax.lax.rsqrt(var.value + self.epsilon)
+            y = _scaled(conv, x, gain) if conv else x * gain
             return (y + (bias - gain * mean.value)).astype(x.dtype)
-        y, means, variances = _normalise(conv(x), scale, bias, int(train))
-        count = math.prod(y.shape[:-1]) // train
+        y, means, variances = _normalise(conv(x) if conv else x, scale, bias, self.domains, self.epsilon)
+        count = math.prod(y.shape[:-1]) // self.domains
         # The same as one update for each domain in turn.
         weights = MOMENTUM * (1 - MOMENTUM) ** np.arange(len(means), dtype=np.float32)[::-1, None]
         mean.value += (weights * (means - mean.value)).sum(0)
         var.value += (weights * (variances * (count / max(count - 1, 1)) - var.value)).sum(0)
         return y
 
-    def _by_source(self, maps: jax.Array, train: int) -> jax.Array:
-        """DSON's layer (see algorithms/dson.py). Its arrays have a row for each source."""
-        scale, bias, mix = (self.variables["params"][name] for name in ("scale", "bias", "mix"))
-        mean, var = (self.variables["batch_stats"][name] for name in ("mean", "var"))
-        y = maps.astype(jnp.float32).reshape(-1, len(scale), math.prod(maps.shape[1:3]), maps.shape[3])
-        own_mean = y.mean(2)
-        own_var = jnp.square(y - own_mean[:, :, None]).mean(2)
-        if train:
-            stored_mean = mean
-            stored_var = var
-            mean = own_mean.mean(0)
-            var = (own_var + jnp.square(own_mean - mean)).mean(0)
-            self.put_variable("batch_stats", "mean", stored_mean + MOMENTUM * (mean - stored_mean))
-            self.put_variable("batch_stats", "var", stored_var + MOMENTUM * (var - stored_var))
-        shares = jax.nn.sigmoid(mix)
-        mean = own_mean + shares[:, :1] * (mean - own_mean)
-        var = own_var + shares[:, 1:] * (var - own_var)
-        gain = scale * jax.lax.rsqrt(var + EPSILON)
-        return (
-            (y * gain[:, :, None] + (bias - gain * mean)[:, :, None]).astype(maps.dtype).reshape(maps.shape)
-        )
+
+class Mode(NamedTuple):
+    """How one pass through a network runs its batch norms."""
+
+    train: bool = False  # use the batch's statistics, and update the stored ones
+    domains: int = 1  # the rows take turns among so many domains, each with batch statistics of its own
+    layer: type[BatchNorm] = BatchNorm
+
+    def batch_norm(self, name: str, epsilon: float = EPSILON) -> BatchNorm:
+        return self.layer(self.train, self.domains, epsilon, name=name)
+
+
+INFERENCE = Mode()
+
+
+def _scaled(conv: Conv, x: jax.Array, gain: jax.Array) -> jax.Array:
+    """`conv(x) * gain`, by scaling the kernel or the output, whichever is smaller."""
+    outputs = math.prod(x.shape[:-1]) // conv.stride**2
+    if ops.is_exported(x) or outputs > conv.size**2 * x.shape[-1]:
+        return conv(x, gain)
+    return conv(x) * gain
 
 
 def _normalise(
-    maps: jax.Array, scale: jax.Array, bias: jax.Array, domains: int = 1
+    maps: jax.Array, scale: jax.Array, bias: jax.Array, domains: int = 1, epsilon: float = EPSILON
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """scale·(y − mean)/√(var + ε) + bias, and each domain's mean and biased variance.
 
@@ -139,17 +135,17 @@ def _normalise(
     centred = y - spread(centre)
     offset = mean - centre
     var = jnp.maximum(average(jnp.square(centred)) - jnp.square(offset), 0)
-    gain = scale * jax.lax.rsqrt(var + EPSILON)
+    gain = scale * jax.lax.rsqrt(var + epsilon)
     return (centred * spread(gain) + spread(bias - offset * gain)).astype(maps.dtype), mean, var
 
 
 class GlobalMean(nn.Module):
-    def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
+    def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
         return x.mean((1, 2), dtype=jnp.float32)
 
 
 class Chain(nn.Module):
-    """Named blocks, each `(x, train_bn) -> y`, of which any slice can run alone."""
+    """Named blocks, each `(x, mode) -> y`, of which any slice can run alone."""
 
     blocks: Sequence[tuple[str, Callable[..., nn.Module]]]
 
@@ -157,21 +153,21 @@ class Chain(nn.Module):
     def __call__(
         self,
         x: jax.Array,
-        train_bn: int = False,
+        mode: Mode = INFERENCE,
         start: int = 0,
         stop: int | None = None,
         remat: bool = False,
     ) -> jax.Array:
         for name, block in self.blocks[start:stop]:
-            x = run_block(block(name=name), x, train_bn, remat)
+            x = run_block(block(name=name), x, mode, remat)
         return x
 
 
-def run_block(block: nn.Module, x: Any, train_bn: int, remat: bool) -> jax.Array:
+def run_block(block: nn.Module, x: Any, mode: Mode, remat: bool) -> jax.Array:
     """With `remat`, the backward pass computes the block's inner activations again, and keeps none."""
 
     def call(block: nn.Module, x: Any) -> jax.Array:
-        return block(x, train_bn)
+        return block(x, mode)
 
     if not remat:
         return call(block, x)

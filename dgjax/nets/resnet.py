@@ -7,21 +7,21 @@ import flax.linen as nn
 import jax
 
 from dgjax.nets import ops
-from dgjax.nets.layers import BatchNorm, Chain, Conv, GlobalMean
+from dgjax.nets.layers import Chain, Conv, GlobalMean, Mode
 
 _HE_NORMAL = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
 
 
-def _conv_bn(x: jax.Array, train: int, suffix: str, features: int, size: int, stride: int = 1) -> jax.Array:
+def _conv_bn(x: jax.Array, mode: Mode, suffix: str, features: int, size: int, stride: int = 1) -> jax.Array:
     conv = Conv(features, size, stride, use_bias=False, kernel_init=_HE_NORMAL, name=f"conv{suffix}")
-    return BatchNorm(name=f"bn{suffix}")(conv, x, train)
+    return mode.batch_norm(f"bn{suffix}")(x, conv)
 
 
 class Stem(nn.Module):
     @nn.compact
-    def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
+    def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
         # ReLU commutes with a maximum, and has a quarter of the work after it.
-        return nn.relu(ops.max_pool(_conv_bn(x, train_bn, "1", 64, 7, 2), 3, 2, 1))
+        return nn.relu(ops.max_pool(_conv_bn(x, mode, "1", 64, 7, 2), 3, 2, 1))
 
 
 class Residual(nn.Module):
@@ -32,16 +32,16 @@ class Residual(nn.Module):
     bottleneck: bool
 
     @nn.compact
-    def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
+    def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
         if self.bottleneck:
-            y = nn.relu(_conv_bn(x, train_bn, "1", self.features, 1))
-            y = nn.relu(_conv_bn(y, train_bn, "2", self.features, 3, self.stride))
-            y = _conv_bn(y, train_bn, "3", 4 * self.features, 1)
+            y = nn.relu(_conv_bn(x, mode, "1", self.features, 1))
+            y = nn.relu(_conv_bn(y, mode, "2", self.features, 3, self.stride))
+            y = _conv_bn(y, mode, "3", 4 * self.features, 1)
         else:
-            y = nn.relu(_conv_bn(x, train_bn, "1", self.features, 3, self.stride))
-            y = _conv_bn(y, train_bn, "2", self.features, 3)
+            y = nn.relu(_conv_bn(x, mode, "1", self.features, 3, self.stride))
+            y = _conv_bn(y, mode, "2", self.features, 3)
         if self.stride > 1 or x.shape[-1] != y.shape[-1]:
-            x = _conv_bn(x, train_bn, "_shortcut", y.shape[-1], 1, self.stride)
+            x = _conv_bn(x, mode, "_shortcut", y.shape[-1], 1, self.stride)
         return nn.relu(x + y)
 
 
@@ -52,11 +52,9 @@ class Stage(nn.Module):
     bottleneck: bool
 
     @nn.compact
-    def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
+    def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
         for i in range(self.length):
-            x = Residual(self.features, 1 if i else self.stride, self.bottleneck, name=f"unit{i}")(
-                x, train_bn
-            )
+            x = Residual(self.features, 1 if i else self.stride, self.bottleneck, name=f"unit{i}")(x, mode)
         return x
 
 
@@ -89,8 +87,8 @@ class Plain(nn.Module):
     stride: int
 
     @nn.compact
-    def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
-        return nn.relu(_conv_bn(x, train_bn, "1", self.features, 3, self.stride))
+    def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
+        return nn.relu(_conv_bn(x, mode, "1", self.features, 3, self.stride))
 
 
 def small() -> Chain:

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from dgjax.nets.layers import Dense
+from dgjax.nets.layers import INFERENCE, Dense
 from dgjax.nets.vit import Layer, ViT, norm
 
 
@@ -22,7 +22,7 @@ class TextTower(nn.Module):
         x = jnp.take(words, tokens, 1).transpose(1, 2, 0)
         x += self.param("positions", zeros, (vit.width, self.length)).T
         for i in range(vit.depth):
-            x = Layer(vit, name=f"layer{i}")(x, False)
+            x = Layer(vit, name=f"layer{i}")(x, INFERENCE)
         x = norm(vit, "norm", x)
         if not vit.clip:
             return Dense(vit.width, name="head")(x[:, -1])

@@ -9,7 +9,7 @@ import numpy as np
 
 from dgjax.errors import ConfigError
 from dgjax.nets import layers, ops
-from dgjax.nets.layers import BatchNorm, Conv, Tree
+from dgjax.nets.layers import INFERENCE, Conv, Mode, Tree
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,14 @@ class UNet:
         return layers.init(_Network(self), key, 2**self.depth)
 
     def apply(
-        self, params: Tree, stats: Tree, x: jax.Array, *, train_bn: int = False, remat: bool = False
+        self,
+        params: Tree,
+        stats: Tree,
+        x: jax.Array,
+        *,
+        train_bn: bool = False,
+        domains: int = 1,
+        remat: bool = False,
     ) -> tuple[jax.Array, Tree]:
         """The mapped NHWC images, in the dtype of `x`, and the statistics."""
         if min(x.shape[1:3]) < 2**self.depth:
@@ -36,7 +43,8 @@ class UNet:
                 f"A U-Net of depth {self.depth} needs images of at least {2**self.depth} px, "
                 f"not {min(x.shape[1:3])}. Lower the depth or raise the image size."
             )
-        return layers.apply(_Network(self), params, stats, x, train_bn, remat)
+        domains = max(domains, int(train_bn))
+        return layers.apply(_Network(self), params, stats, x, Mode(bool(train_bn), domains), remat)
 
 
 def upsample(x: jax.Array, height: int, width: int) -> jax.Array:
@@ -59,9 +67,9 @@ class _Block(nn.Module):
     channels: tuple[int, int]
 
     @nn.compact
-    def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
+    def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
         for i, channels in enumerate(self.channels, 1):
-            x = nn.relu(BatchNorm(name=f"bn{i}")(Conv(channels, name=f"conv{i}"), x, train_bn))
+            x = nn.relu(mode.batch_norm(f"bn{i}")(x, Conv(channels, name=f"conv{i}")))
         return x
 
 
@@ -69,13 +77,13 @@ class _Network(nn.Module):
     settings: UNet
 
     @nn.compact
-    def __call__(self, images: jax.Array, train_bn: int = False, remat: bool = False) -> jax.Array:
+    def __call__(self, images: jax.Array, mode: Mode = INFERENCE, remat: bool = False) -> jax.Array:
         width = self.settings.width
         depth = self.settings.depth
         residual = self.settings.residual
 
         def block(name: str, x: jax.Array, *channels: int) -> jax.Array:
-            return layers.run_block(_Block((channels[0], channels[1]), name=name), x, train_bn, remat)
+            return layers.run_block(_Block((channels[0], channels[1]), name=name), x, mode, remat)
 
         x = block("in", images, width, width)
         skips = []

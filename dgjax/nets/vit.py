@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dgjax.nets.layers import Chain, Conv, Dense
+from dgjax.nets.layers import Chain, Conv, Dense, Mode
 
 _SMALL_NOISE = nn.initializers.normal(0.02)
 
@@ -56,7 +56,7 @@ class Stem(nn.Module):
     vit: ViT
 
     @nn.compact
-    def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
+    def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
         width = self.vit.width
         patch = self.vit.patch
         grid = self.vit.grid
@@ -89,7 +89,7 @@ class Layer(nn.Module):
     vit: ViT
 
     @nn.compact
-    def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
+    def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
         normed = norm(self.vit, "norm1", x)
         x += self._scaled("1", _attention(self.vit, normed, normed))
         return x + self._scaled("2", _mlp(self.vit, norm(self.vit, "norm2", x)))
@@ -104,7 +104,7 @@ class Pool(nn.Module):
     vit: ViT
 
     @nn.compact
-    def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
+    def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
         if self.vit.mean_pool:
             return norm(self.vit, "norm", x).mean(1)
         if self.vit.clip:
@@ -121,7 +121,7 @@ class AttentionPool(nn.Module):
     vit: ViT
 
     @nn.compact
-    def __call__(self, x: jax.Array, train_bn: int) -> jax.Array:
+    def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
         probe = self.param("probe", _SMALL_NOISE, (1, 1, self.vit.width)).astype(x.dtype)
         x = _attention(self.vit, probe, norm(self.vit, "norm", x))[:, 0]
         return x + _mlp(self.vit, norm(self.vit, "norm2", x))

@@ -102,7 +102,7 @@ def test_one_pass_over_three_domains_equals_a_pass_for_each(name):
     x = noise("x", (4, 3, 12, 12, 3)) * np.float32([1, 2, 3])[:, None, None, None] + 1
 
     def together(params):
-        z, stats = backbone.apply(params, start, x.reshape(12, 12, 12, 3), train_bn=3)
+        z, stats = backbone.apply(params, start, x.reshape(12, 12, 12, 3), train_bn=True, domains=3)
         return z.reshape(4, 3, -1), stats
 
     def in_turn(params):
