@@ -1,7 +1,7 @@
 """DSON: "Learning to Optimize Domain Specific Normalization for Domain Generalization" (Seo et al., 2020).
 
-Each source has its own copy of every batch norm (nets/source_norm.py), which blends the batch's statistics with
-the image's own, by learned shares w and v:
+Each source has its own copy of every batch norm (nets/source_norm.py), which blends the batch's statistics
+with the image's own, by learned shares w and v:
 
     μ = w · μ_batch + (1 − w) · μ_image,    σ² = v · σ²_batch + (1 − v) · σ²_image
 
