@@ -9,6 +9,7 @@ from dgjax.model import Model
 from dgjax.model.reference import MAX_ERROR
 from dgjax.runtime import settings
 from dgjax.runtime.console import log
+from dgjax.scoring import metrics
 from dgjax.scoring.predictions import Predictions
 
 
@@ -37,16 +38,10 @@ def marks(model: Model, predictions: Predictions, least: float | None) -> dict[s
 
 
 def summary(model: Model, predictions: Predictions, least: float | None) -> dict[str, float | None]:
-    """The share of images that are `unfamiliar`, the share answered, and the error among those."""
-    marked = marks(model, predictions, least)
-    found: dict[str, float | None] = {}
-    if "unfamiliar" in marked:
-        found["unfamiliar"] = float(marked["unfamiliar"].mean())
-    if "abstain" in marked:
-        answered = predictions.correct[~marked["abstain"]]
-        found["coverage"] = len(answered) / len(predictions)
-        found["answered_error"] = float(1 - answered.mean()) if len(answered) else None
-    return found
+    """The values of `metrics.doubt_scores`. `answered_error` is None if no image was answered."""
+    found = metrics.doubt_scores(predictions, marks(model, predictions, least))
+    values = {name: score.value for name, score in found.items()}
+    return values if least is None else values | {"answered_error": values.get("answered_error")}
 
 
 def warn_of_shift(model: Model, name: str, distances: Sequence[float] | np.ndarray) -> None:

@@ -2,7 +2,7 @@
 
 import pathlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from dgjax.scoring.predictions import Predictions, concatenate
 
 Labelled = Images | Sequence[Images] | storage.PathLike
 Row = dict[str, Any]
+BINARY = {"sensitivity": "recall", "specificity": "specificity", "auroc": "auroc"}
 NEGATIVE = re.compile(
     r"(no|non|not|without)[\W_].*|non.{4,}|no|neg|negative|normal|healthy|benign|ok|good|false|0",
     re.IGNORECASE,
@@ -134,6 +135,8 @@ def assess(
     whole = concatenate([*tables.values()])
     scores = _scores(model, whole, least, positive)
     scores["domains"] = {name: _scores(model, table, least, positive) for name, table in tables.items()}
+    present = np.union1d(whole.labels, whole.predicted).tolist()
+    scores["classes"] = {name: _as_dicts(metrics.detection(whole, name)) for name in present}
     scores["mistakes"] = [row for row in rows if row["label"] != row["predicted"]]
     return Evaluation(model, domains, context, whole, rows, scores | _adaptation(model, domains))
 
@@ -188,36 +191,20 @@ def _rows(model: Model, images: Images, table: Predictions, least: float | None)
 
 
 def _scores(model: Model, table: Predictions, least: float | None, positive: str | None) -> dict[str, Any]:
-    scores: dict[str, Any] = metrics.scores(table) | doubt.summary(model, table, least)
+    scores = metrics.scores(table) | doubt.summary(model, table, least)
+    found = {"accuracy": metrics.accuracy_score(table), "balanced_accuracy": metrics.balanced_score(table)}
+    if positive is not None:
+        detection = metrics.detection(table, positive)
+        binary = {name: detection[key] for name, key in BINARY.items() if key in detection}
+        scores["positive"] = positive
+        scores |= {name: binary[name].value if name in binary else None for name in BINARY}
+        found |= binary
+    found |= metrics.doubt_scores(table, doubt.marks(model, table, least))
     recalls = metrics.recall_scores(table)
     scores["recall"] = {name: score.value for name, score in recalls.items()}
-    found: dict[str, metrics.Score | None] = {
-        "accuracy": metrics.accuracy_score(table),
-        "balanced_accuracy": metrics.balanced_score(table),
-    }
-    if positive is not None:
-        (negative,) = set(table.classes) - {positive}
-        binary = {
-            "sensitivity": recalls.get(positive),
-            "specificity": recalls.get(negative),
-            "auroc": metrics.auroc(table, positive),
-        }
-        scores["positive"] = positive
-        scores |= {name: score.value if score else None for name, score in binary.items()}
-        found |= binary
-    found |= _doubt_scores(table, doubt.marks(model, table, least))
-    scores["intervals"] = {name: score._asdict() for name, score in found.items() if score}
-    scores["intervals"]["recall"] = {name: score._asdict() for name, score in recalls.items()}
+    scores["intervals"] = _as_dicts(found) | {"recall": _as_dicts(recalls)}
     return scores
 
 
-def _doubt_scores(table: Predictions, marks: dict[str, np.ndarray]) -> dict[str, metrics.Score]:
-    found = {}
-    if "unfamiliar" in marks:
-        found["unfamiliar"] = metrics.share(marks["unfamiliar"], table.groups)
-    if "abstain" in marks:
-        answered = ~marks["abstain"]
-        found["coverage"] = metrics.share(answered, table.groups)
-        if answered.any():
-            found["answered_error"] = metrics.share(~table.correct[answered], table.groups[answered])
-    return found
+def _as_dicts(scores: Mapping[str, metrics.Score]) -> dict[str, Any]:
+    return {name: score._asdict() for name, score in scores.items()}

@@ -15,6 +15,7 @@ from flax import traverse_util
 from dgjax.model.gaussian import Gaussian
 from dgjax.model.heads import unit
 from dgjax.model.linear import Examples
+from dgjax.scoring import metrics
 
 LEAST_IMAGES = 5  # that differ, behind any mean
 LEAST_FOR_A_REGION = 16  # sources with fewer share one
@@ -37,13 +38,10 @@ class Thresholds(NamedTuple):
 
     @classmethod
     def of(cls, confidence: np.ndarray, correct: np.ndarray, worth: float = 1.0) -> Thresholds:
-        """The error among the answered counts one imagined mistake more. Each image counts `worth` times."""
-        order = np.argsort(-confidence, kind="stable")
-        confidence = confidence[order].astype(np.float64)
-        answered = np.arange(1, len(order) + 1)
-        errors = (worth * np.cumsum(~correct[order]) + 1) / (worth * answered + 1)
-        last_of_its_value = np.append(confidence[1:] < confidence[:-1], True)
-        least = [confidence[last_of_its_value & (errors <= rate)].min(initial=np.inf) for rate in ERROR_RATES]
+        """The error among the answered has one pseudo-count of a mistake. An image counts `worth` times."""
+        levels, answered, wrong = metrics.error_by_coverage(confidence.astype(np.float64), correct)
+        errors = (worth * wrong + 1) / (worth * answered + 1)
+        least = [levels[errors <= rate].min(initial=np.inf) for rate in ERROR_RATES]
         return cls(ERROR_RATES, np.array(least))
 
     def matched(self, old: np.ndarray, new: np.ndarray) -> Thresholds:

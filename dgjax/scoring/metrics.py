@@ -4,7 +4,7 @@ A score is a mean over images. In an interval a group counts once, since a patie
 one picture, tend to be right or wrong together.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,15 +33,13 @@ class Score(NamedTuple):
 
 def scores(predictions: Predictions) -> dict[str, Any]:
     """All that is reported of one set of labelled images."""
-    accuracy = float(predictions.correct.mean())
-    effective = effective_size(predictions.groups)
-    low, high = accuracy_interval(accuracy, effective)
+    accuracy = accuracy_score(predictions)
     return {
         "images": len(predictions),
-        "effective_images": effective,
-        "accuracy": accuracy,
-        "low": low,
-        "high": high,
+        "effective_images": effective_size(predictions.groups),
+        "accuracy": accuracy.value,
+        "low": accuracy.low,
+        "high": accuracy.high,
         **class_scores(predictions.labels, predictions.predicted),
         "loss": cross_entropy(predictions),
         "entropy": float(special.entr(np.exp(predictions.log_probabilities)).sum(1).mean()),
@@ -56,17 +54,10 @@ def class_scores(labels: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
     }
 
 
-def recall(labels: np.ndarray, predicted: np.ndarray) -> dict[Any, float]:
-    """For each class among `labels`, the share of its images that are predicted rightly."""
-    from sklearn.metrics import recall_score  # slow to import, and `predict` scores nothing
-
-    present = np.unique(labels)
-    recalls = recall_score(labels, predicted, labels=present, average=None)
-    return dict(zip(present.tolist(), recalls.tolist(), strict=True))
-
-
 def balanced_accuracy(labels: np.ndarray, predicted: np.ndarray) -> float:
-    return float(np.mean([*recall(labels, predicted).values()]))
+    """The mean recall of the classes among `labels`."""
+    _, _, classes, sizes = np.unique_all(labels)
+    return float(np.mean(np.bincount(classes, labels == predicted) / sizes))
 
 
 def guessing_accuracy(labels: np.ndarray) -> float:
@@ -94,10 +85,12 @@ def effective_size(groups: np.ndarray) -> float:
 
 
 def accuracy_interval(accuracy: float, images: float) -> tuple[float, float]:
-    """Jeffreys' interval for so many independent images, widened to hold a perfect or a null score."""
+    """The Clopper-Pearson interval of any share, among so many independent images."""
     right = accuracy * images
-    low, high = special.betaincinv(right + 0.5, images - right + 0.5, [1 - UPPER, UPPER])
-    return min(float(low), accuracy), max(float(high), accuracy)
+    wrong = images - right
+    low = special.betaincinv(right, wrong + 1, 1 - UPPER) if accuracy > 0 else 0
+    high = special.betaincinv(right + 1, wrong, UPPER) if accuracy < 1 else 1
+    return float(low), float(high)
 
 
 def share(hits: np.ndarray, groups: np.ndarray) -> Score:
@@ -118,8 +111,8 @@ def recall_scores(predictions: Predictions) -> dict[str, Score]:
 def balanced_score(predictions: Predictions) -> Score:
     """The mean recall, in the wider of two intervals.
 
-    One adds the recalls' own margins in quadrature (Zou and Donner's MOVER), and so heeds a rare class. The
-    other weighs each image by its class, and so heeds a patient who has images of several classes.
+    One adds the recalls' margins in quadrature (Zou and Donner's MOVER), which allows for a rare class. The
+    other weighs each image by its class, which allows for a patient with images of several classes.
     """
     recalls = np.array([score[:3] for score in recall_scores(predictions).values()])
     value = float(recalls[:, 0].mean())
@@ -131,22 +124,31 @@ def balanced_score(predictions: Predictions) -> Score:
     return Score.of(value, min(low, value - below), max(high, value + above), predictions.groups)
 
 
-def auroc(predictions: Predictions, positive: str) -> Score | None:
-    """The chance that a positive image outscores a negative one, for a model of two classes.
+def detection(predictions: Predictions, name: str) -> dict[str, Score]:
+    """One class against the rest: precision, recall, specificity, F1 and AUROC, where each is defined."""
+    actual = predictions.labels == name
+    flagged = predictions.predicted == name
+    agree = actual == flagged
+    among = {"precision": flagged, "recall": actual, "specificity": ~actual, "f1": actual | flagged}
+    found = {key: share(agree[rows], predictions.groups[rows]) for key, rows in among.items() if rows.any()}
+    if "f1" in found:  # so far it is the share J = TP / (TP + FP + FN), and F1 = 2J / (1 + J)
+        jaccard = np.array(found["f1"][:3])
+        value, low, high = 2 * jaccard / (1 + jaccard)
+        found["f1"] = Score.of(value, low, high, predictions.groups[among["f1"]])
+    if name in predictions.classes and actual.any() and not actual.all():
+        found["auroc"] = auroc(actual, predictions.log_odds(name), predictions.groups)
+    return found
 
-    The interval is Newcombe's (2006, method 5), which keeps a width when the classes are wholly apart.
+
+def auroc(is_positive: np.ndarray, odds: np.ndarray, groups: np.ndarray) -> Score:
+    """The chance that a positive image has higher odds than a negative one.
+
+    The interval is Newcombe's (2006, method 5), which keeps a width when the classes do not overlap.
     """
     from scipy import optimize
-    from sklearn.metrics import roc_auc_score
+    from sklearn.metrics import roc_auc_score  # slow to import, and `predict` scores nothing
 
-    column = predictions.classes.index(positive)
-    known = predictions.label_numbers >= 0
-    is_positive = predictions.label_numbers[known] == column
-    if is_positive.all() or not is_positive.any():
-        return None
-    logits = predictions.logits[known].astype(np.float64)
-    value = float(roc_auc_score(is_positive, logits[:, column] - logits[:, 1 - column]))
-    groups = predictions.groups[known]
+    value = float(roc_auc_score(is_positive, odds))
     m = effective_size(groups[is_positive])
     n = effective_size(groups[~is_positive])
 
@@ -174,13 +176,28 @@ def accuracy_gain(predictions: Predictions, baseline: Predictions) -> Score:
     return Score.of(mean, max(mean - half, -1), min(mean + half, 1), predictions.groups)
 
 
-def error_by_coverage(predictions: Predictions) -> tuple[np.ndarray, np.ndarray]:
-    """The share answered and the error among those, at each threshold on the confidence."""
-    order = np.argsort(-predictions.confidence, kind="stable")
-    answered = np.arange(1, len(order) + 1)
-    errors = np.cumsum(~predictions.correct[order]) / answered
-    last_of_its_value = np.append(np.diff(predictions.confidence[order]) < 0, True)
-    return answered[last_of_its_value] / len(order), errors[last_of_its_value]
+def error_by_coverage(
+    confidence: np.ndarray, correct: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each distinct confidence, highest first, the number of images that reach it, and their mistakes."""
+    order = np.argsort(-confidence, kind="stable")
+    ranked = confidence[order]
+    last_of_its_value = np.flatnonzero(np.append(ranked[1:] < ranked[:-1], True))
+    wrong = np.cumsum(~correct[order])
+    return ranked[last_of_its_value], last_of_its_value + 1, wrong[last_of_its_value]
+
+
+def doubt_scores(predictions: Predictions, marks: Mapping[str, np.ndarray]) -> dict[str, Score]:
+    """The share that is `unfamiliar`, the share answered (`coverage`), and the error among the answered."""
+    found = {}
+    if "unfamiliar" in marks:
+        found["unfamiliar"] = share(marks["unfamiliar"], predictions.groups)
+    if "abstain" in marks:
+        answered = ~marks["abstain"]
+        found["coverage"] = share(answered, predictions.groups)
+        if answered.any():
+            found["answered_error"] = share(~predictions.correct[answered], predictions.groups[answered])
+    return found
 
 
 def new_domain_interval(accuracies: Sequence[float], images: Sequence[float | None]) -> tuple[float, float]:

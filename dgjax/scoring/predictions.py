@@ -66,15 +66,30 @@ class Predictions:
     @functools.cached_property
     def losses(self) -> np.ndarray:
         """Each image's cross-entropy, which is infinite for a class that the model lacks."""
-        own = self.log_probabilities[np.arange(len(self)), self.label_numbers]
-        return np.where(self.label_numbers < 0, np.inf, -own)
+        return np.where(self.label_numbers < 0, np.inf, cross_entropies(self.logits, self.label_numbers))
+
+    def log_odds(self, name: str) -> np.ndarray:
+        """Of one class against the rest. Unlike a probability, they never round to a tie at 1."""
+        column = self.classes.index(name)
+        rest = np.delete(self.log_probabilities, column, 1)
+        return self.log_probabilities[:, column] - special.logsumexp(rest, 1)
 
     def scaled(self, inverse_temperature: float) -> Predictions:
         return dataclasses.replace(self, logits=inverse_temperature * self.logits)
 
+    def take(self, rows: np.ndarray) -> Predictions:
+        return Predictions(self.classes, **{name: getattr(self, name)[rows] for name in _COLUMNS})
+
+
+_COLUMNS = [field.name for field in dataclasses.fields(Predictions) if field.name != "classes"]
+
 
 def concatenate(tables: Sequence[Predictions]) -> Predictions:
     """The rows of several tables of one model."""
-    names = [field.name for field in dataclasses.fields(Predictions) if field.name != "classes"]
-    columns = {name: np.concatenate([getattr(table, name) for table in tables]) for name in names}
+    columns = {name: np.concatenate([getattr(table, name) for table in tables]) for name in _COLUMNS}
     return Predictions(tables[0].classes, **columns)
+
+
+def cross_entropies(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """−log p(label) for each row, where a label is a column of `logits`."""
+    return -special.log_softmax(logits.astype(np.float64), 1)[np.arange(len(labels)), labels]

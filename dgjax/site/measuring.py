@@ -98,12 +98,11 @@ def expected(table: Predictions, others: int) -> dict[str, Any]:
     accuracy = float(table.correct.mean())
     effective = metrics.effective_size(table.groups)
     size = 1 / (1 / effective + 1 / others) if others >= LEAST_OTHERS else effective
-    right = accuracy * size
-    wrong = size - right
+    low, high = metrics.accuracy_interval(accuracy, size)
     return {
         "accuracy": accuracy,
-        "low": float(special.betaincinv(right, wrong + 1, 1 - metrics.UPPER)) if accuracy > 0 else 0.0,
-        "high": float(special.betaincinv(right + 1, wrong, metrics.UPPER)) if accuracy < 1 else 1.0,
+        "low": low,
+        "high": high,
         "site_images": len(table),
         "effective_images": effective,
         **metrics.class_scores(table.labels, table.predicted),

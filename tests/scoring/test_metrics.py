@@ -2,7 +2,8 @@ import math
 
 import numpy as np
 import pytest
-from scipy import stats
+import sklearn.metrics
+from scipy import special, stats
 
 from dgjax.scoring import metrics
 from dgjax.scoring.predictions import Predictions, concatenate
@@ -23,7 +24,7 @@ def test_scores_by_hand():
     assert scores["loss"] == pytest.approx(-math.log(0.9 * 0.1 * 0.7) / 3)
     assert scores["entropy"] == pytest.approx((0.325083 + 0.610864) / 2, rel=1e-5)
     assert scores["calibration_error"] == pytest.approx((0.4 + 0.2) / 2)
-    assert (scores["low"], scores["high"]) == pytest.approx(stats.beta(2.5, 2.5).interval(0.95))
+    assert (scores["low"], scores["high"]) == pytest.approx(stats.binomtest(2, 4).proportion_ci())
 
 
 def test_copies_do_not_narrow_an_interval():
@@ -42,7 +43,7 @@ def test_the_interval_holds_the_truth_when_patients_are_right_or_wrong_whole():
         accuracy = (random.random(25) < 0.7)[groups].mean()
         low, high = metrics.accuracy_interval(accuracy, metrics.effective_size(groups))
         held.append(low <= 0.7 <= high)
-    assert 0.92 <= np.mean(held) <= 0.98
+    assert 0.95 <= np.mean(held) < 1
 
 
 def test_a_new_domain_has_students_prediction_interval():
@@ -52,9 +53,7 @@ def test_a_new_domain_has_students_prediction_interval():
 
 
 def test_a_few_images_that_agree_promise_little_of_a_new_domain():
-    assert metrics.new_domain_interval([1, 1], [10, 10]) == pytest.approx(
-        (stats.beta(10.5, 0.5).ppf(0.025), 1)
-    )
+    assert metrics.new_domain_interval([1, 1], [10, 10]) == pytest.approx((0.025 ** (1 / 10), 1))
 
 
 def binary(margins, positive, groups=None):
@@ -65,17 +64,35 @@ def binary(margins, positive, groups=None):
 
 def test_the_recall_of_one_image_promises_little():
     recalls = metrics.recall_scores(binary([1, -1, -1, 1], [True, False, False, False], [0, 1, 1, 2]))
-    assert recalls["y"] == pytest.approx((1, stats.beta(1.5, 0.5).ppf(0.025), 1, 1, 1))
+    assert recalls["y"] == pytest.approx((1, 0.025, 1, 1, 1))
     assert (recalls["n"].images, recalls["n"].groups) == (3, 2)
+
+
+def auroc(table, name="y"):
+    return metrics.detection(table, name).get("auroc")
 
 
 def test_auroc_by_hand():
     mixed = binary([0.1, 0.4, 0.4, 0.8, 0.3], [False, False, True, True, True])
-    assert metrics.auroc(mixed, "y").value == metrics.auroc(mixed, "n").value == pytest.approx(4.5 / 6)
+    assert auroc(mixed).value == auroc(mixed, "n").value == pytest.approx(4.5 / 6)
     z = stats.norm.ppf(0.975)  # with one image of each class, the interval is Wilson's for one trial
-    assert metrics.auroc(binary([-1, 1], [False, True]), "y")[:3] == pytest.approx((1, 1 / (1 + z**2), 1))
-    assert metrics.auroc(binary([1, -1], [False, True]), "y")[:3] == pytest.approx((0, 0, z**2 / (1 + z**2)))
-    assert metrics.auroc(binary([1, 2], [True, True]), "y") is None
+    assert auroc(binary([-1, 1], [False, True]))[:3] == pytest.approx((1, 1 / (1 + z**2), 1))
+    assert auroc(binary([1, -1], [False, True]))[:3] == pytest.approx((0, 0, z**2 / (1 + z**2)))
+    assert auroc(binary([90, 80], [True, False])).value == 1  # though both probabilities round to 1
+    assert auroc(binary([1, 2], [True, True])) is None
+
+
+def test_each_class_is_scored_as_scikit_learn_scores_it():
+    random = np.random.default_rng(0)
+    labels = random.integers(3, size=90)
+    logits = np.eye(3)[labels] + random.normal(size=(90, 3))
+    table = Predictions.of("abc", logits, labels=np.array([*"abc"])[labels])
+    precision, recall, f1, _ = sklearn.metrics.precision_recall_fscore_support(labels, logits.argmax(1))
+    areas = sklearn.metrics.roc_auc_score(labels, special.softmax(logits, 1), multi_class="ovr", average=None)
+    for key, expected in dict(precision=precision, recall=recall, f1=f1, auroc=areas).items():
+        scores = [metrics.detection(table, name)[key] for name in "abc"]
+        assert [score.value for score in scores] == pytest.approx(expected)
+        assert all(score.low < score.value < score.high for score in scores)
 
 
 def test_intervals_hold_the_truth_for_a_rare_class_among_patients():
@@ -90,7 +107,7 @@ def test_intervals_hold_the_truth_for_a_rare_class_among_patients():
         sign = np.where(positive, 1, -1)
         good = binary(0.75 * sign + noise, positive, groups)
         poor = binary(0.25 * sign + noise, positive, groups)
-        scores = [metrics.auroc(good, "y"), metrics.balanced_score(good), metrics.accuracy_gain(good, poor)]
+        scores = [auroc(good), metrics.balanced_score(good), metrics.accuracy_gain(good, poor)]
         found.append([(score.low, score.high) for score in scores])
     low, high = np.transpose(found, (2, 0, 1))
     assert ((low <= truths) & (truths <= high)).mean(0).min() >= 0.92
@@ -98,6 +115,5 @@ def test_intervals_hold_the_truth_for_a_rare_class_among_patients():
 
 
 def test_images_of_equal_confidence_are_answered_together():
-    answered, errors = metrics.error_by_coverage(binary([3, 2, 2, 1], [True, True, False, False]))
-    assert answered.tolist() == [0.25, 0.75, 1]
-    assert errors == pytest.approx([0, 1 / 3, 0.5])
+    found = metrics.error_by_coverage(np.array([0.7, 0.9, 0.7, 0.6]), np.array([True, True, False, False]))
+    assert np.array(found).tolist() == [[0.9, 0.7, 0.6], [1, 3, 4], [0, 1, 2]]

@@ -61,7 +61,10 @@ def coverage(compared: Compared) -> Figure:
     figure, axes = _axes("share answered, surest first", "wrong, of those answered")
     lines = []
     for evaluation in compared.values():
-        answered, errors = metrics.error_by_coverage(evaluation.table)
+        table = evaluation.table
+        _, counts, wrong = metrics.error_by_coverage(table.confidence, table.correct)
+        answered = counts / len(table)
+        errors = wrong / counts
         kept = np.linspace(len(answered) - 1, 0, min(len(answered), MOST_POINTS)).round().astype(int)
         (line,) = axes.plot(answered[kept], errors[kept], marker="|", markevery=[0], clip_on=False)
         lines.append(line)
