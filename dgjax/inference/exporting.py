@@ -21,8 +21,7 @@ from dgjax.model import Model, saving
 from dgjax.model.card import public
 from dgjax.model.first_reference import FirstReference
 from dgjax.nets import ops
-from dgjax.nets.backbones import get_backbone
-from dgjax.runtime import outputs, storage
+from dgjax.runtime import file_sets, outputs, storage
 from dgjax.runtime.console import log
 
 EXPORT_VERSION = 1
@@ -90,12 +89,11 @@ def export(
         contents = {role: graph.SerializeToString() for role, graph in graphs.items()}
     else:
         contents = _as_jax(model) | {"weights": safetensors.numpy.save(saving.named_arrays(model), metadata)}
-    # The description goes first, so that an interrupted export is known for this model's when run again.
-    storage.write_record(files["description"], "export", EXPORT_VERSION, about)
-    for role, content in contents.items():
-        storage.write_bytes(files[role], content)
-    if "context" in earlier.get("inputs", ()) and "context" not in files:
-        storage.resolve(f"{file}.context").unlink(missing_ok=True)
+    named = {os.path.basename(files[role]): content for role, content in reversed(contents.items())}
+    stale = {os.path.basename(f"{file}.context"): None} if "context" in earlier.get("inputs", ()) else {}
+    first = {os.path.basename(files["description"]): storage.record_bytes("export", EXPORT_VERSION, about)}
+    with file_sets.locked(storage.resolve(file)):
+        file_sets.write(storage.resolve(file).parent, first | stale | named)
     return files
 
 
@@ -250,7 +248,6 @@ def _smaller(full: dict[str, Any], bits: int, images: np.ndarray) -> tuple[dict[
 
 def _describe(model: Model) -> dict[str, Any]:
     spec = model.spec
-    backbones = {name: get_backbone(name) for name in spec.towers.values()}
     images = {"dtype": "uint8", "shape": ["batch", spec.image_size, spec.image_size, 3], "colours": "RGB"}
     prototypes = spec.head.prototypes(model.params)
     context = {} if prototypes is None else {"context": {"dtype": "float32", "shape": [prototypes.shape[1]]}}
@@ -260,8 +257,8 @@ def _describe(model: Model) -> dict[str, Any]:
         "output": {"dtype": "float32", "shape": ["batch", len(spec.classes)], "holds": "probabilities"},
         "platforms": PLATFORMS,
         "jax": jax.__version__,
-        "spec": spec.as_dict(),
-        "normalisation": {name: {"mean": each.mean, "std": each.std} for name, each in backbones.items()},
+        "spec": saving.spec_fields(spec),
+        "normalisation": saving.normalisation(spec),
         "fingerprint": storage.digest([spec.as_dict(), saving.fingerprint(model)]),
         "card": public(model.card),
     }

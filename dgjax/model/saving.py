@@ -1,10 +1,9 @@
-"""A model's folder: its weights, its reference if it has one, its card, and `spec.json`, written last."""
+"""A model's folder: its weights, its reference if it has one, its card, and `spec.json`."""
 
 import contextlib
 import hashlib
-import pathlib
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +19,7 @@ from dgjax.model.reference import Reference
 from dgjax.nets.backbones import BUILT_IN, define, get_backbone
 from dgjax.nets.families import Design
 from dgjax.nets.unet import UNet
-from dgjax.runtime import outputs, ranges, resizing, storage
+from dgjax.runtime import file_sets, outputs, ranges, resizing, storage
 
 MODEL_VERSION = 2  # version 1 has no designs, fewer ways to resize and fewer fields in its spec
 CARD_VERSION = 1
@@ -51,17 +50,18 @@ def fingerprint(tree: Any) -> str:
 def save(model: Model, path: storage.PathLike, *, overwrite: bool = False) -> None:
     """Writes a self-contained folder, which holds no image, no image's features or hash, and no path.
 
-    Another model that is there already stays, and so does any other file with the name of one of a model's,
-    unless `overwrite`.
+    The model's files change all at once or not at all, and the folder's other files stay. Without
+    `overwrite`, it replaces neither another model nor a file of yours that has the name of one of a model's.
     """
     folder = storage.resolve(path)
-    weights = safetensors.numpy.save(named_arrays(model))
-    if overwrite or _holds(folder, model, weights):
-        outputs.check_output(folder / CARD_TEXT, "card", is_own=_is_a_card, overwrite=overwrite)
-        _write(model, folder, weights)
-    else:
-        with claiming(folder):
-            _write(model, folder, weights)
+    files = _files(model)
+    with file_sets.locked(folder / SPEC):
+        if not overwrite and _holds(folder, model, files):
+            outputs.check_output(folder / CARD_TEXT, "card", is_own=_is_a_card)
+        else:
+            check_free(folder, overwrite=overwrite)
+        file_sets.write(folder, files)
+    _remove_stored_analysis(folder / "analysis")
 
 
 def check_free(
@@ -71,9 +71,10 @@ def check_free(
     if storage.exists(folder) and not folder.is_dir():
         raise StorageError(f"{folder} is a file. Give the name of a folder for the model.")
     is_a_model = holds_a_model(folder)
+    is_own = is_a_model or _has_record(folder / CARD, "card")  # a save that was cut short wrote that first
     for name in FILES:
         outputs.check_output(
-            folder / name, "model", is_own=lambda _: is_a_model, inputs=inputs, overwrite=overwrite
+            folder / name, "model", is_own=lambda _: is_own, inputs=inputs, overwrite=overwrite
         )
     if is_a_model and not overwrite:
         raise StorageError(
@@ -82,45 +83,25 @@ def check_free(
         )
 
 
-@contextlib.contextmanager
-def claiming(folder: epath.Path) -> Iterator[None]:
-    """Takes a free folder for one writer. Of two that find it free at once, only one can create its card."""
-    check_free(folder)
-    if not storage.is_remote(folder):
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            pathlib.Path(folder / CARD).touch(exist_ok=False)
-        except FileExistsError as error:
-            raise StorageError(
-                f"Another command is writing a model to {folder}, or was killed while it did. Choose a new "
-                "folder, or replace it with --overwrite (overwrite=True in Python)."
-            ) from error
-        except OSError as error:
-            raise storage.cannot_write(folder, error) from error
-    try:
-        yield
-    except BaseException:
-        _remove(folder, FILES)
-        raise
+claiming = contextlib.nullcontext
 
 
 def holds_a_model(folder: epath.Path) -> bool:
     return _has_record(folder / SPEC, "model")
 
 
-def _holds(folder: epath.Path, model: Model, weights: bytes) -> bool:
+def _holds(folder: epath.Path, model: Model, files: file_sets.Files) -> bool:
     """Whether the model there is this one. Adapting may change nothing but the reference and the card."""
     if not holds_a_model(folder):
         return False
     there = storage.read_record(folder / SPEC, "model", MODEL_VERSION)
-    if there["sha256"] != _checksum(weights) or _parse_spec(there["spec"]) != model.spec:
+    if there["sha256"] != _checksum(files[WEIGHTS]) or _parse_spec(there["spec"]) != model.spec:
         return False
-    card = storage.sound_record(folder / CARD, "card", CARD_VERSION)
-    if "adapted" not in model.card and not (card and "adapted" in card["card"]):
-        return True
-    reference = _load_reference(folder, there["reference"]) if "reference" in there else None
-    same_card = card and public(card["card"]).get("adapted") == public(model.card).get("adapted")
-    return bool(same_card) and _reference_file(reference) == _reference_file(model.reference)
+    card = storage.sound_record(folder / CARD, "card", CARD_VERSION) or {"card": {}}
+    adapted = public(card["card"]).get("adapted")
+    if adapted != public(model.card).get("adapted"):
+        return False
+    return not adapted or _reference_file(_load_reference(folder, there)) == files[REFERENCE]
 
 
 def _is_a_card(file: epath.Path) -> bool:
@@ -131,55 +112,51 @@ def _has_record(file: epath.Path, kind: str) -> bool:
     return storage.exists(file) and not file.is_dir() and bool(storage.sound_record(file, kind, sys.maxsize))
 
 
-def _write(model: Model, folder: epath.Path, weights: bytes) -> None:
-    fields = {"spec": model.spec.as_dict(), "normalisation": _normalisation(model.spec)}
-    designs = _designs(model.spec)
-    if designs:
-        fields["designs"] = designs
-    card = public(model.card)
-    storage.write_record(folder / CARD, "card", CARD_VERSION, {"card": card})
-    storage.write_bytes(folder / CARD_TEXT, markdown(card).encode(errors="backslashreplace"))
-    storage.write_bytes(folder / WEIGHTS, weights)
+def _files(model: Model) -> file_sets.Files:
+    weights = safetensors.numpy.save(named_arrays(model))
     reference = _reference_file(model.reference)
+    card = public(model.card)
+    fields = {"spec": spec_fields(model.spec), "normalisation": normalisation(model.spec)}
+    if designs := _designs(model.spec):
+        fields["designs"] = designs
     if reference:
-        storage.write_bytes(folder / REFERENCE, reference)
         fields["reference"] = {"version": REFERENCE_VERSION, "sha256": _checksum(reference)}
-    storage.write_record(folder / SPEC, "model", MODEL_VERSION, fields | {"sha256": _checksum(weights)})
-    if not reference:
-        _remove(folder, [REFERENCE])
-    _remove_stored_analysis(folder / "analysis")
+    return {
+        CARD: storage.record_bytes("card", CARD_VERSION, {"card": card}),
+        CARD_TEXT: markdown(card).encode(errors="backslashreplace"),
+        WEIGHTS: weights,
+        REFERENCE: reference,
+        SPEC: storage.record_bytes("model", MODEL_VERSION, fields | {"sha256": _checksum(weights)}),
+    }
+
+
+def spec_fields(spec: Spec) -> dict[str, Any]:
+    """The spec as users read it. `pixel_range` is always there, and None unless the model has one."""
+    return spec.as_dict() | {"pixel_range": spec.pixel_range}
 
 
 def _remove_stored_analysis(folder: epath.Path) -> None:
-    """A stored model's folder may hold the figures of `analyze`, and some of those show real images."""
-    if not folder.is_dir() or not _has_record(folder / "analysis.json", "analysis"):
+    """An earlier release's `analyze` wrote into the model's folder, and some figures show real images."""
+    index = folder / "analysis.json"
+    if not folder.is_dir() or not _has_record(index, "analysis"):
         return
-    drawn = storage.read_record(folder / "analysis.json", "analysis", sys.maxsize).get("results", {})
-    figures = [
-        file.name for file in folder.iterdir() if file.stem in drawn and file.suffix in (".png", ".svg")
-    ]
-    _remove(folder, [*figures, "analysis.json"])
+    drawn = storage.read_record(index, "analysis", sys.maxsize).get("results", {})
+    figures = [file for file in folder.iterdir() if file.stem in drawn and file.suffix in (".png", ".svg")]
+    for file in [*figures, index]:
+        file.unlink()
     if not storage.is_remote(folder) and not any(folder.iterdir()):
         folder.rmdir()
 
 
-def _remove(folder: epath.Path, names: Sequence[str]) -> None:
-    try:
-        for name in names:
-            if storage.exists(folder / name):
-                (folder / name).unlink()
-    except OSError as error:
-        raise storage.cannot_write(folder, error) from error
+def _reference_file(reference: Reference | None) -> bytes | None:
+    if reference is None:
+        return None
+    arrays = {name: np.asarray(array, order="C") for name, array in reference.as_arrays().items()}
+    return safetensors.numpy.save(arrays)
 
 
-def _reference_file(reference: Reference | None) -> bytes:
-    arrays = reference.as_arrays() if reference else {}
-    ordered = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    return safetensors.numpy.save(ordered) if ordered else b""
-
-
-def _checksum(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+def _checksum(content: bytes | None) -> str:
+    return hashlib.sha256(content or b"").hexdigest()
 
 
 def load_card(folder: storage.PathLike) -> dict[str, Any]:
@@ -189,6 +166,8 @@ def load_card(folder: storage.PathLike) -> dict[str, Any]:
 def load(path: storage.PathLike) -> Model:
     """Opens a model's folder. It holds JSON and plain arrays, so opening it runs nobody's code."""
     folder = storage.resolve(path)
+    if not holds_a_model(folder) and holds_a_model(spare := file_sets.spare(folder / SPEC)):
+        folder = spare
     if not (folder / SPEC).exists():
         raise StorageError(
             f"No model in {folder}: it has no {SPEC}. Give the folder that training printed as its model, "
@@ -197,7 +176,7 @@ def load(path: storage.PathLike) -> Model:
     record = storage.read_record(folder / SPEC, "model", MODEL_VERSION)
     try:
         spec = _parse_spec(record["spec"])
-        normalisation = record["normalisation"]
+        trained_with = record["normalisation"]
         designs = {name: Design.from_dict(each) for name, each in record.get("designs", {}).items()}
         weights = (folder / WEIGHTS).read_bytes()
     except (KeyError, TypeError, ValueError, OSError, ConfigError) as error:
@@ -206,10 +185,10 @@ def load(path: storage.PathLike) -> Model:
         raise StorageError(f"{folder / WEIGHTS} does not match its checksum. Copy the model again.")
     for name, design in designs.items():
         define(name, design)
-    if normalisation != _normalisation(spec):
-        raise StorageError(f"The model in {folder} needs its backbones registered with {normalisation}.")
+    if trained_with != normalisation(spec):
+        raise StorageError(f"The model in {folder} needs its backbones registered with {trained_with}.")
     arrays = traverse_util.unflatten_dict(safetensors.numpy.load(weights), sep="/")
-    reference = _load_reference(folder, record["reference"]) if "reference" in record else None
+    reference = _load_reference(folder, record)
     model = Model(spec, arrays["params"], arrays.get("stats", {}), load_card(folder), str(folder), reference)
     if reason := _mismatch(model):
         raise StorageError(
@@ -218,7 +197,9 @@ def load(path: storage.PathLike) -> Model:
     return model
 
 
-def _load_reference(folder: epath.Path, about: Mapping[str, Any]) -> Reference | None:
+def _load_reference(folder: epath.Path, record: Mapping[str, Any]) -> Reference | None:
+    if not (about := record.get("reference")):
+        return None
     if about["version"] > REFERENCE_VERSION:
         raise StorageError(f"{folder / REFERENCE} has a later format. Upgrade dgjax to open it.")
     with storage.reading(folder / REFERENCE):
@@ -234,7 +215,7 @@ def _mismatch(model: Model) -> str:
     spec = model.spec
     size = spec.image_size
     if not all(isinstance(name, str) for name in spec.classes) or len(set(spec.classes)) < len(spec.classes):
-        return "its classes must be texts that all differ"
+        return "its class names must be distinct strings"
     if not isinstance(size, int) or size < 1 or not resizing.PATTERN.fullmatch(str(spec.resize)):
         return f"it has image_size {size!r} and resize {spec.resize!r}"
     if "prototypes" in model.params:  # DA-ERM's first stage, which predicts no classes
@@ -243,17 +224,15 @@ def _mismatch(model: Model) -> str:
         return f"the weights have no {', '.join(sorted(missing))}"
     features = jax.ShapeDtypeStruct((1, spec.width), np.float32)
     try:
-        predicted = jax.eval_shape(Model.classify, model, features, {"domain": np.zeros(1, np.int32)}).shape[
-            -1
-        ]
+        logits = jax.eval_shape(Model.classify, model, features, {"domain": np.zeros(1, np.int32)})
     except (TypeError, ValueError, KeyError):
         return f"the weights' head does not take the {spec.width} features of {spec.backbone}"
-    if predicted != len(spec.classes):
-        return f"it names {len(spec.classes)} classes, and the weights predict {predicted}"
+    if logits.shape[-1] != len(spec.classes):
+        return f"it names {len(spec.classes)} classes, and the weights predict {logits.shape[-1]}"
     return ""
 
 
-def _normalisation(spec: Spec) -> dict[str, dict[str, list[float]]]:
+def normalisation(spec: Spec) -> dict[str, dict[str, list[float]]]:
     backbones = {name: get_backbone(name) for name in spec.towers.values()}
     return {name: {"mean": list(each.mean), "std": list(each.std)} for name, each in backbones.items()}
 

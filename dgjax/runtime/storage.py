@@ -101,7 +101,7 @@ def remove_partial_files(folder: epath.Path) -> None:
         partial.unlink(missing_ok=True)
 
 
-def cannot_write(path: PathLike, error: Exception) -> StorageError:
+def cannot_write(path: PathLike, error: BaseException) -> StorageError:
     return StorageError(
         f"Cannot write {path}: {getattr(error, 'strerror', None) or error}. What was saved earlier is kept. "
         "Free some space or choose a writable folder, then run the command again."
@@ -125,10 +125,14 @@ def reading(path: PathLike) -> Iterator[None]:
         raise cannot_read(path, error) from error
 
 
-def write_record(path: PathLike, kind: str, version: int, fields: Mapping[str, Any]) -> None:
-    """Writes a JSON object that names its format, `dgjax.<kind>`, and that format's version."""
+def record_bytes(kind: str, version: int, fields: Mapping[str, Any]) -> bytes:
+    """A JSON object that names its format, `dgjax.<kind>`, and that format's version."""
     record = {"format": f"dgjax.{kind}", "version": version, **fields}
-    write_bytes(path, (json.dumps(record, indent=1, allow_nan=False) + "\n").encode())
+    return (json.dumps(record, indent=1, allow_nan=False) + "\n").encode()
+
+
+def write_record(path: PathLike, kind: str, version: int, fields: Mapping[str, Any]) -> None:
+    write_bytes(path, record_bytes(kind, version, fields))
 
 
 def read_record(path: PathLike, kind: str, version: int) -> dict[str, Any]:

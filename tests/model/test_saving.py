@@ -1,6 +1,8 @@
 import dataclasses
 import json
+from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import numpy as np
 import pytest
 
@@ -11,7 +13,7 @@ from dgjax.model import saving
 from dgjax.model.card import LEFT_OUT, public
 from dgjax.runtime import storage
 from dgjax.training.folder import references
-from tests.support import QUICK
+from tests.support import QUICK, assert_identical
 
 
 @pytest.fixture(scope="module")
@@ -77,13 +79,13 @@ def test_models_that_differ_only_in_the_site_that_they_know_do_not_replace_each_
             dgjax.save(other, tmp_path)
 
 
-def test_a_folder_has_one_writer_and_is_free_again_if_that_fails(erm, tmp_path):
-    with pytest.raises(KeyboardInterrupt), saving.claiming(storage.resolve(tmp_path)):
-        with pytest.raises(StorageError, match="Another command"):
-            dgjax.save(erm, tmp_path)
-        (tmp_path / saving.WEIGHTS).write_text("the first half")
-        raise KeyboardInterrupt
-    assert names(tmp_path) == []
+def test_of_two_models_saved_at_once_in_one_folder_one_is_refused(erm, tmp_path):
+    models = [erm, dataclasses.replace(erm, params=jax.tree.map(np.negative, erm.params))]
+    with ThreadPoolExecutor() as pool:
+        errors = [each.exception() for each in [pool.submit(dgjax.save, each, tmp_path) for each in models]]
+    (refusal,) = filter(None, errors)
+    assert "holds another model" in str(refusal)
+    assert_identical(dgjax.load(tmp_path).params, models[errors.index(None)].params)
 
 
 def test_a_model_on_a_saved_base_holds_no_path(erm, data, tmp_path):
