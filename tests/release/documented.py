@@ -1,4 +1,4 @@
-"""Prints the flags, arguments and settings that the docs show. `documented.json` is commit 52916ba's."""
+"""Prints the flags, arguments and settings that the docs show. `documented.json` is commit 52793d3's."""
 
 import argparse
 import dataclasses

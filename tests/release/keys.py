@@ -1,6 +1,6 @@
 """Prints the names that built-in algorithms' results get, each with its stage's key in it.
 
-`keys.json` is what the first release printed. Work folders are reused only while these stay.
+`keys.json` is what commit 52793d3 printed. Work folders are reused only while these stay.
 """
 
 import json
