@@ -121,6 +121,17 @@ def table_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in _TABLE_OPTIONS}
 
 
+def add_reading(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--skip-unreadable", action="store_true", help="leave out files that cannot be read")
+    add_tables(parser)
+
+
+def reading_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Those that were given."""
+    names = ["lists", "skip_unreadable", *_TABLE_OPTIONS]
+    return {name: getattr(args, name) for name in names if getattr(args, name)}
+
+
 def load_labelled(args: argparse.Namespace, model: Model) -> tuple[Images, ...]:
     from dgjax.data import load_images
 
@@ -146,8 +157,8 @@ def add_max_error(parser: argparse.ArgumentParser) -> None:
         "--max-error",
         type=float,
         metavar="SHARE",
-        help="abstain below the probability that kept errors to this share, on held-out sources or the "
-        "site's labels (default: 0.05)",
+        help="abstain below the probability that kept errors to this share on the site's labels, or else on "
+        "held-out sources, where it is no promise for a new site (default: 0.05)",
     )
 
 

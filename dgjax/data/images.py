@@ -39,10 +39,12 @@ class Images:
     labels: np.ndarray  # int32 indices into `classes`
     digests: np.ndarray  # uint64 hash of each file's bytes, and of `pixel_range`
     groups: np.ndarray  # uint64, equal for images that stay on one side of any split and count once
+    pictures: np.ndarray  # uint64, equal for copies of one picture
     _rows: np.ndarray  # what `_read` and `_path` call each image
     _read: Callable[[int], bytes]
     _path: Callable[[int], str]
     pixel_range: str | None = None  # change it through `with_range`
+    group_names: Mapping[int, str] = dataclasses.field(default_factory=dict)  # by value in `groups`
 
     @classmethod
     def from_bytes(
@@ -61,7 +63,7 @@ class Images:
         digests = np.array([hash_bytes(blob) for blob in blobs], np.uint64)
         rows = np.arange(len(blobs))
         path = paths.__getitem__ if paths else lambda i: f"{name}/{i}"
-        return cls(name, tuple(classes), labels, digests, digests, rows, blobs.__getitem__, path)
+        return cls(name, tuple(classes), labels, digests, digests, digests, rows, blobs.__getitem__, path)
 
     @classmethod
     def unlabelled(
@@ -80,7 +82,7 @@ class Images:
             return content
 
         labels = np.zeros(len(ids), np.int32)
-        return cls(name, ("unknown",), labels, ids, ids, np.arange(len(ids)), read, paths.__getitem__)
+        return cls(name, ("unknown",), labels, ids, ids, ids, np.arange(len(ids)), read, paths.__getitem__)
 
     def named(self, name: str) -> "Images":
         return dataclasses.replace(self, name=name)
@@ -95,6 +97,10 @@ class Images:
         """Where image `i` comes from, for display."""
         return self._path(int(self._rows[i]))
 
+    def group_name(self, i: int) -> str:
+        """The patient, slide or clip of image `i`, or "" if its group is only a picture."""
+        return self.group_names.get(int(self.groups[i]), "")
+
     def read(self, i: int) -> bytes:
         """The file of image `i`. Any thread may call this."""
         return self._read(int(self._rows[i]))
@@ -108,6 +114,7 @@ class Images:
             labels=self.labels[at],
             digests=self.digests[at],
             groups=self.groups[at],
+            pictures=self.pictures[at],
             _rows=self._rows[at],
         )
 
@@ -152,10 +159,12 @@ def join(sets: Sequence[Images]) -> Images:
         np.concatenate([relabel(images, classes).labels for images in sets]),
         np.concatenate([images.digests for images in sets]),
         np.concatenate([images.groups for images in sets]),
+        np.concatenate([images.pictures for images in sets]),
         np.arange(len(owner)),
         lambda i: sets[owner[i]].read(within[i]),
         lambda i: sets[owner[i]].path(within[i]),
         sets[0].pixel_range,
+        {value: name for images in sets for value, name in images.group_names.items()},
     )
 
 

@@ -148,8 +148,13 @@ def load_data(
 
 
 def load_images(
-    path: PathLike,
+    path: Any,
+    labels: Any = None,
     *,
+    domains: Any = None,
+    groups: Any = None,
+    classes: Sequence[str] | None = None,
+    labelled: bool = True,
     skip_unreadable: bool = False,
     lists: PathLike | None = None,
     pixel_range: str | None = None,
@@ -161,14 +166,34 @@ def load_images(
     The options, with those for tables from `path_column` to `encoding`, are as in `load_data`.
     """
     table = TableOptions(**table_options)
-    found, _ = open_catalog(
-        path, lists=lists, table=table, pixel_range=pixel_range, groups_per_domain=groups_per_domain
-    )
+    given = [path] if isinstance(path, Images) else list(arrays.items(path))
+    if given and all(isinstance(each, Images) for each in given):
+        return tuple(given)
+    if labels is not None:
+        are_numbers = all(name.removeprefix("-").isdecimal() for name in classes or ())
+        names = arrays.labelled(path, labels, None, None if are_numbers else classes, pixel_range)[0]
+        labels = [names.classes[label] for label in names.labels]
+        found = open_arrays(path, labels, domains, groups, None, pixel_range, groups_per_domain)
+    else:
+        found, _ = open_catalog(
+            path,
+            lists=lists,
+            table=table,
+            pixel_range=pixel_range,
+            groups_per_domain=groups_per_domain,
+            unlabelled=not labelled,
+        )
     checks.say_how_it_was_read(found)
     checks.require_usable(found, (), skip_unreadable, "--skip-unreadable")
     checks.warn(found, "", list(blanks.problems(found, checks.require_images(found))))
     found = linked(found, list(found.domains))
     return tuple(unify(found, checks.require_images(found)))
+
+
+def group_names(paths: Any, **options: Any) -> dict[str, str]:
+    """The patient, slide or clip of each image that has one, by its path."""
+    sets = [each for path in arrays.items(paths) for each in load_images(path, labelled=False, **options)]
+    return {each.path(i): each.group_name(i) for each in sets for i in range(len(each)) if each.group_name(i)}
 
 
 def _check_options(protocol: str, seed: int, image_size: int, resize: str) -> None:

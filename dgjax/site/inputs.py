@@ -24,7 +24,7 @@ from dgjax.inference import evaluation, prediction
 from dgjax.model import Model
 from dgjax.runtime.console import log, progress
 from dgjax.runtime.words import listed
-from dgjax.site.classes import similar_class
+from dgjax.site.classes import matched, similar_class
 
 MOST_UNLABELLED = 2000
 PICK_COLUMNS = ("number", "path", "label", "suggestion")
@@ -34,6 +34,30 @@ WITHOUT_LABELS = "To adapt without labels, pass --method=unlabelled."
 class Site(NamedTuple):
     labelled: Images
     others: Images  # without labels, and at most `MOST_UNLABELLED` of them
+    skipped: int = 0  # rows of pick's tables that have no label, before the last one that has
+    weight: float = 1.0  # how many of the site's files each of the others stands for
+
+
+def read_sites(
+    model: Model,
+    images: Any,
+    labels: Any = None,
+    *,
+    labelled: bool = True,
+    new_classes: Sequence[str] = (),
+    skip_unreadable: bool = False,
+    **options: Any,
+) -> list[Site]:
+    site = site_with_labels(model, images, labels, skip_unreadable, **options) if labelled else None
+    if site is None:
+        others = with_range(unlabelled(model, images, skip_unreadable), model.spec.pixel_range)
+        return [Site(others.take([]), others)]
+    every = with_range(site.labelled, model.spec.pixel_range)
+    answered = matched(every, model.spec.classes, new_classes)
+    if not len(answered):
+        raise DataError(f"No image has a label. Fill in the label column, and save it. {WITHOUT_LABELS}")
+    others = join([every.take(~np.isin(every.digests, answered.digests)), site.others])
+    return [Site(answered, others)]
 
 
 def site_with_labels(

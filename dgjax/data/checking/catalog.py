@@ -93,7 +93,7 @@ def from_listing(
         shown = domain or listing.holder or name
         classes, labels = _number([rows[i].label for i in usable])
         own = digests[usable]
-        images = Images(shown, classes, labels, own, own, np.array(usable, np.int64), read, path)
+        images = Images(shown, classes, labels, own, own, own, np.array(usable, np.int64), read, path)
         domains[shown], named = _with_patients(images, [rows[i].group for i in usable], groups_per_domain)
         patients |= named
         parts[shown] = np.array([rows[i].part for i in usable], object)
@@ -147,7 +147,7 @@ def _with_patients(images: Images, names: Sequence[str], per_domain: bool) -> tu
         return images, {}
     values = [value_of.get(name, own) for name, own in zip(names, images.groups.tolist(), strict=True)]
     patients = {value: prefix + name for name, value in value_of.items()}
-    return dataclasses.replace(images, groups=np.array(values, np.uint64)), patients
+    return dataclasses.replace(images, groups=np.array(values, np.uint64), group_names=patients), patients
 
 
 def _in_order(rows: list[Row]) -> list[Row]:

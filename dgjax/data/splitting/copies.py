@@ -32,6 +32,20 @@ _OF_CONTRAST = 1 / 4
 _OF_USUAL_ACROSS = 1 / 3
 _OF_USUAL_WITHIN = 1 / 7
 _CLASSMATES = 7  # images that show what is usual
+SIGNATURE_BYTES = _SIDE**2
+
+
+def signatures(images: Images) -> np.ndarray:
+    """What recognises a copy of each image later, without the image."""
+    images = with_range(images, ranges.OWN)
+    greys = [cache.plain(images, i, _SIDE, "squash").mean(-1).round() for i in range(len(images))]
+    return np.array(greys, np.uint8).reshape(len(images), SIGNATURE_BYTES)
+
+
+def recognised(images: Images, known: np.ndarray) -> np.ndarray:
+    """Whether each image is a copy of one that has a signature among the `known`."""
+    greys = signatures(images).astype(np.float32)
+    return np.array([((known - grey).std(1) < grey.std() / 10).any() for grey in greys], bool)
 
 
 def identical(images: Images) -> np.ndarray:
