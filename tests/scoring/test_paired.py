@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from dgjax.experiments.report.statistics import Pair, difference, estimate
+from dgjax.scoring import paired
+from dgjax.scoring.paired import Pair, difference
+from dgjax.scoring.predictions import Predictions
 
 
 def pair(gains, places=None):
@@ -67,7 +69,6 @@ def test_one_seed_gives_no_error_bar_and_no_verdict():
     found = difference([[pair([1] * 300 + [-1] * 100 + [0] * 600)]])
     assert found.low == pytest.approx(0.2 - 1.96 * np.sqrt(400 - 1000 * 0.2**2 + 2) / 1000, abs=1e-5)
     assert (found.covers, found.verdict) == ("test images", "cannot tell")
-    assert estimate([0.5]).stderr is None
 
 
 @pytest.mark.parametrize("wins", range(9))
@@ -87,3 +88,35 @@ def test_seeds_stored_by_place_and_by_id_do_not_pass_for_other_images():
     gains = np.array([1] * 6 + [-1] * 2 + [0] * 12)
     by_id = pair(gains, np.arange(20, dtype=np.uint64) + 1000)
     assert difference([[pair(gains), by_id]])[:3] == pytest.approx(difference([[pair(gains)] * 2])[:3])
+
+
+def predictions(right):
+    logits = np.eye(2)[np.asarray(right, int)]
+    return Predictions.of("xy", logits, labels=np.full(len(logits), "y"))
+
+
+def test_the_gain_of_two_given_models_is_worked_by_hand():
+    """Six wins and two losses in twenty: the squared deviations sum to 7.2, and the pseudo-counts add 2."""
+    model = predictions([1] * 6 + [0] * 2 + [1] * 12)
+    baseline = predictions([0] * 6 + [1] * 14)
+    half = stats.t.ppf(0.975, 19) * np.sqrt(9.2) / 20
+    assert paired.accuracy_gain(model, baseline)[:3] == pytest.approx((0.2, 0.2 - half, 0.2 + half))
+    assert paired.in_loss(model, baseline).difference == pytest.approx(0.2)  # each logit differs by 1
+
+
+@pytest.mark.parametrize("confidence", [0.85, 0.975])
+def test_equal_models_are_told_apart_as_seldom_as_the_confidence_says(confidence):
+    rng = np.random.default_rng(0)
+    patients = np.repeat(np.arange(100), 3)
+    weights = rng.dirichlet(np.full(300, 10))
+    pairs = (Pair.of(rng.normal(size=100)[patients], patients, weights) for _ in range(1000))
+    mistakes = np.mean([paired.is_clear([each], confidence) for each in pairs])
+    assert mistakes == pytest.approx(1 - confidence, rel=0.4)
+
+
+def test_a_gain_that_differs_between_domains_is_not_clear():
+    def domains(*means):
+        return [pair(mean + np.tile([-0.01, 0.01], 50)) for mean in means]
+
+    assert paired.is_clear(domains(0.1, 0.12, 0.11), 0.85)
+    assert not paired.is_clear(domains(0.5, -0.1, -0.07), 0.85)
