@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from dgjax.algorithms.core.interface import Algorithm, Pretrained, Task, Weights
+from dgjax.algorithms.core.supervised import handed_down
 from dgjax.config import load_config
 from dgjax.data import Data, load_data
 from dgjax.nets.backbones import get_backbone
@@ -80,4 +81,4 @@ def untrained_parents(algorithm: Algorithm, task: Task, load: bool = True) -> di
 
 
 def first_classifier(lrdg: Any, task: Task) -> Any:
-    return dataclasses.replace(lrdg.handed_down(lrdg.specific), domain=task.sources[0])
+    return dataclasses.replace(handed_down(lrdg, lrdg.specific), domain=task.sources[0])

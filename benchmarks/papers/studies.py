@@ -30,12 +30,13 @@ DISPEL = ERM | {
 }
 # A quarter of the preset's images, for generators that must run at every step.
 BRIEF = dict(steps=200, batch_size=64, eval_every=100)
+LAST_BLOCK = dict(freeze_generator=False, generator_blocks=1, generator_rate=0.1, batch_norm="frozen")
 DISPEL_IN_FULL = DISPEL | {
     "DISPEL, temperature 1": Row("algorithm=dispel", {"temperature": 1}),
     "DISPEL on the base's own features": Row("algorithm=dispel", change=variants.on_own_features),
     "DISPEL, DINOv2 generator": Row("algorithm=dispel", {"generator": "dinov2_small"}),
     "DISPEL, brief": Row("algorithm=dispel", BRIEF),
-    "DISPEL, brief, last block trained": Row("algorithm=dispel", BRIEF, variants.with_last_block),
+    "DISPEL, brief, last block trained": Row("algorithm=dispel", BRIEF | LAST_BLOCK),
     "DISPEL, brief, augmented input": Row("algorithm=dispel", BRIEF | {"augmentation": "domainbed"}),
 }
 ON_CORAL = {"CORAL": Row("algorithm=coral"), "DISPEL": Row("algorithm=dispel,base=coral")}

@@ -16,7 +16,6 @@ from dgjax.inference import passes
 from dgjax.inference.features import cached_reader
 from dgjax.model import Inputs, Model
 from dgjax.nets import gumbel, heads
-from dgjax.nets.backbones import get_backbone
 
 
 class OwnFeatures(DISPEL):
@@ -33,29 +32,8 @@ class OwnFeatures(DISPEL):
         return super().initial(key, task, {"generator": encoder})
 
 
-class LastBlock(DISPEL):
-    """The generator's last block trains too, at a tenth of the rate."""
-
-    name = "dispel_last_block"
-
-    def frozen(self, path: tuple[str, ...]) -> bool:
-        *_, last, _pool = get_backbone(self.generator).blocks
-        return path[0].startswith("generator") and path[1] != last
-
-    def rate(self, path: tuple[str, ...]) -> float:
-        return 0.1 if path[0].startswith("generator") else 1.0
-
-    def constant_blocks(self, task: Task) -> Mapping[str, int]:
-        *frozen, _last, _pool = get_backbone(self.generator).blocks
-        return {**super().constant_blocks(task), f"generator{len(self.spec(task).masks) - 1}": len(frozen)}
-
-
 def on_own_features(dispel: Any) -> OwnFeatures:
     return OwnFeatures(**_settings(dispel) | {"generator": dispel.base.backbone})
-
-
-def with_last_block(dispel: Any) -> LastBlock:
-    return LastBlock(**_settings(dispel) | {"freeze_generator": False, "batch_norm": "frozen"})
 
 
 def _settings(dispel: Any) -> dict[str, Any]:

@@ -49,7 +49,7 @@ def main(argv: list[str] | None = None) -> None:
     }
     rows = {}
     for name, changes in VARIANTS.items():
-        model = dgjax.fit(Tuning(**changes).counted(task_of(data.sources)), data, args.workdir)
+        model = dgjax.fit(Tuning(**changes).sized(task_of(data.sources)), data, args.workdir)
         tables = {target: passes.predict(model, images) for target, images in whole.items()}
         rows[name] = {
             target: metrics.balanced_accuracy(t.labels, t.predicted) for target, t in tables.items()

@@ -14,6 +14,7 @@ from dgjax.model import Tree
 
 class CDANN(DANN):
     name = "cdann"
+    title = "C-DANN"
 
     def conditioned(self, adversary: Tree, z: Array, labels: Array) -> tuple[Array, Array]:
         counts = jax.nn.one_hot(labels, len(adversary["classes"])).sum((0, 1))

@@ -10,30 +10,33 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array
 
+from dgjax.algorithms.core import checks
 from dgjax.algorithms.core.gradient import Loss, StepContext
 from dgjax.algorithms.core.interface import Batch, Task
 from dgjax.algorithms.core.losses import cross_entropy
 from dgjax.algorithms.core.network import Network
 from dgjax.algorithms.core.search import LogUniform
-from dgjax.algorithms.core.supervised import DomainPasses, Supervised
+from dgjax.algorithms.core.supervised import Supervised
 from dgjax.runtime.settings import NonNegative
 
 
-class CORAL(DomainPasses):
+class CORAL(Supervised):
     name = "coral"
+    needs_domains = True
     search: ClassVar[dict[str, Any]] = Supervised.search | {"gamma": LogUniform(-1, 1)}
 
     gamma: NonNegative = 1.0
+    domain_statistics: bool = True  # see `Network.embed_each`
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
-        z, net = self.embed(net, batch)
+        z, net = net.embed_each(batch, self.domain_statistics)
         risk = cross_entropy(net.classify(z), batch.labels)
         penalty = coral(z)
         return Loss(risk + self.gamma * penalty, net, {"risk": risk, "penalty": penalty})
 
     def check(self, task: Task) -> None:
         super().check(task)
-        self.check_pairs("a covariance")
+        checks.two_examples(self, "a covariance")
 
 
 def coral(z: Array) -> Array:

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dgjax.algorithms.core import optimizers
+from dgjax.algorithms.core import checks, optimizers
 from dgjax.algorithms.core.gradient import Loss, StepContext
 from dgjax.algorithms.core.interface import Batch, Parents, Task, Weights
 from dgjax.algorithms.core.losses import cross_entropy
@@ -32,6 +32,7 @@ from dgjax.runtime.settings import Fraction, NonNegative, Positive, Whole
 
 class DSAM(Supervised):
     name = "d_sam"
+    title = "D-SAMs"
     passes = 1.5
     needs_domains = True
     reads_pixels = True
@@ -74,7 +75,7 @@ class DSAM(Supervised):
 
     def check(self, task: Task) -> None:
         super().check(task)
-        self.check_maps()
-        self.check_no_probe()
+        checks.convolutional(self)
+        checks.no_probe(self)
         most = len(get_backbone(self.backbone).blocks) - 1
         self.require(self.frozen_blocks <= most, f"can freeze at most {most} blocks, and not its chains")

@@ -22,7 +22,7 @@ from dgjax.algorithms.core.interface import Batch, Parents, Task, Weights
 from dgjax.algorithms.core.losses import cross_entropy
 from dgjax.algorithms.core.network import Network
 from dgjax.algorithms.core.search import LogUniform
-from dgjax.algorithms.core.supervised import Supervised
+from dgjax.algorithms.core.supervised import Supervised, handed_down
 from dgjax.algorithms.domain_embedder import DomainEmbedder
 from dgjax.algorithms.mmd import mmd
 from dgjax.model import Model, Spec, Tree
@@ -32,6 +32,7 @@ from dgjax.runtime.settings import Count, NonNegative, Positive, Whole
 
 class DAERM(Supervised):
     name = "da_erm"
+    title = "DA-ERM"
     needs_domains = True
     search: ClassVar[dict[str, Any]] = {"lr": LogUniform(-5.5, -3.5), "gamma": LogUniform(-1, 1)}
 
@@ -76,4 +77,4 @@ class DAERM(Supervised):
         return dataclasses.replace(super().spec(task), context=self._stage1().backbone)
 
     def _stage1(self) -> DomainEmbedder:
-        return self.handed_down(self.embedder or DomainEmbedder())
+        return handed_down(self, self.embedder or DomainEmbedder())

@@ -21,10 +21,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from dgjax.algorithms.core import optimizers
+from dgjax.algorithms.core import checks, optimizers
+from dgjax.algorithms.core.fine_tuning import FineTuned
 from dgjax.algorithms.core.gradient import (
     Augmentation,
-    FineTuned,
     Gradient,
     Loss,
     StepContext,
@@ -35,7 +35,7 @@ from dgjax.algorithms.core.interface import Algorithm, Batch, Parents, Task, Wei
 from dgjax.algorithms.core.network import Network, merge
 from dgjax.algorithms.core.search import LogUniform
 from dgjax.algorithms.erm import ERM
-from dgjax.model import Mask, Model, Spec, Tree
+from dgjax.model import Mask, Model, Spec, Tree, linear
 from dgjax.nets import gumbel, heads
 from dgjax.nets.backbones import get_backbone
 from dgjax.runtime.settings import Count, NonNegative, Positive, WeightsSource
@@ -52,6 +52,8 @@ class DISPEL(Gradient):
     generator: str = "resnet50"
     generator_weights: WeightsSource = "default"
     freeze_generator: bool = False  # train only G's last layer, on cached features
+    generator_blocks: Count | None = None  # train only so many of G's last blocks, with its last layer
+    generator_rate: Positive = 1.0  # the rate of G's backbone, as a multiple of lr
     centre: bool = True  # False is a plain last layer, with a bias
     tau: Positive = 0.1
     target: Literal["soft", "hard"] = "soft"  # the softmax of c(z), or its argmax
@@ -97,7 +99,7 @@ class DISPEL(Gradient):
         moments = {"mean": features.mean(0), "variance": features.var(0).mean()}
         share = jnp.maximum(1 / (step + 1), 0.0 if self.freeze_generator else 0.1)
         stored = optax.incremental_update(moments, net.model.stats[CENTRED], share)
-        return (features - moments["mean"]) * _inverse_std(moments), net.with_stats(CENTRED, stored)
+        return (features - moments["mean"]) / _deviation(moments), net.with_stats(CENTRED, stored)
 
     def initial(self, key: Array, task: Task, parents: Parents) -> Weights:
         backbone_key, layer_key = jax.random.split(key)
@@ -113,20 +115,23 @@ class DISPEL(Gradient):
         )
 
     @property
-    def fine_tuned(self) -> FineTuned | None:
+    def _fine_tuned(self) -> FineTuned | None:
         return None if self.freeze_generator else FineTuned(self.generator, "generator", "generator")
 
     def frozen(self, path: tuple[str, ...]) -> bool:
-        return self.freeze_generator and path[0].startswith("generator")
+        if not path[0].startswith("generator"):
+            return path[0] == "encoder"
+        *blocks, _pooling = get_backbone(self.generator).blocks
+        return self.freeze_generator or path[1] in blocks[: -(self.generator_blocks or len(blocks))]
 
-    def network(self, model: Model, key: Array) -> Network:
-        blocks = len(get_backbone(self.generator).blocks) if self.freeze_generator else 0
-        return dataclasses.replace(super().network(model, key), frozen_blocks=blocks)
+    def rate(self, path: tuple[str, ...]) -> float:
+        return self.generator_rate if path[0].startswith("generator") else 1.0
 
     def model(self, task: Task, params: Tree, stats: Tree, parents: Parents) -> Model:
         if self.centre:
             _, layer = _parts(self.spec(task))
-            params = params | {layer: _folded(params[CENTRED]["kernel"], stats[CENTRED])}
+            moments = stats[CENTRED]
+            params = params | {layer: linear.uncentred(params[CENTRED], moments["mean"], _deviation(moments))}
         return Model(self.spec(task), parents["base"].params | params, parents["base"].stats | stats)
 
     def parents(self, task: Task) -> Mapping[str, Any]:
@@ -137,26 +142,21 @@ class DISPEL(Gradient):
         mask = Mask(self.generator, self.inference, self.tau, self.samples)
         return dataclasses.replace(base, masks=(*base.masks, mask))
 
-    def constant_blocks(self, task: Task) -> Mapping[str, int]:
-        return (self.spec(task) if self.freeze_generator else spec_of(self.base, task)).depths
-
     def groups(self, task: Task) -> tuple[tuple[int, ...], ...]:
         return task.pooled
 
     def check(self, task: Task) -> None:
         super().check(task)
-        self.check_backbone(task, self.generator)
+        checks.image_size(self, task, self.generator)
         self.require(self.batch_size >= 2 or not self.centre, "needs a batch_size of at least 2, to centre")
+        self.require(
+            not (self.freeze_generator and self.generator_blocks),
+            "cannot train generator_blocks of a frozen generator. Set freeze_generator=false",
+        )
 
 
-def _inverse_std(moments: Tree) -> Array:
-    return jax.lax.rsqrt(moments["variance"] + 1e-8)
-
-
-def _folded(kernel: Array, moments: Tree) -> heads.Dense:
-    """The plain layer that gives on raw features what `kernel` gives on centred ones."""
-    kernel = kernel * _inverse_std(moments)
-    return {"kernel": kernel, "bias": -jnp.matmul(moments["mean"], kernel, precision="highest")}
+def _deviation(moments: Tree) -> Array:
+    return jnp.sqrt(moments["variance"] + 1e-8)
 
 
 def _parts(spec: Spec) -> tuple[str, str]:

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dgjax.algorithms.core import checks
 from dgjax.algorithms.core.gradient import Loss, StepContext
 from dgjax.algorithms.core.interface import Batch, Metrics, Parents, Plan, State, Task, Weights
 from dgjax.algorithms.core.losses import cross_entropy, ring
@@ -47,7 +48,7 @@ class DomainEmbedder(Supervised):
         blends = mix(
             first.images, second.images, jax.random.uniform(share_key, (domains,), minval=0.2, maxval=0.8)
         )
-        both = jax.tree.map(lambda a, b: jnp.concatenate([a, b], 1), batch, first.with_images(blends))
+        both = jax.tree.map(lambda a, b: jnp.concatenate([a, b], 1), batch, first.replace(images=blends))
         z, net = net.embed(both)
         phi = heads.project(net.params["head"], z)
         return Loss(prototypical_loss(phi), net, memory=phi[:, :domains].mean(0))
@@ -70,16 +71,14 @@ class DomainEmbedder(Supervised):
     def read_out(self, task: Task, state: State, parents: Parents) -> Model:
         return Model(self.spec(task), state.params | {"prototypes": state.memory}, state.stats)
 
-    def length(self, task: Task) -> int:
-        return super().length(task) + self.prototype_steps
-
     def plan(self, task: Task) -> Plan:
         """It predicts no classes, so there is nothing to validate."""
-        return dataclasses.replace(super().plan(task), validate_at=(), score=None)
+        plan = super().plan(task)
+        return dataclasses.replace(plan, steps=plan.steps + self.prototype_steps, validate_at=(), score=None)
 
     def check(self, task: Task) -> None:
         super().check(task)
-        self.check_pairs("a prototype and a query")
+        checks.two_examples(self, "a prototype and a query")
 
 
 def prototypical_loss(phi: Array) -> Array:

@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dgjax.algorithms.core import optimizers
+from dgjax.algorithms.core import checks, optimizers
 from dgjax.algorithms.core.interface import Parents, Task, Weights
 from dgjax.algorithms.core.search import OneOf
 from dgjax.algorithms.core.supervised import Supervised
@@ -66,7 +66,7 @@ class DSON(ERM):
 
     def check(self, task: Task) -> None:
         super().check(task)
-        self.check_maps()
+        checks.convolutional(self)
         _, stats = jax.eval_shape(
             lambda: get_backbone(self.backbone).init(jax.random.key(0), task.image_size)
         )

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from dgjax.algorithms.core.gradient import Gradient
 from dgjax.algorithms.core.interface import Parents, Task
-from dgjax.algorithms.core.milestones import Milestone, Scheduled
+from dgjax.algorithms.core.milestones import Milestone
 from dgjax.algorithms.core.solver import Combination
 from dgjax.algorithms.erm import ERM
 from dgjax.algorithms.sma import SMA
@@ -23,7 +23,7 @@ from dgjax.model.heads import LinearHead
 from dgjax.runtime.settings import Count
 
 
-class EoA(Combination, Scheduled):
+class EoA(Combination):
     name = "eoa"
     trains_base = True
     milestones: ClassVar[Mapping[str, int]] = SMA.milestones
@@ -31,10 +31,6 @@ class EoA(Combination, Scheduled):
     base: Gradient = ERM()
     start: Milestone = SMA.start
     members: Count = 6
-
-    @property
-    def known_length(self) -> int:
-        return self.base.known_length
 
     def combine(self, parents: Parents) -> Model:
         return ensemble([parents[f"member {i}"] for i in range(self.members)])

@@ -25,14 +25,16 @@ from dgjax.algorithms.core.losses import cross_entropy, risks
 from dgjax.algorithms.core.milestones import Milestone
 from dgjax.algorithms.core.network import Network, copy_name
 from dgjax.algorithms.core.search import LogUniform
-from dgjax.algorithms.core.supervised import DomainPasses, Supervised
+from dgjax.algorithms.core.supervised import Supervised
 from dgjax.model import Tree
 from dgjax.nets import heads
 from dgjax.runtime.settings import Count, NonNegative, Positive, Whole
 
 
-class EpiFCR(DomainPasses):
+class EpiFCR(Supervised):
     name = "epi_fcr"
+    title = "Epi-FCR"
+    needs_domains = True
     passes = 2.1
     reads_pixels = True
     milestones: ClassVar[Mapping[str, int]] = {**Supervised.milestones, "episodes_from": 1}
@@ -51,10 +53,11 @@ class EpiFCR(DomainPasses):
     lr: Positive = 1e-3
     weight_decay: NonNegative = 1e-4
     eval_every: Count = 100
+    domain_statistics: bool = True  # see `Network.embed_each`
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         labels = batch.labels
-        z, net = self.embed(net, batch)
+        z, net = net.embed_each(batch, self.domain_statistics)
         own, encoders, net = partners(net, batch)
         own_logits = jax.vmap(heads.mlp, out_axes=1)(net.params["heads"], own)
 

@@ -15,7 +15,7 @@ import optax
 from jax import Array
 
 from dgjax.algorithms.core import optimizers
-from dgjax.algorithms.core.gradient import StepContext
+from dgjax.algorithms.core.gradient import StepContext, direction
 from dgjax.algorithms.core.interface import Batch, Learner, Metrics, State, Task
 from dgjax.algorithms.core.milestones import Milestone, in_steps
 from dgjax.algorithms.core.search import LogUniform
@@ -27,6 +27,7 @@ from dgjax.runtime.settings import Positive
 
 class ERMPlusPlus(ERM):
     name = "erm_plus_plus"
+    title = "ERM++"
     averages = True
     milestones: ClassVar[Mapping[str, int]] = {**ERM.milestones, "head_steps": 1, "average_from": 0}
     search: ClassVar[dict[str, Any]] = Supervised.search | {"head_lr": LogUniform(-5, -3.5)}
@@ -47,7 +48,7 @@ class ERMPlusPlus(ERM):
 
     def optimizers(self) -> dict[str, optax.GradientTransformation]:
         plain = optimizers.direction(self.optimizer, self.weight_decay)
-        return {"head": optimizers.freeze(plain, lambda path: path[0] != "head"), "all": self.direction()}
+        return {"head": optimizers.freeze(plain, lambda path: path[0] != "head"), "all": direction(self)}
 
     def learner(self, task: Task) -> Learner:
-        return averaged(super().learner(task), in_steps(self.average_from, self.length(task)))
+        return averaged(super().learner(task), in_steps(self.average_from, self.plan(task).steps))

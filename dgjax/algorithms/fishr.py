@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array
 
+from dgjax.algorithms.core import checks
 from dgjax.algorithms.core.gradient import Loss, StepContext
 from dgjax.algorithms.core.interface import Batch, Task, Weights
 from dgjax.algorithms.core.losses import cross_entropy, logit_gradients
@@ -51,7 +52,7 @@ class Fishr(Annealed):
 
     def check(self, task: Task) -> None:
         super().check(task)
-        self.check_pairs("a variance of gradients")
+        checks.two_examples(self, "a variance of gradients")
 
 
 def gradient_variances(delta: Array, z: Array) -> Array:

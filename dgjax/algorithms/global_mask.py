@@ -35,6 +35,7 @@ class GlobalMask(Algorithm):
     """`steps` steps measure importance. Each later step offers one of the `shares` for validation."""
 
     name = "global_mask"
+    title = "Global mask"
 
     base: Algorithm | Model = ERM()
     steps: Count = 100  # each shuffles every feature once, within a batch from the pooled sources

@@ -16,18 +16,20 @@ from dgjax.algorithms.core.interface import Batch, Task, Weights
 from dgjax.algorithms.core.losses import risks
 from dgjax.algorithms.core.network import Network
 from dgjax.algorithms.core.search import LogUniform
-from dgjax.algorithms.core.supervised import DomainPasses, Supervised
+from dgjax.algorithms.core.supervised import Supervised
 from dgjax.runtime.settings import NonNegative
 
 
-class GroupDRO(DomainPasses):
+class GroupDRO(Supervised):
     name = "group_dro"
+    needs_domains = True
     search: ClassVar[dict[str, Any]] = Supervised.search | {"eta": LogUniform(-3, -1)}
 
     eta: NonNegative = 0.01
+    domain_statistics: bool = True  # see `Network.embed_each`
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
-        z, net = self.embed(net, batch)
+        z, net = net.embed_each(batch, self.domain_statistics)
         r = risks(net.classify(z), batch.labels)
         log_q = jax.nn.log_softmax(ctx.memory + self.eta * jax.lax.stop_gradient(r))
         return Loss((jnp.exp(log_q) * r).sum(), net, {"largest_weight": jnp.exp(log_q.max())}, log_q)

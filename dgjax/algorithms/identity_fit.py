@@ -16,14 +16,15 @@ from dgjax.algorithms.core import optimizers
 from dgjax.algorithms.core.gradient import Loss, StepContext
 from dgjax.algorithms.core.interface import Batch, Parents, Plan, Task, Weights
 from dgjax.algorithms.core.network import Network
-from dgjax.algorithms.core.supervised import DomainPasses
+from dgjax.algorithms.core.supervised import Supervised
 from dgjax.model import Spec, normalise
 from dgjax.nets.unet import UNet
 from dgjax.runtime.settings import Count, Positive, WeightsSource
 
 
-class IdentityFit(DomainPasses):
+class IdentityFit(Supervised):
     name = "identity_fit"
+    needs_domains = True
     passes = 0
     stands_alone = False
     reads_pixels = True
@@ -33,6 +34,7 @@ class IdentityFit(DomainPasses):
     weights: WeightsSource = "none"
     lr: Positive = 2e-2
     schedule: optimizers.Schedule = "cosine"
+    domain_statistics: bool = True  # see `Network.embed_each`
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         x = normalise(self.backbone, batch.images)

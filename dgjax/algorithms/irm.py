@@ -8,6 +8,7 @@ negative. λ is 1 until `anneal_steps`.
 
 from typing import Any, ClassVar
 
+from dgjax.algorithms.core import checks
 from dgjax.algorithms.core.gradient import Loss, StepContext
 from dgjax.algorithms.core.interface import Batch, Task
 from dgjax.algorithms.core.losses import cross_entropy, logit_gradients
@@ -35,4 +36,4 @@ class IRM(Annealed):
 
     def check(self, task: Task) -> None:
         super().check(task)
-        self.check_pairs("the two halves of its penalty")
+        checks.two_examples(self, "the two halves of its penalty")

@@ -50,7 +50,9 @@ class JiGen(Supervised):
         puzzle = jnp.where(jax.random.bernoulli(keep_key, self.beta, shape), 0, drawn)
         grey = jax.random.bernoulli(grey_key, self.grey_tiles, (*shape, TILES))
         orders = jnp.asarray(permutations(self.puzzles))[puzzle]
-        z, net = net.embed(batch.with_images(jax.vmap(jax.vmap(shuffle_tiles))(batch.images, orders, grey)))
+        z, net = net.embed(
+            batch.replace(images=jax.vmap(jax.vmap(shuffle_tiles))(batch.images, orders, grey))
+        )
 
         counted = (puzzle == 0) | (not self.ordered_only)
         risk = (counted * example_losses(net.classify(z), batch.labels)).sum() / jnp.maximum(counted.sum(), 1)

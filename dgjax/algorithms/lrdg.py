@@ -12,20 +12,31 @@ over sources, and takes batch statistics from one source at a time unless `domai
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dgjax.algorithms.core import optimizers
+from dgjax.algorithms.core import checks, optimizers
 from dgjax.algorithms.core.gradient import Augmentation, Loss, StepContext
-from dgjax.algorithms.core.interface import Batch, Parents, Plan, Task, Validation, Weights, spec_of
+from dgjax.algorithms.core.interface import (
+    Batch,
+    Finished,
+    Learner,
+    Parents,
+    Plan,
+    Task,
+    Validate,
+    Validation,
+    Weights,
+    spec_of,
+)
 from dgjax.algorithms.core.losses import cross_entropy, least_likely, negative_entropy, risks
 from dgjax.algorithms.core.network import Network, merge
 from dgjax.algorithms.core.search import LogUniform
-from dgjax.algorithms.core.supervised import DomainPasses
+from dgjax.algorithms.core.supervised import Supervised, handed_down
 from dgjax.algorithms.identity_fit import IdentityFit
 from dgjax.model import Model, Spec, normalise
 from dgjax.nets.backbones import get_backbone
@@ -55,36 +66,38 @@ def stage_2_terms(logits: Array, labels: Array, specific: Array, errors: Array, 
     }
 
 
-class LRDGStage(DomainPasses):
-    """The settings that the authors' code uses in both stages."""
+class DomainSpecific(Supervised):
+    """Stage 1. A batch has two columns: its own source, and the others.
 
-    uncertainty: Uncertainty = "entropy"
-    steps: Whole = 0
-    backbone: str = "resnet18"
-    head_bias: bool = False
-    optimizer: optimizers.Optimizer = "sgd"
-    lr: Positive = 1e-3
-    weight_decay: NonNegative = 1e-4
-    augmentation: Augmentation = "lrdg"
-    replacement: bool = False
-
-
-class DomainSpecific(LRDGStage):
-    """Stage 1. A batch has two columns: its own source, and the others."""
+    They share one pass. With batch statistics of their own, F_i could tell them apart by those alone.
+    """
 
     name = "domain_specific"
+    needs_domains = True
     stands_alone = False
 
     domain: str = ""  # LRDG fills this in, once for each source
     lambda1: NonNegative = 1.0
+    uncertainty: Uncertainty = "entropy"
+    backbone: str = "resnet18"
+    head_bias: bool = False
+    steps: Whole = 0
     epochs: Count = 1000
     batch_size: Count = 200  # from its own source, and as many from the others
+    replacement: bool = False
+    augmentation: Augmentation = "lrdg"
+    optimizer: optimizers.Optimizer = "sgd"
+    lr: Positive = 1e-3
+    weight_decay: NonNegative = 1e-4
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
-        z, net = self.embed(net, batch)
-        logits = net.classify(z)
+        logits, net = net.logits(batch)
         terms = stage_1_terms(logits[:, 0], batch.labels[:, 0], logits[:, 1], self.uncertainty)
         return Loss(terms["classification"] + self.lambda1 * terms["uncertainty"], net, terms)
+
+    @property
+    def revision(self) -> int:  # type: ignore[override]
+        return 2 if self.batch_norm == "train" else 1
 
     def score(self, task: Task, validation: Validation) -> float:
         """Minus the entropy form of the loss, on validation. Mean accuracy would reward the opposite."""
@@ -106,11 +119,12 @@ class DomainSpecific(LRDGStage):
         super().check(task)
 
 
-class LRDG(LRDGStage):
+class LRDG(Supervised):
     """Stage 2."""
 
     name = "lrdg"
     passes = 5 / 3
+    needs_domains = True
     reads_pixels = True
     search: ClassVar[dict[str, Any]] = {"lambda2": LogUniform(-2, 1), "lambda3": LogUniform(-4, 0)}
 
@@ -118,14 +132,24 @@ class LRDG(LRDGStage):
     specific: DomainSpecific | tuple[Model, ...] | None = None
     lambda2: NonNegative = 0.01
     lambda3: NonNegative = 0.1
+    uncertainty: Uncertainty = "entropy"
     reconstruction: Literal["l2", "l1", "perceptual"] = "l2"
     width: Count = 64
     depth: Count = 4
+    backbone: str = "resnet18"
+    head_bias: bool = False
+    batch_norm: Literal["frozen", "train"] = "train"  # F's. M's always trains.
+    domain_statistics: bool = True  # see `Network.embed_each`
+    steps: Whole = 0
     epochs: Count = 1200
     batch_size: Count = 10
-    schedule: optimizers.Schedule = "triangular"
-    batch_norm: Literal["frozen", "train"] = "train"  # F's. M's always trains.
+    replacement: bool = False
+    augmentation: Augmentation = "lrdg"
     eval_every: Count = 1000
+    optimizer: optimizers.Optimizer = "sgd"
+    lr: Positive = 1e-3
+    schedule: optimizers.Schedule = "triangular"
+    weight_decay: NonNegative = 1e-4
 
     # Departures from the paper, for runs too short to teach a random U-Net anything.
     residual: bool = False  # M(x) = x + U-Net(x), which starts as the identity
@@ -135,7 +159,7 @@ class LRDG(LRDGStage):
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         x = normalise(self.backbone, batch.images)
         mapped, net = net.map(x, self.domain_statistics)
-        seen = batch.with_images(mapped)
+        seen = batch.replace(images=mapped)
         z, net = net.apart(_embed, seen) if self.domain_statistics else _embed(net, seen)
         classifiers = [ctx.parents[_role(source)] for source in net.model.spec.sources]
         specific = jnp.stack([self._frozen_logits(f, mapped[:, i]) for i, f in enumerate(classifiers)], 1)
@@ -190,7 +214,7 @@ class LRDG(LRDGStage):
     def _stage1(self, task: Task) -> dict[str, Any]:
         if isinstance(self.specific, tuple):
             return {str(model.card.get("settings", {}).get("domain")): model for model in self.specific}
-        specific = self.handed_down(self.specific or DomainSpecific(uncertainty=self.uncertainty))
+        specific = handed_down(self, self.specific or DomainSpecific(), "uncertainty")
         return {name: dataclasses.replace(specific, domain=name) for name in task.sources}
 
     def check(self, task: Task) -> None:
@@ -213,21 +237,33 @@ class LRDG(LRDGStage):
             "has no use for identity_steps, since a residual U-Net starts as the identity. Set them to 0",
         )
         if self.reconstruction == "perceptual":
-            self.check_maps()
+            checks.convolutional(self)
             self.require("weights" in self.parents(task), "needs pretrained weights for a perceptual loss")
 
-    def tables(self, task: Task, parents: Mapping[str, Mapping[str, Any]]) -> dict[str, Sequence[Any]]:
-        def matrix(score: str) -> list[list[Any]]:
-            cards = {name: parents[_role(name)]["validation"] for name in task.sources}
-            rows = ([name, *(card[on][score] for on in task.sources)] for name, card in cards.items())
-            return [["classifier", *task.sources], *rows]
+    def learner(self, task: Task) -> Learner:
+        return super().learner(task)._replace(finish=with_stage_1_scores)
 
-        chance = 1 / len(task.classes)
-        uniform = math.log(len(task.classes))
-        return {
-            f"Stage 1: validation accuracy on each source (chance is {chance:.3f})": matrix("accuracy"),
-            f"Stage 1: validation entropy on each source (uniform is {uniform:.3f})": matrix("entropy"),
-        }
+
+def with_stage_1_scores(trained: Finished, parents: Parents, validate: Validate) -> Finished:
+    """Adds to the card how each F_i does on every source, and on its own source after M."""
+    model = trained.model
+    sources = model.spec.sources
+    accuracy = [["classifier", *sources, "its own, mapped"]]
+    entropy = [["classifier", *sources]]
+    mapped_accuracy = {}
+    for name in sources:
+        specific = parents[_role(name)]
+        scores = specific.card["validation"]
+        behind_mapper = Model(model.spec, model.params | specific.params, model.stats | specific.stats)
+        mapped_accuracy[name] = validate(behind_mapper, [name])[name]["accuracy"]
+        accuracy.append([name, *(scores[source]["accuracy"] for source in sources), mapped_accuracy[name]])
+        entropy.append([name, *(scores[source]["entropy"] for source in sources)])
+    classes = len(model.spec.classes)
+    tables = {
+        f"Stage 1: validation accuracy on each source (chance is {1 / classes:.3f})": accuracy,
+        f"Stage 1: validation entropy on each source (uniform is {math.log(classes):.3f})": entropy,
+    }
+    return trained._replace(card={"tables": tables, "stage_1_mapped_accuracy": mapped_accuracy})
 
 
 def _embed(net: Network, batch: Batch) -> tuple[Array, Network]:

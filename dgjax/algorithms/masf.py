@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from dgjax.algorithms.core.gradient import Loss, StepContext
+from dgjax.algorithms.core.gradient import Loss, StepContext, direction, stats_after
 from dgjax.algorithms.core.interface import Batch, Metrics, State, Task
 from dgjax.algorithms.core.losses import class_totals
 from dgjax.algorithms.core.network import Network, merge
@@ -76,7 +76,7 @@ class MASF(ERM):
         meta_grads, meta = self.gradient(
             self.meta_loss, task, ahead, batch.domains(order), ctx._replace(key=meta_key)
         )
-        state = self.apply(state._replace(stats=self.stats_after(meta, state)), grads, lr, "risk")
+        state = self.apply(state._replace(stats=stats_after(meta, state)), grads, lr, "risk")
         state = self.apply(state, self.clipped(meta_grads), self.meta_rate * lr, "meta")
         return state, {"loss": risk.value, **(meta.metrics or {})}
 
@@ -84,7 +84,7 @@ class MASF(ERM):
         return jax.tree.map(lambda g: g / jnp.maximum(jnp.linalg.norm(g) / self.clip, 1), grads)
 
     def optimizers(self) -> dict[str, optax.GradientTransformation]:
-        return {"risk": self.direction(), "meta": self.direction()}
+        return {"risk": direction(self), "meta": direction(self)}
 
     def extra_params(self, key: Array, task: Task) -> Tree:
         return {"metric": heads.init_mlp(key, (self.spec(task).width, *self.hidden))}

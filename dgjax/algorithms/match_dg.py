@@ -29,7 +29,7 @@ from dgjax.algorithms.core.interface import Batch, Parents, Plan, Task, Weights
 from dgjax.algorithms.core.losses import cross_entropy
 from dgjax.algorithms.core.network import Network, merge
 from dgjax.algorithms.core.search import LogUniform
-from dgjax.algorithms.core.supervised import Supervised
+from dgjax.algorithms.core.supervised import Supervised, handed_down
 from dgjax.model.heads import unit
 from dgjax.runtime.settings import Count, NonNegative, Positive, Whole
 
@@ -111,4 +111,4 @@ class MatchDG(MatchStage):
         return Loss(risk + weight * distance, net, {"risk": risk, "distance": distance})
 
     def parents(self, task: Task) -> Mapping[str, Any]:
-        return {**super().parents(task), "matcher": self.handed_down(self.matcher or Matcher())}
+        return {**super().parents(task), "matcher": handed_down(self, self.matcher or Matcher())}

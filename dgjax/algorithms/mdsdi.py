@@ -19,8 +19,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from dgjax.algorithms.core import optimizers
-from dgjax.algorithms.core.gradient import Loss, StepContext
+from dgjax.algorithms.core import checks, optimizers
+from dgjax.algorithms.core.gradient import Loss, StepContext, direction, network_of
 from dgjax.algorithms.core.interface import Batch, Metrics, Parents, State, Task
 from dgjax.algorithms.core.losses import cross_entropy, domain_labels, ramp, scale_gradient
 from dgjax.algorithms.core.network import Network, copy_name, merge
@@ -35,6 +35,7 @@ SPECIFIC = copy_name(0)
 
 class MDSDI(MetaLearning):
     name = "mdsdi"
+    title = "mDSDI"
     passes = 5.3
     reads_pixels = True
     search: ClassVar[dict[str, Any]] = MetaLearning.search | {
@@ -71,7 +72,7 @@ class MDSDI(MetaLearning):
     ) -> tuple[State, Metrics]:
         first, second, embed_key = jax.random.split(ctx.key, 3)
         state, metrics = self.descend(task, state, batch, ctx._replace(key=first), lr, optimizer="all")
-        net = self.network(self.model(task, state.params, state.stats, ctx.parents), embed_key)
+        net = network_of(self, self.model(task, state.params, state.stats, ctx.parents), embed_key)
         batch = batch._replace(inputs=batch.inputs | {"invariant": net.embed(batch)[0]})
         held = jnp.arange(len(task.sources))[:, None]
         episodes = (held + held.T[:, 1:]) % len(held), held
@@ -81,8 +82,8 @@ class MDSDI(MetaLearning):
         return state, metrics | {"meta": meta}
 
     def optimizers(self) -> dict[str, optax.GradientTransformation]:
-        meta = optimizers.freeze(self.direction(), lambda path: path[0] not in (SPECIFIC, "head"))
-        return {"all": self.direction(), "meta": meta}
+        meta = optimizers.freeze(direction(self), lambda path: path[0] not in (SPECIFIC, "head"))
+        return {"all": direction(self), "meta": meta}
 
     def spec(self, task: Task) -> Spec:
         return dataclasses.replace(super().spec(task), members=2)
@@ -108,7 +109,7 @@ class MDSDI(MetaLearning):
 
     def check(self, task: Task) -> None:
         super().check(task)
-        self.check_no_probe()
+        checks.no_probe(self)
 
 
 def entanglement(a: Array, b: Array) -> Array:

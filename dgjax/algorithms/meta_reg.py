@@ -24,7 +24,7 @@ from dgjax.algorithms.core.interface import Batch, Parents, Plan, State, Task
 from dgjax.algorithms.core.losses import cross_entropy
 from dgjax.algorithms.core.network import Network
 from dgjax.algorithms.core.search import LogUniform
-from dgjax.algorithms.core.supervised import Supervised
+from dgjax.algorithms.core.supervised import Supervised, handed_down
 from dgjax.model import Model, Tree
 from dgjax.nets import heads
 from dgjax.runtime.settings import Count, NonNegative, Positive
@@ -97,7 +97,7 @@ class MetaReg(MetaRegStage):
         return Loss(risk + self.penalty_weight * learned, net, {"risk": risk, "penalty": learned})
 
     def parents(self, task: Task) -> Mapping[str, Any]:
-        return {**super().parents(task), "regulariser": self.handed_down(self.regulariser or Regulariser())}
+        return {**super().parents(task), "regulariser": handed_down(self, self.regulariser or Regulariser())}
 
     def check(self, task: Task) -> None:
         super().check(task)

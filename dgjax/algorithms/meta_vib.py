@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dgjax.algorithms.core import checks
 from dgjax.algorithms.core.gradient import Loss, StepContext
 from dgjax.algorithms.core.interface import Batch, Parents, State, Task, Weights
 from dgjax.algorithms.core.losses import class_totals, cross_entropy, domain_labels
@@ -97,7 +98,7 @@ class MetaVIB(Supervised):
 
     def check(self, task: Task) -> None:
         super().check(task)
-        self.check_no_probe()
+        checks.no_probe(self)
 
 
 def gaussian(outputs: Array) -> Gaussian:

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dgjax.algorithms.core import checks
 from dgjax.algorithms.core.gradient import Loss, StepContext
 from dgjax.algorithms.core.interface import Batch, Task, Weights
 from dgjax.algorithms.core.losses import cross_entropy
@@ -71,4 +72,4 @@ class MIRO(Supervised):
 
     def check(self, task: Task) -> None:
         super().check(task)
-        self.check_maps()
+        checks.convolutional(self)

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dgjax.algorithms.core import checks
 from dgjax.algorithms.core.gradient import Loss, StepContext
 from dgjax.algorithms.core.interface import Batch, Task
 from dgjax.algorithms.core.losses import cross_entropy
@@ -57,7 +58,7 @@ class MixStyle(Supervised):
 
     def check(self, task: Task) -> None:
         super().check(task)
-        self.check_maps()
+        checks.convolutional(self)
         most = (
             len(get_backbone(self.backbone).blocks) - 3
         )  # not after the stem, the last stage or the pooling

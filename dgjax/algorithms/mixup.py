@@ -15,16 +15,18 @@ from dgjax.algorithms.core.interface import Batch
 from dgjax.algorithms.core.losses import ring, risks
 from dgjax.algorithms.core.network import Network
 from dgjax.algorithms.core.search import LogUniform
-from dgjax.algorithms.core.supervised import DomainPasses, Supervised
+from dgjax.algorithms.core.supervised import Supervised
 from dgjax.runtime.settings import Positive
 
 
-class Mixup(DomainPasses):
+class Mixup(Supervised):
     name = "mixup"
+    needs_domains = True
     reads_pixels = True
     search: ClassVar[dict[str, Any]] = Supervised.search | {"alpha": LogUniform(-1, 1)}
 
     alpha: Positive = 0.2
+    domain_statistics: bool = True  # see `Network.embed_each`
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         ring_key, share_key = jax.random.split(ctx.key)
@@ -34,7 +36,9 @@ class Mixup(DomainPasses):
         return self.mixed_loss(net, first, second, share)
 
     def mixed_loss(self, net: Network, first: Batch, second: Batch, share: Array) -> Loss:
-        z, net = self.embed(net, first.with_images(mix(first.images, second.images, share)))
+        z, net = net.embed_each(
+            first.replace(images=mix(first.images, second.images, share)), self.domain_statistics
+        )
         logits = net.classify(z)
         losses = share * risks(logits, first.labels) + (1 - share) * risks(logits, second.labels)
         return Loss(losses.mean(), net)

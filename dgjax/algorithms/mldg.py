@@ -16,12 +16,12 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from dgjax.algorithms.core.gradient import Loss, Objective, StepContext
+from dgjax.algorithms.core.gradient import Loss, Objective, StepContext, initial_optimizer, stats_after
 from dgjax.algorithms.core.interface import Batch, Metrics, Plan, State, Task
 from dgjax.algorithms.core.losses import cross_entropy, ring
 from dgjax.algorithms.core.network import Network
 from dgjax.algorithms.core.search import LogUniform
-from dgjax.algorithms.core.supervised import DomainPasses, Supervised
+from dgjax.algorithms.core.supervised import Supervised
 from dgjax.model import Tree
 from dgjax.runtime.settings import NonNegative
 
@@ -55,10 +55,10 @@ class MetaLearning(Supervised):
             i, j, keys = episode
             here = state._replace(stats=stats)
             g_i, train = risk(here, i, keys[0])
-            fresh = here._replace(optimizer=self.initial_optimizer(state.params))
+            fresh = here._replace(optimizer=initial_optimizer(self, state.params))
             g_j, test = risk(self.apply(fresh, g_i, lr, optimizer), j, keys[1])
             total = jax.tree.map(lambda t, a, b: t + (a + self.beta * b) / count, total, g_i, g_j)
-            return (total, self.stats_after(train, state)), train.value + self.beta * test.value
+            return (total, stats_after(train, state)), train.value + self.beta * test.value
 
         count = len(episodes[0])
         start = optax.tree.zeros_like(state.params), state.stats
@@ -66,9 +66,11 @@ class MetaLearning(Supervised):
         return self.apply(state._replace(stats=stats), grads, lr, optimizer), losses.mean()
 
 
-class MLDG(MetaLearning, DomainPasses):
+class MLDG(MetaLearning):
     name = "mldg"
     passes = 2.0
+
+    domain_statistics: bool = True  # see `Network.embed_each`
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         """The risk on the batch's first domain. Any others are there for batch norm alone."""

@@ -17,20 +17,22 @@ from dgjax.algorithms.core.interface import Batch
 from dgjax.algorithms.core.losses import cross_entropy, mean_over_pairs
 from dgjax.algorithms.core.network import Network
 from dgjax.algorithms.core.search import LogUniform
-from dgjax.algorithms.core.supervised import DomainPasses, Supervised
+from dgjax.algorithms.core.supervised import Supervised
 from dgjax.runtime.settings import NonNegative
 
 BANDWIDTHS = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0, 1000.0)
 
 
-class MMD(DomainPasses):
+class MMD(Supervised):
     name = "mmd"
+    needs_domains = True
     search: ClassVar[dict[str, Any]] = Supervised.search | {"gamma": LogUniform(-1, 1)}
 
     gamma: NonNegative = 1.0
+    domain_statistics: bool = True  # see `Network.embed_each`
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
-        z, net = self.embed(net, batch)
+        z, net = net.embed_each(batch, self.domain_statistics)
         risk = cross_entropy(net.classify(z), batch.labels)
         penalty = mmd(z)
         return Loss(risk + self.gamma * penalty, net, {"risk": risk, "penalty": penalty})

@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array
 
+from dgjax.algorithms.core import checks
 from dgjax.algorithms.core.gradient import Loss, StepContext
 from dgjax.algorithms.core.interface import Batch, Task
 from dgjax.algorithms.core.losses import cross_entropy, scale_gradient
@@ -56,5 +57,5 @@ class PAR(Supervised):
 
     def check(self, task: Task) -> None:
         super().check(task)
-        self.check_maps()
+        checks.convolutional(self)
         self.require(not self.frozen_blocks, "acts on the first block alone. Set frozen_blocks to 0")

@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dgjax.algorithms.core import optimizers
+from dgjax.algorithms.core import checks, optimizers
 from dgjax.algorithms.core.gradient import (
     Augmentation,
     Gradient,
@@ -33,12 +33,13 @@ from dgjax.algorithms.core.losses import example_losses
 from dgjax.algorithms.core.network import Network, merge
 from dgjax.algorithms.core.search import LogUniform
 from dgjax.algorithms.zero_shot import Prompted
-from dgjax.model import Model, Spec, Tree
+from dgjax.model import Model, Spec, Tree, linear
 from dgjax.runtime.settings import Count, NonNegative, Positive, Probability, WeightsSource
 
 
 class Probe(Prompted, Gradient):
     name = "probe"
+    title = "Linear probe"
     fine_tunes = False
     search: ClassVar[dict[str, Any]] = {"lr": LogUniform(-3.5, -2), "weight_decay": LogUniform(-3, 0)}
 
@@ -59,7 +60,8 @@ class Probe(Prompted, Gradient):
         inputs, labels = merge(batch)
         logits = net.model(inputs).logits
         peers = jnp.bincount(labels, length=logits.shape[-1])[labels]
-        return Loss(jnp.average(example_losses(logits, labels), weights=1 / peers**self.balance), net)
+        weights = 1 / peers if self.balance else None
+        return Loss(jnp.average(example_losses(logits, labels), weights=weights), net)
 
     def update(
         self, task: Task, state: State, batch: Batch, ctx: StepContext, lr: Array
@@ -76,11 +78,11 @@ class Probe(Prompted, Gradient):
 
     def model(self, task: Task, params: Tree, stats: Tree, parents: Parents) -> Model:
         encoder = parents.get("weights") or Weights(params["encoder"], stats["encoder"])
-        kernel = params["head"]["kernel"] * jax.lax.rsqrt(params["moments"]["variance"] + 1e-12)
-        bias = params["head"]["bias"] - jnp.matmul(params["moments"]["mean"], kernel, precision="highest")
+        moments = params["moments"]
+        head = linear.uncentred(params["head"], moments["mean"], jnp.sqrt(moments["variance"] + 1e-12))
         if self.anchor:
-            kernel += parents["text"].params["kernel"]
-        arrays = {"encoder": encoder.params, "head": {"kernel": kernel, "bias": bias}}
+            head["kernel"] += parents["text"].params["kernel"]
+        arrays = {"encoder": encoder.params, "head": head}
         return Model(self.spec(task), arrays, {"encoder": encoder.stats})
 
     def learner(self, task: Task) -> Learner:
@@ -121,12 +123,9 @@ class Probe(Prompted, Gradient):
     def spec(self, task: Task) -> Spec:
         return dataclasses.replace(task.spec(self.backbone), cosine=self.reads_text)
 
-    def constant_blocks(self, task: Task) -> Mapping[str, int]:
-        return self.spec(task).depths
-
     def check(self, task: Task) -> None:
         super().check(task)
-        self.check_backbone(task, self.backbone)
+        checks.image_size(self, task, self.backbone)
         unprompted = (self.prompt, self.descriptions) == (Prompted.prompt, ())
         self.require(
             self.reads_text or unprompted, "reads its prompt and descriptions only with anchor or blend"

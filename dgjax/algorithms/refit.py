@@ -24,6 +24,7 @@ from dgjax.runtime.settings import Count, Positive
 
 class Refit(Gradient):
     name = "refit"
+    title = "Refitted head"
     search: ClassVar[dict[str, Any]] = {"lr": LogUniform(-4, -2)}
 
     base: Algorithm | Model = ERM()
@@ -49,8 +50,8 @@ class Refit(Gradient):
     def spec(self, task: Task) -> Spec:
         return spec_of(self.base, task)
 
-    def constant_blocks(self, task: Task) -> Mapping[str, int]:
-        return self.spec(task).depths
+    def frozen(self, path: tuple[str, ...]) -> bool:
+        return path[0] != "head"
 
     def groups(self, task: Task) -> tuple[tuple[int, ...], ...]:
         return task.pooled

@@ -19,7 +19,7 @@ import optax
 from jax import Array
 
 from dgjax.algorithms.core import optimizers
-from dgjax.algorithms.core.gradient import Loss, StepContext
+from dgjax.algorithms.core.gradient import Loss, StepContext, direction, stats_after
 from dgjax.algorithms.core.interface import Batch, Metrics, State, Task
 from dgjax.algorithms.core.losses import cross_entropy
 from dgjax.algorithms.core.network import Network, merge
@@ -65,14 +65,14 @@ class SagNet(Supervised):
         metrics = {}
         for (name, (objective, parts)), key in zip(turns.items(), jax.random.split(ctx.key, 3), strict=True):
             grads, loss = self.gradient(objective, task, state, batch, ctx._replace(key=key))
-            state = state._replace(stats=self.stats_after(loss, state))
+            state = state._replace(stats=stats_after(loss, state))
             metrics[name] = loss.value
             for part in parts:
                 state = self.apply(state, grads, lr, part)
         return state, metrics
 
     def optimizers(self) -> dict[str, optax.GradientTransformation]:
-        return {part: optimizers.only(part, self.direction()) for part in ("encoder", "head", "style_head")}
+        return {part: optimizers.only(part, direction(self)) for part in ("encoder", "head", "style_head")}
 
     def extra_params(self, key: Array, task: Task) -> Tree:
         return {"style_head": heads.init_dense(key, self.spec(task).width, len(task.classes))}

@@ -22,7 +22,7 @@ class SMA(Wrapper):
     start: Milestone = 0.02
 
     def learner(self, task: Task) -> Learner:
-        return averaged(self.base.learner(task), in_steps(self.start, self.base.length(task)))
+        return averaged(self.base.learner(task), in_steps(self.start, self.base.plan(task).steps))
 
 
 def averaged(inner: Learner, start: int) -> Learner:
@@ -39,4 +39,4 @@ def averaged(inner: Learner, start: int) -> Learner:
     def readout(state: State, parents: Parents) -> Model:
         return inner.readout(unwrapped(state)._replace(**state.memory[1]._asdict()), parents)
 
-    return Learner(init, step, readout)
+    return inner._replace(init=init, step=step, readout=readout)

@@ -20,12 +20,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dgjax.algorithms.core import optimizers
+from dgjax.algorithms.core import checks, optimizers
 from dgjax.algorithms.core.gradient import Loss, StepContext
 from dgjax.algorithms.core.interface import Batch, Parents, Plan, State, Task
 from dgjax.algorithms.core.network import Network, merge, unmerge
 from dgjax.algorithms.core.search import OneOf, Uniform
-from dgjax.algorithms.core.supervised import Supervised
+from dgjax.algorithms.core.supervised import Supervised, handed_down
 from dgjax.algorithms.erm import ERM
 from dgjax.algorithms.mixstyle import mix_styles
 from dgjax.model import Model, Tree, normalise
@@ -107,7 +107,7 @@ class StyleTransfer(Supervised):
 
     def check(self, task: Task) -> None:
         super().check(task)
-        self.check_maps()
+        checks.convolutional(self)
 
 
 class Stylized(ERM):
@@ -136,7 +136,7 @@ class Stylized(ERM):
             ctx.parents["transfer"], x, jax.random.permutation(partner_key, len(x)), self.strength
         )
         x = jnp.where(jax.random.bernoulli(on_key, self.probability, (len(x), 1, 1, 1)), redrawn, x)
-        return super().loss(net, batch.with_images(unmerge(x, batch)), ctx)
+        return super().loss(net, batch.replace(images=unmerge(x, batch)), ctx)
 
     def parents(self, task: Task) -> Mapping[str, Any]:
-        return {**super().parents(task), "transfer": self.handed_down(self.transfer or StyleTransfer())}
+        return {**super().parents(task), "transfer": handed_down(self, self.transfer or StyleTransfer())}

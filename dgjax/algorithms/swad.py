@@ -76,9 +76,10 @@ class SWAD(Wrapper):
         def readout(state: State, parents: Parents) -> Model:
             return inner.readout(unwrapped(state)._replace(params=state.memory[1].average), parents)
 
-        return Learner(
-            init, step, readout, lambda state, parents: inner.readout(unwrapped(state), parents), self._review
-        )
+        def live(state: State, parents: Parents) -> Model:
+            return inner.readout(unwrapped(state), parents)
+
+        return inner._replace(init=init, step=step, readout=readout, watched=live, review=self._review)
 
     def _review(self, state: State, validation: Validation) -> tuple[State, bool]:
         segments = _close(state.memory[1], state.step, np.mean(validation.loss))
@@ -155,4 +156,4 @@ def refreshed(inner: Learner, steps: int) -> Learner:
         model = inner.readout(unwrapped(state)._replace(stats=state.memory[1]), parents)
         return Model(model.spec, parents["average"].params, model.stats)
 
-    return Learner(init, step, readout)
+    return inner._replace(init=init, step=step, readout=readout)

@@ -18,6 +18,7 @@ from dgjax.runtime.settings import NonNegative
 
 class VREx(Annealed):
     name = "vrex"
+    title = "V-REx"
     search: ClassVar[dict[str, Any]] = Supervised.search | {
         "penalty_weight": LogUniform(-1, 5),
         "anneal_steps": LogUniform(-3.7, 0),  # a share of the run: from one of DomainBed's steps to all

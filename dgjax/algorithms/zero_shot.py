@@ -14,9 +14,9 @@ import numpy as np
 
 from dgjax.algorithms.core.gradient import pretrained
 from dgjax.algorithms.core.interface import Algorithm, Captions, Parents, Task
-from dgjax.algorithms.core.solver import FrozenEncoder, Solution, Workbench
+from dgjax.algorithms.core.solver import FrozenEncoder, Solution, Workbench, Workload
 from dgjax.errors import refuse_unknown
-from dgjax.model import Model, Spec
+from dgjax.model import Model
 from dgjax.nets.backbones import get_backbone
 from dgjax.runtime.settings import Descriptions, WeightsSource
 from dgjax.runtime.words import listed
@@ -66,6 +66,7 @@ class Prompted(Algorithm):
 
 class ZeroShot(Prompted, FrozenEncoder):
     name = "zero_shot"
+    title = "Zero-shot"
     revision = 2
     default_backbone = "siglip_b16"
 
@@ -81,8 +82,8 @@ class ZeroShot(Prompted, FrozenEncoder):
         text = self.captions(task, self.backbone, self.weights)
         return {**pretrained("weights", self.backbone, self.weights), "text": text}
 
-    def views(self, task: Task) -> Mapping[Spec, int]:
-        return {self.view(task, self.backbone): 0}
+    def workload(self, task: Task) -> Workload:
+        return Workload({self.view(task, self.backbone): 0})
 
 
 def words(name: str) -> str:

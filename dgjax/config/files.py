@@ -43,15 +43,16 @@ class Config:
 
 def _check_without_data(algorithm: Algorithm) -> None:
     from dgjax.algorithms import DISPEL, Probe, Supervised
+    from dgjax.algorithms.core import checks
     from dgjax.algorithms.core.interface import nested
-    from dgjax.algorithms.core.milestones import Scheduled
+    from dgjax.algorithms.core.milestones import known_length
     from dgjax.nets.backbones import get_backbone
 
     for each in nested(algorithm):
         if isinstance(each, Supervised | Probe | DISPEL):
             get_backbone(each.generator if isinstance(each, DISPEL) else each.backbone)
-        if isinstance(each, Scheduled) and each.known_length:
-            each.check_milestones(each.known_length)
+        if each.milestones and known_length(each):
+            checks.milestones(each, known_length(each))
 
 
 def load_config(choice: str, overrides: Mapping[str, Any] | None = None) -> Config:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dgjax.algorithms.core.interface import Pretrained, Task
+from dgjax.algorithms.core.solver import workload_of
 from dgjax.data import Data
 from dgjax.experiments import results
 from dgjax.experiments.run import bases
@@ -38,7 +39,7 @@ def costs_of(jobs: Sequence[Job]) -> dict[str, Counter[str]]:
         for part, images in (passes[key] for key in passes.keys() - met):
             uncached[part] += images
         met |= passes.keys()
-        if algorithm.views(task):
+        if workload_of(algorithm, task).encoders:
             own = forecast.view_passes(algorithm, task, targets.get(stage.key, {}))
             features = sum(own[key] for key in own.keys() - solved)
             seconds = 0 if finished else features + forecast.workload_seconds(algorithm, task)

@@ -1,6 +1,6 @@
 """Linear heads on features that are known beforehand, fitted and scored in NumPy."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import optimize, special
@@ -17,9 +17,16 @@ def logits(head: Head, features: np.ndarray) -> np.ndarray:
     return features @ head["kernel"] + head["bias"]
 
 
+def uncentred(layer: dict[str, Any], mean: Any, scale: Any) -> dict[str, Any]:
+    """The layer that gives on z what `layer` gives on (z − mean) / scale, in NumPy or JAX."""
+    kernel = layer["kernel"] / scale
+    offset = (mean[:, None] * kernel).sum(0)  # no matrix product, which an accelerator would round
+    return {"kernel": kernel, "bias": layer.get("bias", 0) - offset}
+
+
 def sample_weights(labels: np.ndarray, balance: bool = True) -> np.ndarray:
     """A weight for each example. They sum to 1, and with `balance` each class has the same."""
-    weights = 1 / np.bincount(labels)[labels] ** balance
+    weights = 1 / np.bincount(labels)[labels] if balance else np.ones(len(labels))
     return weights / weights.sum()
 
 
@@ -53,8 +60,8 @@ def fit(examples: Examples, weights: np.ndarray, decay: float, start: Head) -> H
     limits = {"maxiter": 200, "ftol": 1e-6}
     best = optimize.minimize(loss, np.zeros(np.prod(shape)), method="L-BFGS-B", jac=True, options=limits)
     solved = best.x.reshape(shape).astype(np.float32)
-    kernel = solved[:-1] / scale
-    return {"kernel": start["kernel"] + kernel, "bias": start["bias"] + solved[-1] - mean @ kernel}
+    change = uncentred({"kernel": solved[:-1], "bias": solved[-1]}, mean, scale)
+    return {name: start[name] + change[name] for name in change}
 
 
 def inverse_temperature(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> float:

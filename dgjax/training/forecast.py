@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dgjax.algorithms.core.interface import Algorithm, Plan, Task
+from dgjax.algorithms.core.solver import workload_of
 from dgjax.model import linear
 from dgjax.nets.backbones import get_backbone
 from dgjax.nets.unet import UNet
@@ -79,7 +80,7 @@ def seconds(
 
 def view_passes(algorithm: Algorithm, task: Task, targets: Mapping[str, int]) -> dict[tuple[Any, ...], float]:
     """The seconds of each pass over a domain, if the dearest view wins. Equal keys mean shared work."""
-    views = algorithm.views(task)
+    views = workload_of(algorithm, task).encoders
     each = [_timing(view.backbone, task.image_size).image / devices.mesh().size for view in views]
     dearest = list(views)[int(np.argmax(each))]
     whole = whole_sources(task)
@@ -93,7 +94,7 @@ def view_passes(algorithm: Algorithm, task: Task, targets: Mapping[str, int]) ->
 
 def workload_seconds(algorithm: Algorithm, task: Task) -> float:
     """Of all the stages that a solver may start, and of the heads that it fits."""
-    workload, classes = algorithm.workload(task), len(task.classes)
+    workload, classes = workload_of(algorithm, task), len(task.classes)
     per_product, per_weight = _fit_timing() if workload.fits else (0, 0)
     fitting = sum(
         width * classes * (examples * per_product + per_weight) for examples, width in workload.fits

@@ -6,19 +6,22 @@ A stage's folder gets `stage.json` first and `done.json` last, so it is absent, 
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from etils import epath
 
-from dgjax.algorithms.core.interface import Algorithm, Captions, Pretrained, Task, Weights
-from dgjax.algorithms.core.solver import Solution, Solver
+from dgjax.algorithms.core.interface import Algorithm, Captions, Finished, Pretrained, Scores, Task, Weights
+from dgjax.algorithms.core.solver import Solution, Solver, workload_of
 from dgjax.data import Data, Sources
 from dgjax.errors import StorageError
+from dgjax.inference.features import cached_reader
 from dgjax.model import Model, saving
 from dgjax.nets.backbones import REGISTERED, get_backbone
 from dgjax.runtime import devices, hub, storage
 from dgjax.runtime.console import duration, log, show_logs
 from dgjax.training import forecast, solving
+from dgjax.training.feeding.feed import validate
 from dgjax.training.folder import locks, references
 from dgjax.training.folder.cards import card_of, precision_of
 from dgjax.training.folder.curves import write_outcome
@@ -121,7 +124,7 @@ def _unfinished(last: Stage) -> list[Stage]:
 def _warn_if_long(stages: list[Stage], data: Data) -> None:
     task = task_of(data.sources)
     runs = [(stage.algorithm, task) for stage in stages]
-    runs += [run for stage in stages for run in stage.algorithm.workload(task).runs]
+    runs += [run for stage in stages for run in workload_of(stage.algorithm, task).runs]
 
     def pixels(algorithm: Algorithm, task: Task) -> int:
         all_cached = forecast.constant_blocks(algorithm, task).keys() == algorithm.spec(task).depths.keys()
@@ -137,13 +140,14 @@ def _warn_if_long(stages: list[Stage], data: Data) -> None:
 
 def _announce(algorithm: Algorithm, data: Data) -> None:
     task = task_of(data.sources)
-    for remark in algorithm.remarks(task):
-        log.warning("%s %s.", algorithm.name, remark)
-    if algorithm.views(task):
+    workload = workload_of(algorithm, task)
+    for warning in workload.warnings:
+        log.warning("%s %s.", algorithm.name, warning)
+    if workload.encoders:
         targets = {images.name: len(images) for images in data.targets}
         seconds = sum(forecast.view_passes(algorithm, task, targets).values())
         seconds += forecast.workload_seconds(algorithm, task)
-        for line in algorithm.workload(task).outline:
+        for line in workload.outline:
             log.info("%s will %s.", algorithm.name, line)
         log.info(
             "%s on %s: up to roughly %s here, and less where features are cached.",
@@ -166,7 +170,7 @@ def _train(stage: Stage, data: Data, weights: dict[Any, Weights], options: Optio
             solution, progress = solving.solve(algorithm, task, parents, bench)
         else:
             trained, progress = _take_steps(stage, data, parents, options)
-            solution = Solution(trained)
+            solution = _finished(algorithm, trained, progress, parents, data.sources)
         model = solution.model
         if algorithm.stands_alone:
             cached = cached_blocks(algorithm, task, model)
@@ -179,6 +183,25 @@ def _train(stage: Stage, data: Data, weights: dict[Any, Weights], options: Optio
         storage.write_record(folder / "done.json", "stage", STAGE_VERSION, {"steps": progress.step})
     _wait_for_leader(folder / "done.json")
     _drop_checkpoints(stage)
+
+
+def _finished(
+    algorithm: Algorithm, model: Model, progress: Progress, parents: dict[str, Any], sources: Sources
+) -> Solution:
+    """Runs the learner's `finish`, if it has one, and notes the final model's validation in `progress`."""
+    task = task_of(sources)
+    finish = algorithm.learner(task).finish
+    if finish is None:
+        return Solution(model)
+    cached = cached_blocks(algorithm, task, model)
+
+    def scores(other: Model, names: Sequence[str]) -> Scores:
+        sets = [sources.validation[sources.names.index(name)] for name in names]
+        some = dataclasses.replace(sources, names=tuple(names), validation=tuple(sets))
+        return validate(other, some, cached_reader(other, cached, sets))
+
+    model, progress.selected, card = finish(Finished(model, progress.selected or {}), parents, scores)
+    return Solution(model, card)
 
 
 def _beside(stage: Stage, data: Data, options: Options, algorithm: Algorithm, sources: Sources) -> Model:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dgjax.algorithms.core.gradient import StepContext
+from dgjax.algorithms.core.gradient import StepContext, network_of
 from dgjax.algorithms.core.interface import Batch, Task
 from tests.support import QUICK
 
@@ -28,7 +28,7 @@ def start(algorithm, parents=None):
 
 
 def loss_of(algorithm, state, batch, step=0, parents=None, key=KEY):
-    net = algorithm.network(algorithm.model(TASK, state.params, state.stats, {}), KEY)
+    net = network_of(algorithm, algorithm.model(TASK, state.params, state.stats, {}), KEY)
     return algorithm.loss(net, batch, StepContext(key, jnp.array(step), state.memory, parents or {}))
 
 

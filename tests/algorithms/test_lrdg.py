@@ -103,7 +103,7 @@ def test_batch_statistics_come_from_one_domain_at_a_time():
             return Loss(net.map(batch.images)[0][:, 0].var(), net)
 
         return SMALL.gradient(
-            first_domain, TASK, state, BATCH.with_images(images), StepContext(KEY, 0, None, parents)
+            first_domain, TASK, state, BATCH.replace(images=images), StepContext(KEY, 0, None, parents)
         )[0]
 
     assert_identical(
@@ -130,7 +130,7 @@ def test_stage_1_loss_and_selection():
 
 def test_the_papers_lengths_on_pacs():
     task = Task(tuple("abcdefg"), ("art", "cartoon", "photo"), (1840, 2107, 1499), 224)
-    assert (LRDG().length(task), DomainSpecific(domain="photo").length(task)) == (178_800, 7_000)
+    assert (LRDG().plan(task).steps, DomainSpecific(domain="photo").plan(task).steps) == (178_800, 7_000)
 
 
 def test_finished_classifiers_are_matched_by_name_and_dispel_follows(folder, tmp_path):

@@ -9,6 +9,7 @@ import pytest
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from dgjax.algorithms import DISPEL, ERM, LRDG, DomainSpecific
+from dgjax.algorithms.core.gradient import initial_optimizer
 from dgjax.algorithms.core.interface import Batch, Task
 from dgjax.model import Model
 from tests.algorithms.recorded import inputs
@@ -35,7 +36,7 @@ def filled(role, tree):
 def started(role, algorithm, parents):
     shapes = jax.eval_shape(algorithm.learner(TASK).init, KEY, parents)
     params, stats = filled(role, shapes.params), filled(role, shapes.stats)
-    return shapes._replace(step=0, params=params, stats=stats, optimizer=algorithm.initial_optimizer(params))
+    return shapes._replace(step=0, params=params, stats=stats, optimizer=initial_optimizer(algorithm, params))
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -117,7 +117,7 @@ def test_with_one_source_it_cannot_estimate(folder, tmp_path, capsys):
 
 def test_squashing_keeps_the_whole_image():
     def resizes(recipe, resize):
-        return [view.resize for view in recipe.views(Task(("x", "y"), ("a",), (9,), 224, resize))]
+        return [view.resize for view in recipe.workload(Task(("x", "y"), ("a",), (9,), 224, resize)).encoders]
 
     assert resizes(Recipe(), "squash") == ["squash:bicubic:whole"] * 3
     assert resizes(Recipe(), "crop") == ["crop"] * 3
@@ -201,7 +201,7 @@ def test_numbers_tell_a_text_model_nothing(classes):
         with pytest.raises(ConfigError, match="Give descriptions"):
             ZeroShot(prompt=prompt).parents(task)
     assert "text of siglip_b16" not in Recipe().parents(task)
-    assert "leaves out its zero-shot" in Recipe().remarks(task)[0]
+    assert "leaves out its zero-shot" in Recipe().workload(task).warnings[0]
     described = {name: f"a photo of {noun}" for name, noun in zip(classes, ("a cat", "a dog"), strict=True)}
     assert "text of siglip_b16" in Recipe(descriptions=described).parents(task)
 

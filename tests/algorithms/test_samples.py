@@ -161,5 +161,5 @@ def test_stylized_is_erm_on_images_of_which_some_are_redrawn(transfer):
     state, x, keys = start(stylized), IMAGES.reshape(15, 12, 12, 3), jax.random.split(KEY)
     t = 0.75 * f(x)[1] + 0.25 * adain(f(x)[1], np.array(jax.random.permutation(keys[0], 15)))
     images = np.where(jax.random.bernoulli(keys[1], 0.5, (15, 1, 1, 1)), (x + g(t - f(x)[1])).clip(0, 1), x)
-    expected = loss_of(ERM(**TINY), state, PIXELS.with_images(images.reshape(IMAGES.shape))).value
+    expected = loss_of(ERM(**TINY), state, PIXELS.replace(images=images.reshape(IMAGES.shape))).value
     assert_close(jax.jit(lambda: loss_of(stylized, state, PIXELS, 0, {"transfer": model}).value)(), expected)

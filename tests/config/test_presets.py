@@ -80,7 +80,7 @@ def test_erm_and_lrdg_differ_in_no_shared_setting(config):
 
 def test_the_full_size_control_makes_lrdgs_updates():
     erm, lrdg = built("lrdg_pacs.py:algorithm=erm"), built("lrdg_pacs.py")
-    assert fed(erm) == fed(lrdg) and erm.length(TASK) == 178_800
+    assert fed(erm) == fed(lrdg) and erm.plan(TASK).steps == 178_800
     assert erm.lr / 3 == pytest.approx(lrdg.lr)  # for the gradient of each source's loss
     assert erm.lr * erm.weight_decay == pytest.approx(lrdg.lr * lrdg.weight_decay)
 
@@ -88,7 +88,11 @@ def test_the_full_size_control_makes_lrdgs_updates():
 @pytest.mark.parametrize("config", ["dispel_pacs.py", "lrdg_pacs.py"])
 def test_baselines_keep_the_settings_that_they_need(config):
     erm, dann = (built(f"{config}:algorithm={name},backbone=resnet50") for name in ("erm", "cdann"))
-    assert (dann.beta1, dann.discriminator_lr, dann.length(TASK)) == (0.9, erm.lr, 2 * erm.length(TASK))
+    assert (dann.beta1, dann.discriminator_lr, dann.plan(TASK).steps) == (
+        0.9,
+        erm.lr,
+        2 * erm.plan(TASK).steps,
+    )
     miro = built(f"{config}:algorithm=dispel,base=miro,backbone=resnet50").base
     assert miro == MIRO(penalty_weight=miro.penalty_weight) != MIRO()
 

@@ -9,8 +9,10 @@ import numpy as np
 import optax
 from jax import Array
 
-from dgjax.algorithms.core import lora, optimizers
+from dgjax.algorithms.core import checks, fine_tuning, lora, optimizers
+from dgjax.algorithms.core.fine_tuning import FineTuned
 from dgjax.algorithms.core.interface import (
+    Algorithm,
     Batch,
     Learner,
     Metrics,
@@ -22,9 +24,9 @@ from dgjax.algorithms.core.interface import (
     Weights,
     mean_accuracy,
 )
-from dgjax.algorithms.core.milestones import Milestone, Scheduled
+from dgjax.algorithms.core.milestones import Milestone
 from dgjax.algorithms.core.network import Network
-from dgjax.model import Model, Tree
+from dgjax.model import Model, Spec, Tree
 from dgjax.nets.backbones import get_backbone
 from dgjax.runtime.settings import Count, Fraction, NonNegative, Positive, Replica, Whole
 
@@ -47,30 +49,15 @@ class Loss(NamedTuple):
     memory: Any = None
 
 
-class FineTuned(NamedTuple):
-    """The backbone that a method fine-tunes."""
-
-    backbone: str
-    prefix: str  # of the parts that hold its weights
-    role: str  # of the parent that holds its pretrained weights
-
-    def parts(self, params: Tree) -> list[str]:
-        return [part for part in params if part.startswith(self.prefix)]
-
-    def height(self, path: tuple[str, ...]) -> int:
-        """How many blocks follow a weight's own. It is 0 outside the backbone."""
-        blocks = get_backbone(self.backbone).blocks
-        inside = path[0].startswith(self.prefix) and path[1] in blocks
-        return blocks[::-1].index(path[1]) if inside else 0
-
-
 Objective = Callable[[Network, Batch, StepContext], Loss]
 
 
-class Gradient(Scheduled):
+class Gradient(Algorithm):
     """A method gives `spec`, `initial` and `loss`. One with several updates a step replaces `update`."""
 
     averages: ClassVar[bool] = False  # whether its read-out is already an average of weights
+    reads_pixels: ClassVar[bool] = False  # whether the loss needs `batch.images`, beyond `net.embed(batch)`
+    views: ClassVar[int] = 1  # how many augmentations of each image are in `batch.views`
     passes: ClassVar[float] = 1.0  # see `Plan`
     milestones: ClassVar[Mapping[str, int]] = {"warmup_steps": 0}
 
@@ -96,10 +83,6 @@ class Gradient(Scheduled):
     layer_decay: Positive | None = None  # each block's rate is this multiple of the next one's
     weight_blend: Fraction = 0.0  # the pretrained weights' share in the final ones, as in WiSE-FT
 
-    @property
-    def fine_tuned(self) -> FineTuned | None:
-        return None
-
     def initial(self, key: Array, task: Task, parents: Parents) -> Weights:
         """The weights to train. Keys that are no part of the model, such as a critic, are not saved."""
         raise NotImplementedError
@@ -123,47 +106,25 @@ class Gradient(Scheduled):
         """The sources that fill each column of a batch."""
         return task.separately
 
-    def length(self, task: Task) -> int:
-        return self.steps
+    def optimizers(self) -> Mapping[str, optax.GradientTransformation]:
+        """The optimisers by name, for a method in which several take turns."""
+        return {}
 
-    @property
-    def known_length(self) -> int:
-        return self.steps
-
-    def counted(self, task: Task) -> Self:
-        """The same run, with its length and milestones in steps."""
-        return self
+    def model(self, task: Task, params: Tree, stats: Tree, parents: Parents) -> Model:
+        """The model in training, from the weights that train and those of the parents."""
+        return Model(self.spec(task), params, stats)
 
     def check(self, task: Task) -> None:
         super().check(task)
-        self.check_milestones(self.length(task))
+        checks.milestones(self, self._counted(task).steps)
         self.require(self.replacement or not self.balanced_batches, "balances batches only with replacement")
+        self.require(self.views == 1 or self.augmentation != "none", "needs an augmentation for its views")
         if self.lora_rank or self.layer_decay or self.weight_blend:
-            self._check_fine_tuning(task)
-
-    def _check_fine_tuning(self, task: Task) -> None:
-        tuned = self.fine_tuned
-        self.require(
-            tuned is not None,
-            "fine-tunes no backbone, so it takes no lora_rank, layer_decay or weight_blend. If it has a "
-            "base, set base.NAME",
-        )
-        assert tuned is not None
-        self.require(
-            not self.lora_rank or get_backbone(tuned.backbone).patch > 1,
-            f"has LoRA only for transformers, and {tuned.backbone} is none",
-        )
-        self.require(
-            not self.weight_blend or tuned.role in self.parents(task),
-            "has no pretrained weights to blend with",
-        )
-
-    def constant_blocks(self, task: Task) -> Mapping[str, int]:
-        """For each tower, the leading blocks that never change. Without augmentation they are cached."""
-        return {}
+            _check_fine_tuning(self, task)
 
     def plan(self, task: Task) -> Plan:
-        steps = self.length(task)
+        steps = self._counted(task).steps
+        same_inputs = self.augmentation == "none" and not self.reads_pixels
         return Plan(
             steps=steps,
             batch_size=self.batch_size,
@@ -171,47 +132,38 @@ class Gradient(Scheduled):
             validate_at=(*range(self.eval_every, steps, self.eval_every), steps),
             score=mean_accuracy if self.selection == "validation" else None,
             augmentation=self.augmentation,
+            views=self.views,
             replacement=self.replacement,
             balanced=self.balanced_batches,
             precision=self.precision,
             replica=self.replica,
-            cached=self.constant_blocks(task) if self.augmentation == "none" else {},
-            passes=self.passes,
+            cached=frozen_blocks(self, self.spec(task)) if same_inputs else {},
+            passes=self.passes * self.views,
         )
 
     def learner(self, task: Task) -> Learner:
-        method = self.counted(task)
+        method = self._counted(task)
+        steps = self.plan(task).steps
 
         def init(key: Array, parents: Parents) -> State:
             start = method.initial(key, task, parents)
-            optimizer = method.initial_optimizer(start.params)
+            optimizer = initial_optimizer(method, start.params)
             memory = method.initial_memory(task, start)
             return State(jnp.zeros((), jnp.int32), start.params, start.stats, optimizer, memory)
 
         def step(key: Array, state: State, parents: Parents, batch: Batch) -> tuple[State, Metrics]:
             ctx = StepContext(key, state.step, state.memory, parents)
-            share = optimizers.factor(method.schedule, state.step, method.length(task), method.warmup_steps)
+            share = optimizers.factor(method.schedule, state.step, steps, method.warmup_steps)
             state, metrics = method.update(task, state, batch, ctx, method.lr * share)
             return state._replace(step=ctx.step + 1), metrics
 
         def readout(state: State, parents: Parents) -> Model:
-            return method.read_out(task, method.blended(state, parents), parents)
+            return method.read_out(task, state, parents)
 
-        return Learner(init, step, readout)
-
-    def blended(self, state: State, parents: Parents) -> State:
-        """The state with its backbone moved back towards the pretrained one, by `weight_blend`."""
-        tuned = self.fine_tuned
-        if tuned is None or not self.weight_blend:
-            return state
-
-        def blend(trained: Tree, start: Tree) -> Tree:
-            return trained | {
-                part: _towards(trained[part], start, self.weight_blend) for part in tuned.parts(trained)
-            }
-
-        start = parents[tuned.role]
-        return state._replace(params=blend(state.params, start.params), stats=blend(state.stats, start.stats))
+        learner = Learner(init, step, readout)
+        if self._fine_tuned and self.weight_blend:
+            return fine_tuning.blended(learner, self._fine_tuned, self.weight_blend)
+        return learner
 
     def read_out(self, task: Task, state: State, parents: Parents) -> Model:
         """The model to validate and keep, without the parts that only serve training."""
@@ -237,26 +189,18 @@ class Gradient(Scheduled):
     ) -> tuple[State, Metrics]:
         """One step down `objective`, by default `loss`, with one of the `optimizers` if it is named."""
         grads, loss = self.gradient(objective or self.loss, task, state, batch, ctx)
-        state = self.apply(state._replace(stats=self.stats_after(loss, state)), grads, lr, optimizer)
+        state = self.apply(state._replace(stats=stats_after(loss, state)), grads, lr, optimizer)
         return state._replace(memory=loss.memory), {"loss": loss.value, **(loss.metrics or {})}
 
     def apply(self, state: State, grads: Tree, lr: Array | float, optimizer: str | None = None) -> State:
         """The weights and the optimiser after one update."""
         descend: Callable[..., Any] = lora.descend if self.lora_rank else optimizers.descend
         if optimizer is None:
-            params, moved = descend(
-                self._by_layer(self.direction()), state.optimizer, state.params, grads, lr
-            )
+            params, moved = descend(_optimizer(self), state.optimizer, state.params, grads, lr)
             return state._replace(params=params, optimizer=moved)
-        direction = self._by_layer(self.optimizers()[optimizer])
-        params, moved = descend(direction, state.optimizer[optimizer], state.params, grads, lr)
+        named = _optimizer(self, optimizer)
+        params, moved = descend(named, state.optimizer[optimizer], state.params, grads, lr)
         return state._replace(params=params, optimizer=state.optimizer | {optimizer: moved})
-
-    def _by_layer(self, direction: optax.GradientTransformation) -> optax.GradientTransformation:
-        tuned, decay = self.fine_tuned, self.layer_decay
-        if tuned is None or decay is None:
-            return direction
-        return optimizers.scale_each(direction, lambda path: decay ** tuned.height(path))
 
     def gradient(
         self, objective: Objective, task: Task, state: State, batch: Batch, ctx: StepContext
@@ -266,50 +210,85 @@ class Gradient(Scheduled):
 
         def value(params: Tree) -> tuple[Array, Loss]:
             model = self.model(task, optimizers.stop_gradient(params, self.frozen), state.stats, ctx.parents)
-            loss = objective(self.network(model, net_key), batch, ctx)
+            loss = objective(network_of(self, model, net_key), batch, ctx)
             return loss.value, loss
 
         return jax.grad(value, has_aux=True)(state.params)
 
-    def direction(self) -> optax.GradientTransformation:
-        plain = optimizers.direction(self.optimizer, self.weight_decay)
-        return optimizers.scale_each(optimizers.freeze(plain, self.frozen), self.rate)
+    @property
+    def _fine_tuned(self) -> FineTuned | None:
+        return None
 
-    def optimizers(self) -> Mapping[str, optax.GradientTransformation]:
-        """The optimisers by name, for a method in which several take turns."""
-        return {}
-
-    def initial_optimizer(self, params: Tree) -> optax.OptState:
-        def init(direction: optax.GradientTransformation) -> optax.OptState:
-            direction = self._by_layer(direction)
-            if not (self.fine_tuned and self.lora_rank):
-                return direction.init(params)
-            parts = self.fine_tuned.parts(params)
-            return lora.init(
-                direction, params, parts, self.lora_rank, jax.random.key(np.uint32(self.replica))
-            )
-
-        named = {name: init(direction) for name, direction in self.optimizers().items()}
-        return named or init(self.direction())
-
-    def model(self, task: Task, params: Tree, stats: Tree, parents: Parents) -> Model:
-        return Model(self.spec(task), params, stats)
-
-    def network(self, model: Model, key: Array) -> Network:
-        return Network(model, key, train_bn=self.batch_norm == "train", remat=self.remat)
-
-    @staticmethod
-    def stats_after(loss: Loss, state: State) -> Tree:
-        return {part: loss.net.model.stats[part] for part in state.stats}
+    def _counted(self, task: Task) -> Self:
+        """The same run, with its length and milestones in steps."""
+        return self
 
 
-def _towards(trained: Any, start: Any, share: float) -> Any:
-    """Weights that a method has added to a backbone have no start, and stay."""
-    if not isinstance(trained, Mapping):
-        return trained + share * (start - trained)
-    return {
-        name: _towards(each, start[name], share) if name in start else each for name, each in trained.items()
-    }
+def direction(method: Gradient) -> optax.GradientTransformation:
+    """The optimiser that a method's settings describe, before its learning rate."""
+    plain = optimizers.direction(method.optimizer, method.weight_decay)
+    return optimizers.scale_each(optimizers.freeze(plain, method.frozen), method.rate)
+
+
+def _optimizer(method: Gradient, name: str | None = None) -> optax.GradientTransformation:
+    optimizer = method.optimizers()[name] if name else direction(method)
+    if method._fine_tuned and method.layer_decay is not None:
+        return fine_tuning.layer_decayed(optimizer, method._fine_tuned, method.layer_decay)
+    return optimizer
+
+
+def initial_optimizer(method: Gradient, params: Tree) -> optax.OptState:
+    def init(optimizer: optax.GradientTransformation) -> optax.OptState:
+        if not (method._fine_tuned and method.lora_rank):
+            return optimizer.init(params)
+        key = jax.random.key(np.uint32(method.replica))
+        return lora.init(optimizer, params, method._fine_tuned.parts(params), method.lora_rank, key)
+
+    return {name: init(_optimizer(method, name)) for name in method.optimizers()} or init(_optimizer(method))
+
+
+def _check_fine_tuning(method: Gradient, task: Task) -> None:
+    tuned = method._fine_tuned
+    method.require(
+        tuned is not None,
+        "fine-tunes no backbone, so it takes no lora_rank, layer_decay or weight_blend. If it has a "
+        "base, set base.NAME",
+    )
+    assert tuned is not None
+    method.require(
+        not method.lora_rank or get_backbone(tuned.backbone).patch > 1,
+        f"has LoRA only for transformers, and {tuned.backbone} is none",
+    )
+    method.require(
+        not method.weight_blend or tuned.parent in method.parents(task),
+        "has no pretrained weights to blend with",
+    )
+
+
+def frozen_blocks(method: Gradient, spec: Spec) -> dict[str, int]:
+    """How many leading blocks of each backbone never change, for those that have any."""
+    counts = {}
+    for part in spec.depths:
+        frozen = [method.frozen((part, block)) for block in get_backbone(spec.towers[part]).blocks]
+        if frozen[0]:
+            counts[part] = [*frozen, False].index(False)
+    return counts
+
+
+def network_of(method: Gradient, model: Model, key: Array) -> Network:
+    """The model in training mode. Its frozen blocks run as at inference."""
+    return Network(
+        model,
+        key,
+        train_bn=method.batch_norm == "train",
+        dropout=getattr(method, "dropout", 0.0),
+        frozen_blocks=tuple(frozen_blocks(method, model.spec).items()),
+        remat=method.remat,
+    )
+
+
+def stats_after(loss: Loss, state: State) -> Tree:
+    return {part: loss.net.model.stats[part] for part in state.stats}
 
 
 def pretrained(role: str, backbone: str, weights: str) -> dict[str, Pretrained]:

@@ -12,12 +12,13 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 from jax import Array
 
+from dgjax.algorithms.core.milestones import in_steps, known_length
 from dgjax.errors import ConfigError, refuse_unknown
 from dgjax.model import Model, Spec, Tree
-from dgjax.nets.backbones import get_backbone
 from dgjax.runtime import settings
 
 Metrics = dict[str, Array]
+Scores = dict[str, dict[str, Any]]  # by source, and then by name, such as "accuracy"
 Parents = Mapping[str, Any]  # a finished Model for each algorithm, Weights for each Pretrained
 
 
@@ -52,7 +53,7 @@ class Task:
 class Batch(NamedTuple):
     """Every array is `[example, domain, …]`, and is split over devices along its first axis."""
 
-    inputs: dict[str, Array]  # as `Model` reads them
+    inputs: dict[str, Array]  # as `Model` reads them, and any further views as "view1", "view2", …
     labels: Array
 
     @property
@@ -64,8 +65,15 @@ class Batch(NamedTuple):
             )
         return self.inputs["image"]
 
-    def with_images(self, images: Array) -> Batch:
-        return self._replace(inputs=self.inputs | {"image": images.astype(self.images.dtype)})
+    @property
+    def views(self) -> list[Batch]:
+        """The batch under each of the method's `views`, which are augmented independently."""
+        further = [array for name, array in sorted(self.inputs.items()) if name.startswith("view")]
+        return [self.replace(images=images) for images in (self.images, *further)]
+
+    def replace(self, *, images: Array | None = None, labels: Array | None = None) -> Batch:
+        changed = {} if images is None else {"image": images.astype(self.images.dtype)}
+        return Batch(self.inputs | changed, self.labels if labels is None else labels)
 
     def domains(self, chosen: Array) -> Batch:
         """The batch of the domains whose indices are in the vector `chosen`."""
@@ -88,6 +96,18 @@ class Validation(NamedTuple):
     entropy: tuple[float, ...]
 
 
+class Finished(NamedTuple):
+    """A trained model, with its scores on the validation images."""
+
+    model: Model
+    validation: Scores
+    card: Mapping[str, Any] = {}  # what to add to the model's card
+
+
+# Scores a model on the validation images of the named sources.
+Validate = Callable[[Model, Sequence[str]], Scores]
+
+
 class Learner(NamedTuple):
     init: Callable[[Array, Parents], State]
     step: Callable[[Array, State, Parents, Batch], tuple[State, Metrics]]
@@ -96,6 +116,8 @@ class Learner(NamedTuple):
     # function, run outside jit, that takes in the scores and says whether to stop.
     watched: Callable[[State, Parents], Model] | None = None
     review: Callable[[State, Validation], tuple[State, bool]] | None = None
+    # Runs once, outside jit, on the selected model.
+    finish: Callable[[Finished, Parents, Validate], Finished] | None = None
 
 
 def mean_accuracy(validation: Validation) -> float:
@@ -113,6 +135,7 @@ class Plan:
     validate_at: tuple[int, ...]  # counted in finished updates
     score: Callable[[Validation], float] | None = mean_accuracy  # the highest is kept; None keeps the last
     augmentation: str = "none"
+    views: int = 1  # how many times each image is augmented
     replacement: bool = True
     balanced: bool = False  # within a group, every class of every source is drawn equally often
     precision: str = "auto"
@@ -147,31 +170,25 @@ class Weights(NamedTuple):
     stats: Tree
 
 
-class Workload(NamedTuple):
-    """The most that a method which decides as it goes may do, beside reading its `views`."""
-
-    outline: Sequence[str] = ()  # in words, for its user
-    runs: Sequence[tuple[Algorithm, Task]] = ()  # the stages that it may start
-    fits: Sequence[tuple[int, int]] = ()  # the examples and features of each linear head
-
-
 @typing.dataclass_transform(frozen_default=True, kw_only_default=True)
 @dataclass(frozen=True, kw_only=True)
 class Algorithm:
     """A method and its settings. Every subclass becomes a frozen dataclass whose fields are checked."""
 
     name: ClassVar[str]
+    title: ClassVar[str]  # in a paper's table; by default the name of the class
     revision: ClassVar[int] = 1  # raise it when the maths changes, so that cached stages are trained again
+    search: ClassVar[Mapping[str, Callable[..., Any]]] = {}
+    # The settings that say when something starts, each with how many steps must follow for it to act.
+    milestones: ClassVar[Mapping[str, int]] = {}
     needs_domains: ClassVar[bool] = False  # whether the objective reads domain labels
     fine_tunes: ClassVar[bool] = True  # if not, it takes only the weights from a config's shared settings
     default_backbone: ClassVar[str | None] = None  # in place of a config's, for a method that needs its own
     stands_alone: ClassVar[bool] = True  # if not, its model only serves a later stage
-    trains_base: ClassVar[bool] = (
-        False  # its `base` is a method that it runs, and not a model that it follows
-    )
-    search: ClassVar[Mapping[str, Callable[..., Any]]] = {}
+    trains_base: ClassVar[bool] = False  # whether it trains its `base` itself, as SWAD does
 
     def __init_subclass__(cls) -> None:
+        cls.title = vars(cls).get("title", cls.__name__)
         dataclass(frozen=True, kw_only=True)(cls)
 
     def __new__(cls, **given: Any) -> typing.Self:
@@ -183,6 +200,9 @@ class Algorithm:
             value = getattr(self, name)
             if not isinstance(value, jax.core.Tracer):  # as a rate or a weight is, inside a compiled step
                 object.__setattr__(self, name, settings.check(f"{self.name}'s {name}", value, kind))
+        if self.milestones and (length := known_length(self)):
+            for name in self.milestones:
+                object.__setattr__(self, name, in_steps(getattr(self, name), length))
 
     def check(self, task: Task) -> None:
         """Refuses settings that cannot work on this data. It runs before any stage is trained."""
@@ -193,29 +213,9 @@ class Algorithm:
                 "Add a source, or choose a method that needs no domain labels",
             )
 
-    def check_backbone(self, task: Task, backbone: str) -> None:
-        least, patch = get_backbone(backbone).min_size, get_backbone(backbone).patch
-        self.require(
-            task.image_size >= least,
-            f"needs images of at least {least} pixels for {backbone}, not {task.image_size}",
-        )
-        below = task.image_size // patch * patch
-        self.require(
-            get_backbone(backbone).takes(task.image_size),
-            f"needs whole {patch}-pixel patches for {backbone}: set image_size to {below} or {below + patch}",
-        )
-
     def require(self, holds: bool, otherwise: str) -> None:
         if not holds:
             raise ConfigError(f"{self.name} {otherwise}.")
-
-    def remarks(self, task: Task) -> Sequence[str]:
-        """What its user should hear before it trains."""
-        return ()
-
-    def for_deployment(self) -> Algorithm:
-        """The algorithm in a run with no target, whose model is for use and not for a comparison."""
-        return self
 
     def parents(self, task: Task) -> Mapping[str, Algorithm | Pretrained | Model]:
         """What must be ready first. A post-hoc method calls the model that it follows `"base"`."""
@@ -225,23 +225,12 @@ class Algorithm:
         """The spec of the model that it will make."""
         raise NotImplementedError
 
-    def views(self, task: Task) -> Mapping[Spec, int]:
-        """The frozen encoders that it chooses among, each with how many images of a source it is tried on."""
-        return {}
-
-    def workload(self, task: Task) -> Workload:
-        return Workload()
-
     def plan(self, task: Task) -> Plan | None:
         """None for a `Solver`, which takes no steps."""
         raise NotImplementedError
 
     def learner(self, task: Task) -> Learner:
         raise NotImplementedError
-
-    def tables(self, task: Task, parents: Mapping[str, Mapping[str, Any]]) -> dict[str, Sequence[Any]]:
-        """Tables for the result, by title, made from the cards of its trained parents."""
-        return {}
 
 
 _hints: Callable[..., dict[str, Any]] = functools.cache(typing.get_type_hints)

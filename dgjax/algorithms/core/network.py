@@ -46,7 +46,7 @@ class Network:
     key: Array
     train_bn: int = field(default=False, metadata=STATIC)  # see nets/layers.py
     dropout: float = field(default=0.0, metadata=STATIC)
-    frozen_blocks: int = field(default=0, metadata=STATIC)  # these run as at inference
+    frozen_blocks: tuple[tuple[str, int], ...] = field(default=(), metadata=STATIC)  # how many of each part
     remat: bool = field(default=False, metadata=STATIC)
 
     @property
@@ -62,9 +62,14 @@ class Network:
         z, net = net.drop(z)
         return unmerge(z, batch), net
 
-    def embed_each(self, batch: Batch) -> tuple[Array, Network]:
-        """As `embed`, but where batch norm trains, each domain has statistics of its own."""
-        return self.apart(Network.embed, batch)
+    def embed_each(self, batch: Batch, domain_statistics: bool = True) -> tuple[Array, Network]:
+        """As `embed`, but where batch norm trains, each domain has statistics of its own.
+
+        Several methods' reference code runs one source at a time, with this effect. Predictions use one set
+        of statistics for all, and a short run loses much by the mismatch. So the presets turn
+        `domain_statistics` off, which makes this `embed`.
+        """
+        return self.apart(Network.embed, batch) if domain_statistics else self.embed(batch)
 
     def apart(self, forward: Forward, batch: Batch) -> tuple[Array, Network]:
         """Runs `forward` once, with batch norm as if it ran on one domain after another."""
@@ -94,7 +99,8 @@ class Network:
         """Runs some blocks of a backbone on rows of normalised images or of activations."""
         backbone = get_backbone(self._backbone(part))
         stop = len(backbone.blocks) if stop is None else stop
-        first_trained = min(max(start, self.frozen_blocks), stop)
+        frozen = dict(self.frozen_blocks).get("encoder" if is_encoder(part) else part, 0)
+        first_trained = min(max(start, frozen), stop)
         params = self.params[part]
         stats = self.model.stats.get(part, {})
         key, dropout_key = jax.random.split(self.key)

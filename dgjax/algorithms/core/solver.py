@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from dgjax.algorithms.core import checks
 from dgjax.algorithms.core.folds import Features, Fold
 from dgjax.algorithms.core.interface import Algorithm, Parents, Task
 from dgjax.model import Model, Spec
@@ -32,12 +33,33 @@ class Solution(NamedTuple):
     validated: Model | None = None  # if `model` has seen the validation images, its twin that has not
 
 
+class Workload(NamedTuple):
+    """The most that a solver may do. It is known before any training, for checks and forecasts."""
+
+    encoders: Mapping[Spec, int] = {}  # frozen ones, each with how many images of a source it is tried on
+    runs: Sequence[tuple[Algorithm, Task]] = ()  # the stages that it may start
+    fits: Sequence[tuple[int, int]] = ()  # the examples and features of each linear head
+    outline: Sequence[str] = ()  # in words, for its user
+    warnings: Sequence[str] = ()
+
+
 class Solver(Algorithm):
     def solve(self, task: Task, parents: Parents, bench: Workbench) -> Solution:
         raise NotImplementedError
 
     def plan(self, task: Task) -> None:
         return None
+
+    def workload(self, task: Task) -> Workload:
+        return Workload()
+
+    def for_deployment(self) -> Algorithm:
+        """The algorithm in a run with no target, whose model is for use and not for a comparison."""
+        return self
+
+
+def workload_of(algorithm: Algorithm, task: Task) -> Workload:
+    return algorithm.workload(task) if isinstance(algorithm, Solver) else Workload()
 
 
 class Combination(Solver):
@@ -51,7 +73,7 @@ class Combination(Solver):
 
 
 class FrozenEncoder(Solver):
-    """Its model is a head on one of its `views`."""
+    """Its model is a head on one of its workload's encoders."""
 
     fine_tunes = False
 
@@ -70,8 +92,8 @@ class FrozenEncoder(Solver):
         return dataclasses.replace(task.spec(backbone), resize=resize, cosine=True)
 
     def spec(self, task: Task) -> Spec:
-        return next(iter(self.views(task)))
+        return next(iter(self.workload(task).encoders))
 
     def check(self, task: Task) -> None:
-        for view in self.views(task):
-            self.check_backbone(task, view.backbone)
+        for view in self.workload(task).encoders:
+            checks.image_size(self, task, view.backbone)

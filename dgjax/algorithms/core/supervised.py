@@ -8,13 +8,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dgjax.algorithms.core.gradient import FineTuned, Gradient, StepContext, initial_backbone, pretrained
+from dgjax.algorithms.core import checks
+from dgjax.algorithms.core.fine_tuning import FineTuned
+from dgjax.algorithms.core.gradient import (
+    Gradient,
+    StepContext,
+    initial_backbone,
+    initial_optimizer,
+    pretrained,
+)
 from dgjax.algorithms.core.interface import Batch, Metrics, Parents, State, Task, Weights
 from dgjax.algorithms.core.milestones import Milestone
-from dgjax.algorithms.core.network import Network, copy_name, is_encoder
+from dgjax.algorithms.core.network import copy_name, is_encoder
 from dgjax.algorithms.core.search import LogUniform, OneOf
 from dgjax.algorithms.probe import Probe
-from dgjax.model import Model, Spec, Tree
+from dgjax.model import Spec, Tree
 from dgjax.nets import heads
 from dgjax.nets.backbones import get_backbone
 from dgjax.runtime.settings import Count, Fraction, NonNegative, Positive, WeightsSource, Whole
@@ -23,7 +31,6 @@ Earlier = TypeVar("Earlier", bound="Supervised")
 
 
 class Supervised(Gradient):
-    reads_pixels: ClassVar[bool] = False  # whether the loss needs `batch.images`, beyond `net.embed(batch)`
     search: ClassVar[dict[str, Any]] = {
         "lr": LogUniform(-5, -3.5),
         "weight_decay": LogUniform(-6, -2),
@@ -47,10 +54,6 @@ class Supervised(Gradient):
             object.__setattr__(self, "steps", 0)
         super().__post_init__()
 
-    @property
-    def fine_tuned(self) -> FineTuned:
-        return FineTuned(self.backbone, "encoder", "weights")
-
     def extra_params(self, key: Array, task: Task) -> Tree:
         """Weights that train beside the encoder and the head."""
         return {}
@@ -60,13 +63,13 @@ class Supervised(Gradient):
         return 0
 
     def check(self, task: Task) -> None:
-        self.require(self.length(task) > 0, "needs steps of at least 1, or else epochs")
+        self.require(bool(self.steps or self.epochs), "needs steps of at least 1, or else epochs")
         self.require(
             not self.steps or self.epochs in (None, type(self).epochs),
             f"was given both {self.steps} steps and {self.epochs} epochs. Give one of them",
         )
         super().check(task)
-        self.check_backbone(task, self.backbone)
+        checks.image_size(self, task, self.backbone)
         self.require(self.head is None or self.head_bias, "needs head_bias=true to start from a probe's head")
         self.require(
             not (self.head and self.head.reads_text), "cannot start from a head with anchor or blend"
@@ -86,31 +89,8 @@ class Supervised(Gradient):
             "head": dataclasses.replace(self.head, backbone=self.backbone, weights=self.weights),
         }
 
-    def handed_down(self, stage: Earlier) -> Earlier:
-        """An earlier stage of this method, with this one's network wherever it has kept a default."""
-        shared = ("backbone", "weights", "precision", "remat")
-        unset = (name for name in shared if getattr(stage, name) == getattr(type(stage), name))
-        inherited = dataclasses.replace(stage, **{name: getattr(self, name) for name in unset})
-        same_network = inherited.backbone == self.backbone
-        return inherited if same_network else dataclasses.replace(inherited, weights=stage.weights)
-
-    def length(self, task: Task) -> int:
-        return self.steps or self._steps_in_epochs(task)
-
-    def _steps_in_epochs(self, task: Task) -> int:
-        shortest = min(sum(task.sizes[source] for source in group) for group in self.groups(task))
-        return (self.epochs or 0) * max(shortest // self.batch_size, 1)
-
-    def counted(self, task: Task) -> Self:
-        if self.steps:
-            return self
-        return dataclasses.replace(self, steps=self._steps_in_epochs(task), epochs=type(self).epochs)
-
     def spec(self, task: Task) -> Spec:
         return task.spec(self.backbone)
-
-    def constant_blocks(self, task: Task) -> Mapping[str, int]:
-        return {"encoder": self.frozen_blocks} if self.frozen_blocks and not self.reads_pixels else {}
 
     def initial(self, key: Array, task: Task, parents: Parents) -> Weights:
         encoder_key, head_key, extra_key = jax.random.split(key, 3)
@@ -129,35 +109,25 @@ class Supervised(Gradient):
     def rate(self, path: tuple[str, ...]) -> float:
         return self.head_rate if path[0] == "head" else 1.0
 
-    def network(self, model: Model, key: Array) -> Network:
-        net = super().network(model, key)
-        return dataclasses.replace(net, dropout=self.dropout, frozen_blocks=self.frozen_blocks)
+    @property
+    def _fine_tuned(self) -> FineTuned:
+        return FineTuned(self.backbone, "encoder", "weights")
 
-    def check_maps(self) -> None:
-        self.require(
-            get_backbone(self.backbone).maps, f"needs convolutional maps, which {self.backbone} lacks"
-        )
-
-    def check_no_probe(self) -> None:
-        self.require(self.head is None, "has a head of its own kind, and cannot start from a probe's")
-
-    def check_pairs(self, purpose: str) -> None:
-        self.require(self.batch_size >= 2, f"needs a batch_size of at least 2, for {purpose}")
+    def _counted(self, task: Task) -> Self:
+        if self.steps or not self.epochs:
+            return self
+        shortest = min(sum(task.sizes[source] for source in group) for group in self.groups(task))
+        steps = self.epochs * max(shortest // self.batch_size, 1)
+        return dataclasses.replace(self, steps=steps, epochs=type(self).epochs)
 
 
-class DomainPasses(Supervised):
-    """A method whose reference code runs the network on one source at a time.
-
-    Where batch norm trains, that normalises each source by its own statistics, while predictions use one set
-    for all. A short run loses much by it, so the presets pool the statistics, as ERM does.
-    """
-
-    needs_domains = True
-
-    domain_statistics: bool = True
-
-    def embed(self, net: Network, batch: Batch) -> tuple[Array, Network]:
-        return net.embed_each(batch) if self.domain_statistics else net.embed(batch)
+def handed_down(method: Supervised, stage: Earlier, *also: str) -> Earlier:
+    """An earlier stage of a method. Where it has kept a default, it takes the method's network and `also`."""
+    shared = ("backbone", "weights", "precision", "remat", *also)
+    unset = (name for name in shared if getattr(stage, name) == getattr(type(stage), name))
+    inherited = dataclasses.replace(stage, **{name: getattr(method, name) for name in unset})
+    same_network = inherited.backbone == method.backbone
+    return inherited if same_network else dataclasses.replace(inherited, weights=stage.weights)
 
 
 class Annealed(Supervised):
@@ -182,5 +152,5 @@ class Annealed(Supervised):
         def choose(fresh: Array, old: Array) -> Array:
             return jnp.where(ctx.step == self.anneal_steps, fresh, old)
 
-        optimizer = jax.tree.map(choose, self.initial_optimizer(state.params), state.optimizer)
+        optimizer = jax.tree.map(choose, initial_optimizer(self, state.params), state.optimizer)
         return super().update(task, state._replace(optimizer=optimizer), batch, ctx, lr)

@@ -1,20 +1,20 @@
 """The base of the methods that train another method unchanged and average its weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dgjax.algorithms.core import checks
 from dgjax.algorithms.core.gradient import Gradient
-from dgjax.algorithms.core.interface import Plan, State, Task
-from dgjax.algorithms.core.milestones import Scheduled
+from dgjax.algorithms.core.interface import Algorithm, Plan, State, Task
 from dgjax.algorithms.erm import ERM
 from dgjax.model import Spec
 
 
-class Wrapper(Scheduled):
+class Wrapper(Algorithm):
     """It shares its base's parents, batches and randomness, so the live weights are the base's own."""
 
     trains_base = True
@@ -26,11 +26,7 @@ class Wrapper(Scheduled):
             not self.base.averages, f"cannot wrap {self.base.name}, which averages its weights already"
         )
         self.base.check(task)
-        self.check_milestones(self.base.length(task))
-
-    @property
-    def known_length(self) -> int:
-        return self.base.known_length
+        checks.milestones(self, self.base.plan(task).steps)
 
     def parents(self, task: Task) -> Mapping[str, Any]:
         return self.base.parents(task)
@@ -40,9 +36,6 @@ class Wrapper(Scheduled):
 
     def plan(self, task: Task) -> Plan:
         return self.base.plan(task)
-
-    def tables(self, task: Task, parents: Mapping[str, Mapping[str, Any]]) -> dict[str, Sequence[Any]]:
-        return self.base.tables(task, parents)
 
 
 def running_mean(mean: Any, newest: Any, count: Array | int) -> Any:

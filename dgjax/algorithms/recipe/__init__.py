@@ -16,10 +16,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from dgjax.algorithms.core import checks
 from dgjax.algorithms.core.folds import Fold, folds, held_sources
 from dgjax.algorithms.core.gradient import Augmentation, initial_backbone, pretrained
-from dgjax.algorithms.core.interface import Parents, Task, Workload
-from dgjax.algorithms.core.solver import FrozenEncoder, Solution, Workbench
+from dgjax.algorithms.core.interface import Parents, Task
+from dgjax.algorithms.core.solver import FrozenEncoder, Solution, Workbench, Workload
 from dgjax.algorithms.recipe.candidates import Frozen, Run, Tuned
 from dgjax.algorithms.recipe.trials import Trial, choose, expected, ranking
 from dgjax.algorithms.recipe.tuning import LowRank, Tuning
@@ -157,14 +158,11 @@ class Recipe(Prompted, FrozenEncoder):
         if tuning is None or not (free if self.fine_tune is None else self.fine_tune):
             return ()
         run = dataclasses.replace(
-            tuning.counted(task), balanced_batches=self.balance and tuning.balanced_batches
+            tuning.sized(task), balanced_batches=self.balance and tuning.balanced_batches
         )
         return tuple(
             dataclasses.replace(run, augmentation=kind) for kind in dict.fromkeys(self.augmentations)
         )
-
-    def views(self, task: Task) -> Mapping[Spec, int]:
-        return self.work(task).views
 
     def workload(self, task: Task) -> Workload:
         work, sources = self.work(task), len(task.sources)
@@ -174,7 +172,7 @@ class Recipe(Prompted, FrozenEncoder):
             for held in held_sources(sources, HEAD_FOLDS):
                 examples = sum(min(size, most) for i, size in enumerate(task.sizes) if i not in held)
                 fits += [(examples, view.width)] * heads
-        return Workload(work.outline(), work.runs(), fits)
+        return Workload(work.views, work.runs(), fits, work.outline(), self.remarks(task))
 
     def for_deployment(self) -> "Recipe":
         return dataclasses.replace(self, all_images=True) if self.all_images is None else self
@@ -212,7 +210,7 @@ class Recipe(Prompted, FrozenEncoder):
         return found | (pretrained("tuning", self.tuning.backbone, self.tuning.weights) if work.small else {})
 
     def check(self, task: Task) -> None:
-        self.check_backbone(task, self.backbones(task)[0])
+        checks.image_size(self, task, self.backbones(task)[0])
         super().check(task)
         self.require(bool(self.decays), "needs at least one of decays")
         self.require(self.folds >= 2, "needs at least two folds")

@@ -38,12 +38,11 @@ class Tuning(ERM):
     eval_every: Count = 1_000_000
     selection: Literal["validation", "last"] = "last"
 
-    def length(self, task: Task) -> int:
+    def sized(self, task: Task) -> Self:
+        """The run with its length in steps. Where none was given, it grows with the data."""
         growth = min(max(math.sqrt(sum(task.sizes) / FEW_IMAGES), 1), MOST_GROWTH)
-        return super().length(task) or round(FEW_STEPS * growth)
-
-    def counted(self, task: Task) -> Self:
-        return dataclasses.replace(self, steps=self.length(task), epochs=None)
+        steps = self._counted(task).steps or round(FEW_STEPS * growth)
+        return dataclasses.replace(self, steps=steps, epochs=None)
 
     def without(self, held: int, sources: int) -> Self:
         """The run on fewer sources, with as many passes over each image."""
@@ -53,7 +52,7 @@ class Tuning(ERM):
         return task.pooled
 
     def learner(self, task: Task) -> Learner:
-        return averaged(super().learner(task), in_steps(self.average_from, self.length(task)))
+        return averaged(super().learner(task), in_steps(self.average_from, self.plan(task).steps))
 
 
 class LowRank(Tuning):

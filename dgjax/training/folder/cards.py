@@ -32,6 +32,7 @@ def card_of(
     seconds = {key: s for card in cards.values() for key, s in card.get("stage_seconds", {}).items()}
     return _inherited(cards.values()) | {
         "algorithm": stage.algorithm.name,
+        "title": stage.algorithm.title,
         "settings": describe(stage.algorithm),
         "pretrained": _pretrained(stage, parents, spec),
         "classes": task.classes,
@@ -46,7 +47,7 @@ def card_of(
         "validation": progress.selected,
         "validation_accuracy": progress.selected and mean_accuracy(as_validation(progress.selected)),
         "last_validation_accuracy": progress.last and mean_accuracy(as_validation(progress.last)),
-        "tables": stage.algorithm.tables(task, cards),
+        "tables": {},
         "stage_seconds": seconds | {stage.folder.name: round(progress.seconds, 1)},
         "hardware": devices.describe() | {"precision": precision_of(stage.algorithm, task)},
         "versions": {"dgjax": dgjax.__version__}

@@ -9,6 +9,7 @@ from typing import Any
 from etils import epath
 
 from dgjax.algorithms.core.interface import Algorithm, Captions, Pretrained, Task, nested, setting_types
+from dgjax.algorithms.core.solver import Solver, workload_of
 from dgjax.data import Data, Sources
 from dgjax.errors import ConfigError
 from dgjax.model import Model, Spec, user_code
@@ -62,8 +63,9 @@ def task_of(sources: Sources) -> Task:
 
 
 def _possible_specs(algorithm: Algorithm, task: Task) -> Sequence[Spec]:
-    own = [*algorithm.views(task)] or [algorithm.spec(task)]
-    return [*own, *(run.spec(part) for run, part in algorithm.workload(task).runs)]
+    workload = workload_of(algorithm, task)
+    own = [*workload.encoders] or [algorithm.spec(task)]
+    return [*own, *(run.spec(part) for run, part in workload.runs)]
 
 
 def cached_blocks(algorithm: Algorithm, task: Task, model: Model) -> Mapping[str, int]:
@@ -84,7 +86,8 @@ def stage_of(algorithm: Algorithm, data: Data, workdir: storage.PathLike) -> Sta
         raise ConfigError(f"Expected an algorithm with its settings, such as ERM(), not {algorithm!r}.")
     sources, task = data.sources, task_of(data.sources)
     algorithm = given.aligned(algorithm, sources)
-    if not data.targets and sources.protocol != "official":  # whose validation part may be a test part
+    deployed = not data.targets and sources.protocol != "official"  # whose validation part may be a test part
+    if deployed and isinstance(algorithm, Solver):
         algorithm = algorithm.for_deployment()
     base = getattr(algorithm, "base", None)
     if isinstance(base, Algorithm) and len(_possible_specs(base, task)) > 1:
@@ -105,7 +108,7 @@ def stage_of(algorithm: Algorithm, data: Data, workdir: storage.PathLike) -> Sta
         raise ConfigError(
             f"{algorithm.name} drops data.pixel_range. Build its Spec from task.spec(backbone)."
         )
-    for run, part in ((algorithm, task), *algorithm.workload(task).runs):
+    for run, part in ((algorithm, task), *workload_of(algorithm, task).runs):
         if plan := run.plan(part):
             check_divisible(run.name, plan)
     lineage = {role: _identity(parent) for role, parent in parents.items()}

@@ -38,8 +38,13 @@ def to_batch(key: Array, rows: Rows, plan: Plan, image_size: int) -> Batch:
         def one(key: Array, canvas: Array, frame: Array) -> Array:
             return augment(key, canvas, frame, image_size, augmentation)
 
-        keys = jax.random.split(key, rows["label"].shape)
-        inputs["image"] = jax.vmap(jax.vmap(one))(keys, rows["image"], rows["frame"])
+        def view(key: Array) -> Array:
+            keys = jax.random.split(key, rows["label"].shape)
+            return jax.vmap(jax.vmap(one))(keys, rows["image"], rows["frame"])
+
+        inputs["image"] = view(key)
+        for number in range(1, plan.views):
+            inputs[f"view{number}"] = view(jax.random.fold_in(key, 2**31 + number))
     elif "image" in rows:
         inputs["image"] = rows["image"] / 255
     for name, array in inputs.items():
