@@ -52,6 +52,7 @@ def pytest_configure(config):
         cache = tempfile.TemporaryDirectory(prefix="dgjax-tests-")
         config.add_cleanup(cache.cleanup)
         os.environ.update(DGJAX_CACHE=cache.name, JAX_COMPILATION_CACHE_DIR=f"{cache.name}/compiled")
+        os.environ.update(XDG_DATA_HOME=f"{cache.name}/data")
 
 
 @pytest.fixture(scope="session")

@@ -15,8 +15,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.stats import binomtest
 from sklearn.svm import SVC
+
+from dgjax.scoring import metrics
 
 PENALTIES = (0.1, 1.0, 10.0, 100.0)  # the SVM's C, for features of unit total variance
 FEWEST = 8  # rows of a set: two for each fold of the first half
@@ -27,7 +28,7 @@ Tenths = tuple[int, ...]
 
 class Distance(NamedTuple):
     pad: float
-    interval: tuple[float, float]  # 95%, from Wilson's interval for ε
+    interval: tuple[float, float]  # 95%, from the Clopper-Pearson interval for ε
     error: float
     test_images: int
     penalty: float
@@ -51,9 +52,8 @@ def proxy_a_distance(first: np.ndarray, second: np.ndarray) -> Distance:
     train, test = zip(halves(first[:size]), halves(second[:size]), strict=True)
     penalty = cross_validate(*train).penalty
     margins = _margins(train, test, [penalty])[0]
-    test_of_errors = binomtest(int(np.sum(margins <= 0)), len(margins))
-    error = float(test_of_errors.statistic)
-    low, high = test_of_errors.proportion_ci(method="wilson")
+    error = float(np.mean(margins <= 0))
+    low, high = metrics.accuracy_interval(error, len(margins))
     return Distance(_pad(error), (_pad(high), _pad(low)), error, len(margins), penalty)
 
 

@@ -27,6 +27,7 @@ from dgjax.model.reference import Reference
 from dgjax.model.spec import Spec
 from dgjax.nets import chains, gumbel, heads
 from dgjax.nets.backbones import get_backbone
+from dgjax.nets.source_norm import SourceNorm
 
 Tree = dict[str, Any]
 Inputs = Mapping[str, Array]
@@ -144,7 +145,7 @@ class Model:
         if self.spec.branches == "norms":  # an image passes through every source's layers
             count = len(self.spec.sources)
             copies = jnp.stack([x] * count, 1).reshape(-1, *x.shape[1:])
-            z, stats = backbone.apply(params, stats, copies, train_bn=train_bn)
+            z, stats = backbone.apply(params, stats, copies, train_bn=train_bn, norm_layer=SourceNorm)
             return z.reshape(-1, count, z.shape[-1]).mean(1), stats
         return backbone.apply(params, stats, x, train_bn=train_bn)
 

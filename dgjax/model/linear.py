@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import optimize, special
 
+from dgjax.scoring.predictions import cross_entropies
+
 Head = dict[str, np.ndarray]  # a kernel `[feature, class]` and a bias
 
 
@@ -30,10 +32,6 @@ def sample_weights(labels: np.ndarray, balance: bool = True) -> np.ndarray:
     return weights / weights.sum()
 
 
-def cross_entropy(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> float:
-    return float(-weights @ special.log_softmax(logits, 1)[np.arange(len(labels)), labels])
-
-
 def fit(examples: Examples, weights: np.ndarray, decay: float, start: Head) -> Head:
     """Logistic regression with an L2 penalty towards `start`, by L-BFGS.
 
@@ -54,7 +52,7 @@ def fit(examples: Examples, weights: np.ndarray, decay: float, start: Head) -> H
         errors = special.softmax(found, 1)
         errors[np.arange(len(x)), labels] -= 1
         gradient = x.T @ (weights[:, None] * errors).astype(x.dtype)
-        value = cross_entropy(found, labels, weights) + decay / 2 * flat @ flat
+        value = weights @ cross_entropies(found, labels) + decay / 2 * flat @ flat
         return value, gradient.ravel() + decay * flat
 
     limits = {"maxiter": 200, "ftol": 1e-6}
@@ -68,6 +66,6 @@ def inverse_temperature(logits: np.ndarray, labels: np.ndarray, weights: np.ndar
     """The factor on the logits that gives the least cross-entropy."""
 
     def loss(power: float) -> float:
-        return cross_entropy(np.exp(power) * logits, labels, weights)
+        return float(weights @ cross_entropies(np.exp(power) * logits, labels))
 
     return float(np.exp(optimize.minimize_scalar(loss, bounds=(-3, 1.5), method="bounded").x))

@@ -12,6 +12,7 @@ from dgjax.errors import ConfigError
 from dgjax.model import normalise
 from dgjax.nets import chains
 from dgjax.nets.backbones import get_backbone
+from dgjax.nets.source_norm import SourceNorm
 from dgjax.site.batch_norm import batch_statistics
 from tests.algorithms.terms import (
     IMAGES,
@@ -103,7 +104,8 @@ def test_dsons_layer_blends_each_sources_statistics_with_the_images(train):
     y = np.array(
         jax.lax.conv_general_dilated(ROWS, kernel, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
     )
-    found, after = jax.jit(lambda: get_backbone("small").apply(params, stats, ROWS, stop=1, train_bn=train))()
+    mode = dict(train_bn=train, norm_layer=SourceNorm)
+    found, after = jax.jit(lambda: get_backbone("small").apply(params, stats, ROWS, stop=1, **mode))()
     for s in range(3):
         own, stored, maps = pick(params["stem"]["bn1"], s), pick(stats["stem"]["bn1"], s), y[s::3]
         batch = {"mean": maps.mean((0, 1, 2)), "var": maps.var((0, 1, 2))} if train else stored

@@ -140,7 +140,7 @@ def test_finished_classifiers_are_matched_by_name_and_dispel_follows(folder, tmp
     assert differ(*stage1)
     assert_identical(dgjax.fit(dataclasses.replace(SMALL, specific=tuple(stage1)), data, tmp_path), model)
     accuracies = next(iter(model.card["tables"].values()))
-    assert accuracies[2] == ["b", *(stage1[0].card["validation"][name]["accuracy"] for name in "ab")]
+    assert accuracies[2][:3] == ["b", *(stage1[0].card["validation"][name]["accuracy"] for name in "ab")]
 
     masked = dgjax.fit(DISPEL(base=SMALL, generator="tiny", steps=2, batch_size=4), data, tmp_path)
     assert_identical(masked.params["mapper"], model.params["mapper"])

@@ -14,6 +14,8 @@ from dgjax.algorithms.core.interface import Batch
 from dgjax.model import Model, Tree, cut_name, known_prefix, normalise
 from dgjax.nets import heads
 from dgjax.nets.backbones import get_backbone
+from dgjax.nets.layers import BatchNorm
+from dgjax.nets.source_norm import SourceNorm
 
 STATIC = {"static": True}
 Forward = Callable[["Network", Batch], tuple[Array, "Network"]]
@@ -44,7 +46,8 @@ class Network:
 
     model: Model
     key: Array
-    train_bn: int = field(default=False, metadata=STATIC)  # see nets/layers.py
+    train_bn: bool = field(default=False, metadata=STATIC)
+    domains: int = field(default=1, metadata=STATIC)  # how many have batch statistics of their own
     dropout: float = field(default=0.0, metadata=STATIC)
     frozen_blocks: tuple[tuple[str, int], ...] = field(default=(), metadata=STATIC)  # how many of each part
     remat: bool = field(default=False, metadata=STATIC)
@@ -73,17 +76,16 @@ class Network:
 
     def apart(self, forward: Forward, batch: Batch) -> tuple[Array, Network]:
         """Runs `forward` once, with batch norm as if it ran on one domain after another."""
-        domains = batch.labels.shape[1] if self.train_bn else False
-        output, net = forward(dataclasses.replace(self, train_bn=domains), batch)
-        return output, dataclasses.replace(net, train_bn=self.train_bn)
+        output, net = forward(dataclasses.replace(self, domains=batch.labels.shape[1]), batch)
+        return output, dataclasses.replace(net, domains=self.domains)
 
     def map(self, x: Array, domain_statistics: bool = True) -> tuple[Array, Network]:
         """The mapper's output for normalised images. Its batch norm always trains."""
         unet = self.model.spec.mapper
         assert unet is not None
         weights = self.params["mapper"], self.model.stats["mapper"]
-        groups = x.shape[1] if domain_statistics else 1
-        mapped, stats = unet.apply(*weights, merge(x), train_bn=groups, remat=self.remat)
+        domains = x.shape[1] if domain_statistics else 1
+        mapped, stats = unet.apply(*weights, merge(x), train_bn=True, domains=domains, remat=self.remat)
         return mapped.reshape(x.shape), self.with_stats("mapper", stats)
 
     def classify(self, z: Array) -> Array:
@@ -107,8 +109,18 @@ class Network:
         if start < first_trained:
             x, _ = backbone.apply(params, stats, x, start=start, stop=first_trained, remat=self.remat)
         if first_trained < stop:
-            mode: dict[str, Any] = dict(train_bn=self.train_bn, dropout_key=dropout_key, remat=self.remat)
-            x, stats = backbone.apply(params, stats, x, start=first_trained, stop=stop, **mode)
+            x, stats = backbone.apply(
+                params,
+                stats,
+                x,
+                train_bn=self.train_bn,
+                domains=self.domains,
+                norm_layer=SourceNorm if self.model.spec.branches == "norms" else BatchNorm,
+                dropout_key=dropout_key,
+                start=first_trained,
+                stop=stop,
+                remat=self.remat,
+            )
         return x, self.with_stats(part, stats)._with_key(key)
 
     def drop(self, z: Array) -> tuple[Array, Network]:

@@ -26,7 +26,7 @@ from dgjax.algorithms.recipe.trials import Trial, choose, expected, ranking
 from dgjax.algorithms.recipe.tuning import LowRank, Tuning
 from dgjax.algorithms.recipe.work import Work
 from dgjax.algorithms.zero_shot import Prompted
-from dgjax.model import Model, Spec
+from dgjax.model import Model
 from dgjax.nets.backbones import get_backbone
 from dgjax.runtime.settings import Count, Positive, WeightsSource
 from dgjax.runtime.words import listed
