@@ -31,8 +31,8 @@ def test_one_distribution_scores_zero_on_average_even_with_unequal_sets():
 def test_separable_sets_score_two():
     distance = proxy_a_distance(cloud(0, 100), cloud(1, 100, 5.0))
     assert (distance.pad, distance.error, distance.test_images) == (2, 0, 100)
-    # Wilson's upper limit for no errors in n is z² / (n + z²).
-    assert distance.interval == pytest.approx((2 - 4 * 1.96**2 / (100 + 1.96**2), 2), abs=1e-4)
+    # The upper limit for no errors in n solves (1 − ε)ⁿ = 0.025.
+    assert distance.interval == pytest.approx((2 - 4 * (1 - 0.025 ** (1 / 100)), 2), abs=1e-4)
 
 
 def test_two_gaussians_score_what_their_bayes_error_gives():
