@@ -2,6 +2,7 @@
 
   dgjax export --model=DIR --out=model.onnx
   dgjax export --model=DIR --out=model.onnx --doubt --bits=8 --check-on=photos/
+  dgjax export --model=DIR --out=model.onnx --fixed-size      # for TensorRT
   dgjax export --model=DIR --out=model.jax
 
 Each takes a batch of uint8 RGB images and returns probabilities. A JSON file beside it lists the classes.
@@ -20,14 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, metavar="FILE", help="a name that ends in .onnx or .jax")
     parser.add_argument("--doubt", action="store_true", help="add the outputs `unfamiliar` and `abstain`")
     options.add_max_error(parser)
-    parser.add_argument(
-        "--bits",
-        type=int,
-        choices=(32, 16, 8),
-        default=32,
-        help="of each stored weight; fewer give a smaller file",
-    )
-    parser.add_argument("--check-on", metavar="PATH", help="images on which to check it against the full one")
+    parser.add_argument("--bits", type=int, choices=(32, 16, 8), default=32, help="of each stored weight")
+    parser.add_argument("--check-on", metavar="PATH", help="images on which to compare it with 32 bits")
+    parser.add_argument("--fixed-size", action="store_true", help="take only images of the model's size")
     parser.add_argument("--overwrite", action="store_true", help="replace files that are there already")
 
 
@@ -35,8 +31,8 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
     from dgjax.inference.exporting import description, export
 
     model = options.load_model(args)
-    settings = {name: getattr(args, name) for name in ("doubt", "max_error", "bits", "check_on", "overwrite")}
-    files = export(model, args.out, **settings)
+    names = ("doubt", "max_error", "bits", "check_on", "fixed_size", "overwrite")
+    files = export(model, args.out, **{name: getattr(args, name) for name in names})
     about = description(files["description"])
     paragraphs = ["\n".join(f"{role + ':':<12} {path}" for role, path in files.items())]
     if "check" in about:
@@ -45,7 +41,7 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
 
 
 def _check(check: dict[str, Any]) -> str:
-    images = count(check["images"], "image") + (" of noise" if check["on"] == "noise" else "")
+    images = count(check["images"], "random image" if check["on"] == "noise" else "image")
     return (
         f"Against the full file, on {images}, {count(check['labels_changed'], 'label')} and "
         f"{count(check['marks_changed'], 'mark')} changed, and no probability by more than "
@@ -55,15 +51,15 @@ def _check(check: dict[str, Any]) -> str:
 
 def _usage(out: str, about: dict[str, Any]) -> str:
     inputs = about["inputs"]
-    shape = ", ".join(map(str, inputs["images"]["shape"]))
+    images = inputs["images"]
+    sized = "not resized" if "height" in images["shape"] else f"resized by {images['resize']!r}"
+    given = f"With uint8 RGB images [{', '.join(map(str, images['shape']))}], {sized}:"
     if about["platforms"] == ["onnx"]:
         feed = ", ".join(f"{name!r}: {name}" for name in inputs)
         outputs = "probabilities, unfamiliar, abstain" if "doubt" in about else "(probabilities,)"
-        call = f"{outputs} = onnxruntime.InferenceSession({out!r}).run(None, {{{feed}}})"
-        return f"With uint8 RGB images [{shape}] as they are, not resized:\n  {call}"
+        return f"{given}\n  {outputs} = onnxruntime.InferenceSession({out!r}).run(None, {{{feed}}})"
     call = f"jax.export.deserialize(bytearray(open({out!r}, 'rb').read())).call({', '.join(inputs)})"
-    resize = inputs["images"]["resize"]
     return (
-        f"With uint8 RGB images [{shape}], resized by {resize!r}:\n  probabilities = {call}\n"
+        f"{given}\n  probabilities = {call}\n"
         "JAX loads this format for only six months of its releases. To keep a model, export it as .onnx."
     )

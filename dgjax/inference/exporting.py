@@ -12,6 +12,7 @@ import jax
 import jax.export
 import numpy as np
 import safetensors.numpy
+from etils import epath
 from jax import Array
 
 from dgjax.errors import ConfigError, DataError, StorageError
@@ -40,6 +41,7 @@ def export(
     max_error: float | None = None,
     bits: int = 32,
     check_on: Any = None,
+    fixed_size: bool = False,
     overwrite: bool = False,
 ) -> dict[str, str]:
     """Writes a function from uint8 RGB images to probabilities, weights included. Returns its files by role.
@@ -53,56 +55,59 @@ def export(
         doubt: Adds the outputs `unfamiliar` and `abstain` to an ONNX graph.
         max_error: With `doubt`, as in `predict`.
         bits: 16 or 8 gives a smaller ONNX file, which is checked against the full one.
-        check_on: Images for that check, as in `predict`. 8 bits need them, and 16 make do with noise.
+        check_on: Images for that check, as in `predict`. Required with 8 bits. Without them, 16 bits are
+            checked on random images.
+        fixed_size: Leaves the resizing out of an ONNX graph, as TensorRT needs. A `.jax` function has none.
         overwrite: Replaces files other than an export of this model.
     """
-    file = os.fspath(storage.resolve(path))
-    as_onnx = _ending(file) == ".onnx"
+    file = storage.resolve(path)
+    as_onnx = _is_onnx(file)
     _check_options(as_onnx, doubt, max_error, bits, check_on)
     least = _abstains_below(model, max_error) if doubt else None
-    about = _describe(model)
-    files = {"function": file}
-    if as_onnx:
-        about["platforms"] = ["onnx"]
-        about["inputs"]["images"]["shape"] = ["batch", "height", "width", 3]
-        about["bits"] = bits
-        if least is not None:
-            about["doubt"] = {
-                "outputs": ["unfamiliar", "abstain"],
-                "abstains_below": min(least, 2),
-            }  # JSON has no infinity
-    else:
-        files["weights"] = f"{file}.safetensors"
-    files["description"] = f"{file}.json"
-    if model.spec.head.adapts:
-        files["context"] = f"{file}.context"
-    earlier = description(files["description"])
-    _check_free(model, files, earlier.get("fingerprint") == about["fingerprint"], overwrite)
+    about = _describe(model, resizes=as_onnx and not fixed_size)
+    names = _names(file.name, model, as_onnx)
+    _check_free(model, file.parent, names, about, overwrite)
 
-    metadata = {"format": "dgjax.export", "version": str(EXPORT_VERSION), "spec": json.dumps(about["spec"])}
     if as_onnx:
         images = _checked_images(model, check_on) if bits < 32 else None
-        graphs = _onnx_graphs(model, least, metadata | {"classes": json.dumps(about["classes"])})
+        about |= {"platforms": ["onnx"], "bits": bits}
+        graphs = _onnx_graphs(model, least, fixed_size, _metadata(about))
+        if least is not None:  # which may be infinite, and JSON has no infinity
+            about["doubt"] = {"outputs": ["unfamiliar", "abstain"], "abstains_below": min(least, 2)}
         if images is not None:
             graphs, check = _smaller(graphs, bits, images)
             about["check"] = check | {"on": "noise" if check_on is None else "images"}
         contents = {role: graph.SerializeToString() for role, graph in graphs.items()}
     else:
-        contents = _as_jax(model) | {"weights": safetensors.numpy.save(saving.named_arrays(model), metadata)}
-    named = {os.path.basename(files[role]): content for role, content in reversed(contents.items())}
-    stale = {os.path.basename(f"{file}.context"): None} if "context" in earlier.get("inputs", ()) else {}
-    first = {os.path.basename(files["description"]): storage.record_bytes("export", EXPORT_VERSION, about)}
-    with file_sets.locked(storage.resolve(file)):
-        file_sets.write(storage.resolve(file).parent, first | stale | named)
-    return files
+        weights = safetensors.numpy.save(saving.named_arrays(model), _metadata(about))
+        contents = _as_jax(model) | {"weights": weights}
+    contents["description"] = storage.record_bytes("export", EXPORT_VERSION, about)
+
+    with file_sets.locked(file):
+        earlier = _check_free(
+            model, file.parent, names, about, overwrite
+        )  # again, now that nobody else writes
+        stale = {f"{file.name}.context": None} if "context" in earlier.get("inputs", ()) else {}
+        file_sets.write(file.parent, stale | {name: contents[role] for role, name in names.items()})
+    return {role: os.fspath(file.parent / name) for role, name in reversed(names.items())}
 
 
-def _ending(file: str) -> str:
+def _is_onnx(file: epath.Path) -> bool:
     """A name with no ending gets JAX's format."""
-    ending = os.path.splitext(file)[1].lower()
+    ending = file.suffix.lower()
     if ending not in ("", ".jax", ".onnx"):
         raise ConfigError(f"dgjax does not write {ending} files. End the name with .onnx or .jax.")
-    return ending
+    return ending == ".onnx"
+
+
+def _names(name: str, model: Model, as_onnx: bool) -> dict[str, str]:
+    """The files by role, in the order in which they are written."""
+    names = {"description": f"{name}.json"}
+    if model.spec.head.adapts:
+        names["context"] = f"{name}.context"
+    if not as_onnx:
+        names["weights"] = f"{name}.safetensors"
+    return names | {"function": name}
 
 
 def _check_options(as_onnx: bool, doubt: bool, max_error: float | None, bits: int, check_on: Any) -> None:
@@ -118,20 +123,20 @@ def _check_options(as_onnx: bool, doubt: bool, max_error: float | None, bits: in
         )
     if bits == 32 and check_on is not None:
         raise ConfigError("--check-on compares a smaller file with the full one. Add --bits=16 or --bits=8.")
-    if as_onnx and not all(map(importlib.util.find_spec, ("jax2onnx", "onnxruntime"))):
+    if as_onnx and not all(map(importlib.util.find_spec, ("jax2onnx", "onnxruntime", "onnxscript"))):
         raise ConfigError('ONNX needs its extra. In the clone of dgjax, run: pip install ".[onnx]"')
 
 
 def _abstains_below(model: Model, max_error: float | None) -> float:
-    """The confidence, once it is known that the model's doubt can be exported."""
+    """The confidence below which the export abstains. Raises if the model's doubt cannot be exported."""
     if model.reference is None:
         raise ConfigError(
-            "This model keeps no statistics of its sources, so it has no doubt. Leave out --doubt."
+            "This model keeps no statistics of its sources, so it cannot mark images. Remove --doubt."
         )
     if isinstance(model.reference, FirstReference):
         raise ConfigError(
-            "This model doubts by the features of single images, which an export must not hold. Replace them "
-            "with statistics, by dgjax.save(dgjax.load(DIR), DIR), and export again."
+            "This model stores the features of single images, which an export must not hold. Run "
+            "dgjax.save(dgjax.load(DIR), DIR) to replace them with statistics, and export again."
         )
     least = least_confidence(model, max_error)
     if least is None:
@@ -209,7 +214,9 @@ def _without_source_paths() -> Iterator[None]:
         yield
 
 
-def _onnx_graphs(model: Model, least: float | None, metadata: dict[str, str]) -> dict[str, Any]:
+def _onnx_graphs(
+    model: Model, least: float | None, fixed_size: bool, metadata: dict[str, str]
+) -> dict[str, Any]:
     """With `least`, the function has the marks of doubt."""
     from dgjax.inference.onnx import assemble, convert
 
@@ -217,13 +224,13 @@ def _onnx_graphs(model: Model, least: float | None, metadata: dict[str, str]) ->
         raise ConfigError("An ONNX file holds 2 GiB, and this model is larger. Export it as .jax.")
     graphs = {}
     for role, (function, inputs) in _functions(model, one_by_one=False, features=least is not None).items():
-        renamed = {assemble.RESIZED if name == "images" else name: each for name, each in inputs.items()}
-        graphs[role] = convert.convert(function, renamed)
-        assemble.add_resizing(graphs[role], model.spec)
-        for key, value in metadata.items():
-            graphs[role].metadata_props.add(key=key, value=value)
+        first = {"images" if fixed_size else "resized": inputs["images"]}
+        others = {name: each for name, each in inputs.items() if name != "images"}
+        graphs[role] = convert.convert(function, first | others, metadata)
+        if not fixed_size:
+            assemble.add_resizing(graphs[role].graph, model.spec)
     if model.reference and least is not None:
-        assemble.add_doubt(graphs["function"], model.reference, least)
+        assemble.add_doubt(graphs["function"].graph, model.reference, least)
     return graphs
 
 
@@ -240,20 +247,21 @@ def _checked_images(model: Model, given: Any) -> np.ndarray:
 
 def _smaller(full: dict[str, Any], bits: int, images: np.ndarray) -> tuple[dict[str, Any], dict[str, Any]]:
     """The graphs with weights in fewer bits, and how their answers differ."""
-    from dgjax.inference.onnx import assemble, shrink
+    from dgjax.inference.onnx import shrink
 
     small = {role: shrink.shrunk(graph, bits) for role, graph in full.items()}
-    return small, assemble.compare(small, full, images)
+    return small, shrink.compare(small, full, images)
 
 
-def _describe(model: Model) -> dict[str, Any]:
+def _describe(model: Model, resizes: bool) -> dict[str, Any]:
     spec = model.spec
-    images = {"dtype": "uint8", "shape": ["batch", spec.image_size, spec.image_size, 3], "colours": "RGB"}
+    sides: list[Any] = ["height", "width"] if resizes else [spec.image_size] * 2
+    images = {"dtype": "uint8", "shape": ["batch", *sides, 3], "colours": "RGB", "resize": spec.resize}
     prototypes = spec.head.prototypes(model.params)
     context = {} if prototypes is None else {"context": {"dtype": "float32", "shape": [prototypes.shape[1]]}}
     return {
         "classes": spec.classes,
-        "inputs": {"images": images | {"resize": spec.resize}} | context,
+        "inputs": {"images": images} | context,
         "output": {"dtype": "float32", "shape": ["batch", len(spec.classes)], "holds": "probabilities"},
         "platforms": PLATFORMS,
         "jax": jax.__version__,
@@ -264,13 +272,26 @@ def _describe(model: Model) -> dict[str, Any]:
     }
 
 
-def _check_free(model: Model, files: dict[str, str], is_own: bool, overwrite: bool) -> None:
+def _metadata(about: dict[str, Any]) -> dict[str, str]:
+    texts = {name: json.dumps(about[name]) for name in ("spec", "classes")}
+    return {"format": "dgjax.export", "version": str(EXPORT_VERSION), **texts}
+
+
+def _check_free(
+    model: Model, folder: epath.Path, names: dict[str, str], about: dict[str, Any], overwrite: bool
+) -> dict[str, Any]:
+    """Returns the description of the export that is there, if any."""
+    earlier = description(folder / names["description"])
+    is_own = earlier.get("fingerprint") == about["fingerprint"]
     inputs = [f"{model.path}/{name}" for name in saving.FILES] if model.path else []
-    for file in files.values():
-        outputs.check_output(file, "export", is_own=lambda _: is_own, inputs=inputs, overwrite=overwrite)
+    for name in names.values():
+        outputs.check_output(
+            folder / name, "export", is_own=lambda _: is_own, inputs=inputs, overwrite=overwrite
+        )
+    return earlier
 
 
-def description(file: str) -> dict[str, Any]:
+def description(file: storage.PathLike) -> dict[str, Any]:
     """An export's JSON, or nothing if the file is not one."""
     try:
         return storage.read_record(file, "export", EXPORT_VERSION)

@@ -46,7 +46,12 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("kind", MODELS)
+QUICK_KINDS = ("dinov2", "context")
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[] if kind in QUICK_KINDS else pytest.mark.full) for kind in MODELS]
+)
 def test_onnxruntime_agrees_with_predict_on_any_batch(kind, folder, tmp_path):
     model = MODELS[kind](tmp_path)
     files = dgjax.export(model, tmp_path / "model.onnx")
@@ -66,19 +71,31 @@ def test_onnxruntime_agrees_with_predict_on_any_batch(kind, folder, tmp_path):
     assert [row["label"] for row in rows] == [classes[i] for i in found.argmax(-1)]
 
 
-def resizer(size, mode):
-    from onnx import TensorProto, helper
+def test_a_fixed_size_export_has_only_the_types_that_tensorrt_takes(doubting, folder, tmp_path):
+    """NVIDIA's manual: a uint8 input must be cast to float at once, and there is no float64."""
+    import onnx
 
-    from dgjax.inference.onnx import builder, convert, resize
-
-    op = builder.Builder("resize")
-    resize.resize(builder.Value(op, "images"), size, mode, "resized")
-    ends = [[helper.make_tensor_value_info(name, TensorProto.UINT8, None)] for name in ("images", "resized")]
-    opsets = [helper.make_opsetid("", convert.OPSET)]
-    graph = helper.make_model(
-        helper.make_graph(op.nodes, "resize", *ends), opset_imports=opsets, ir_version=10
+    files = dgjax.export(doubting, tmp_path / "model.onnx", doubt=True, fixed_size=True)
+    graph = onnx.shape_inference.infer_shapes(onnx.load(files["function"]), strict_mode=True).graph
+    inner = {each.type.tensor_type.elem_type for each in graph.value_info if each.name != "images"}
+    assert inner <= {onnx.TensorProto.FLOAT, onnx.TensorProto.INT64, onnx.TensorProto.BOOL}
+    assert {node.op_type for node in graph.node if "images" in node.input} == {"Cast"}
+    session = onnxruntime.InferenceSession(files["function"])
+    assert session.get_inputs()[0].shape == ["batch", 12, 12, 3]
+    spec = json.loads(session.get_modelmeta().custom_metadata_map["spec"])
+    assert spec["pixel_range"] is None
+    images = enlarged(folder)[::10]
+    prepared = np.stack([decode.resize(Image.fromarray(image), 12, spec["resize"]) for image in images])
+    found = session.run(["probabilities"], {"images": prepared})[0].max(1)
+    np.testing.assert_allclose(
+        found, [row["probability"] for row in dgjax.predict(doubting, images)], atol=1e-5
     )
-    session = convert.session(graph)
+
+
+def resizer(size, mode):
+    from dgjax.inference.onnx import convert, resize
+
+    session = convert.session(resize.graph(size, mode))
     return lambda image: session.run(None, {"images": image[None]})[0][0]
 
 
@@ -89,7 +106,15 @@ def test_the_graph_resizes_to_pillows_very_pixels(method):
     shapes = [(1, 1), (14, 15), (28, 28), (21, 42), (3, 200), (333, 500), *random.integers(2, 90, (25, 2))]
     images = [random.integers(0, 256, (*shape, 3), np.uint8) for shape in shapes]
     fitting = random.integers(0, 256, (14, 14, 3), np.uint8)
-    forms = ("squash:%", "squash:0.8:%", "crop:%", "crop:0.875:%:floor", "crop:0.7:%:whole", "squash:%:whole")
+    forms = (
+        "squash:%",
+        "squash:0.8:%",
+        "crop:%",
+        "crop:0.875:%:floor",
+        "crop:0.7:%:whole",
+        "pad:%",
+        "pad:%:floor",
+    )
     for mode in (form.replace("%", method) for form in forms):
         resize = resizer(14, mode)
         for image in images:
@@ -139,10 +164,11 @@ def test_the_manuals_example_gives_predicts_labels_and_marks(doubting, folder, t
 
 def test_a_smaller_file_is_checked_against_the_full_one(doubting, folder, tmp_path):
     full = sum(leaf.nbytes for leaf in jax.tree.leaves(doubting))
-    images = np.stack([Image.open(path).resize((20, 20)) for path in folder.glob("*/*/0.png")])
+    images = np.stack([Image.open(path) for path in folder.glob("*/*/0.png")])
+    doubting = dataclasses.replace(doubting, spec=dataclasses.replace(doubting.spec, resize="squash"))
     expected = softmax(dgjax.embed(doubting, images)["logits"], -1)
     for bits, share in ((16, 0.6), (8, 0.4)):
-        files = dgjax.export(doubting, tmp_path / f"{bits}.onnx", bits=bits, check_on=images)
+        files = dgjax.export(doubting, tmp_path / f"{bits}.onnx", bits=bits, check_on=images, fixed_size=True)
         assert pathlib.Path(files["function"]).stat().st_size < share * full + 30_000 < 0.9 * full
         (found,) = onnxruntime.InferenceSession(files["function"]).run(None, {"images": images})
         check = json.loads(pathlib.Path(files["description"]).read_text())["check"]

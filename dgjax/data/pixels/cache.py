@@ -94,12 +94,15 @@ def canvas_side(size: int, smallest_area: float) -> int:
     return math.ceil(size / math.sqrt(smallest_area))
 
 
-def shrunk(images: Images, index: int, side: int) -> Shrunk:
-    """Image `index` for random crops: whole, never enlarged, and at most `side` along each axis."""
+def shrunk(images: Images, index: int, side: int, mode: str = "squash") -> Shrunk:
+    """Image `index` for random crops: never enlarged, at most `side` along each axis, and padded if asked."""
+    pad = resizing.parse(mode).pad
 
     def make() -> Shrunk:
         image = decode(images.read(index), images.path(index), side, images.pixel_range)
+        if pad:
+            return Shrunk(resize(image, min(max(image.size), side), "pad"), 1.0)
         small = image.resize((min(image.width, side), min(image.height, side)), Image.Resampling.BILINEAR)
         return Shrunk(np.asarray(small), image.width / image.height)
 
-    return _remembered((int(images.digests[index]), side), make)
+    return _remembered((int(images.digests[index]), side, pad), make)

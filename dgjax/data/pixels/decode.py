@@ -62,20 +62,27 @@ def is_deep_colour_png(data: bytes) -> bool:
 
 
 def resize(image: Image.Image, size: int, mode: str) -> np.ndarray:
-    """uint8 [size, size, 3]: all of an RGB image, or a square at its centre, as `resizing` says."""
-    crop, share, name, floor, whole = resizing.parse(mode)
-    method = Image.Resampling[(name or "bilinear").upper()]
-    if not crop and share == 1:
-        return np.asarray(image.resize((size, size), method))
-    shorter = int(size / share)
-    width, height = (shorter * side // min(image.size) if crop else shorter for side in image.size)
-    left, top = ((int if floor else round)((side - size) / 2) for side in (width, height))
-    if whole and max(width, height) <= LONGEST * size:
-        return np.asarray(image.resize((width, height), method).crop((left, top, left + size, top + size)))
+    """uint8 [size, size, 3]: an RGB image made square, as `resizing` says."""
+    how = resizing.parse(mode)
+    method = Image.Resampling[(how.filter or "bilinear").upper()]
+    width, height = _scaled(image, size, how)
+    to_pixels = int if how.floor else round
+    left, top = (to_pixels((side - size) / 2) for side in (width, height))
+    if max(width, height) <= (LONGEST * size if how.whole else size):
+        square = (left, top, left + size, top + size)  # black where it lies outside the image
+        return np.asarray(image.resize((width, height), method).crop(square))
     # The same but for rounding, without enlarging the rest of a long strip.
     x0, x1 = (x * image.width / width for x in (left, left + size))
     y0, y1 = (y * image.height / height for y in (top, top + size))
     return np.asarray(image.resize((size, size), method, (x0, y0, x1, y1)))
+
+
+def _scaled(image: Image.Image, size: int, how: resizing.Resizing) -> list[int]:
+    """The width and height before the image is cropped or padded."""
+    if how.pad:
+        return [max(round(side / max(image.size) * size), 1) for side in image.size]
+    shorter = int(size / how.share)
+    return [shorter * side // min(image.size) if how.crop else shorter for side in image.size]
 
 
 def format_of(start: bytes) -> str | None:

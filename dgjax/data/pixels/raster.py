@@ -53,7 +53,7 @@ def from_pillow(image: Image.Image, at_least: int | None, pixel_range: str | Non
             image.size, lambda box: np.asarray(_crop(image, box))[..., None], "L", bits, False, clear
         )
         return from_raster(grey, at_least, pixel_range)
-    if image.width * image.height <= budget.WHOLE:
+    if image.width * image.height <= budget.WHOLE or (image.mode == "RGB" and not at_least):
         return _on_white(image)
     return _assemble(image.size, lambda box: _on_white(_crop(image, box)), at_least)
 

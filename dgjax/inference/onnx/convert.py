@@ -1,4 +1,4 @@
-"""A JAX function as an ONNX graph, by jax2onnx. Nothing is returned that onnxruntime has not confirmed."""
+"""A JAX function as an ONNX graph, by jax2onnx. Every graph is run in onnxruntime and compared with JAX."""
 
 import contextlib
 import io
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import jax2onnx
 import numpy as np
 import onnxruntime
-from onnx import ModelProto
+from onnx import ModelProto, helper
 
 from dgjax.errors import ConfigError
 from dgjax.nets import ops
@@ -21,7 +21,9 @@ OPSET = 21
 TOLERANCE = 1e-4
 
 
-def convert(function: Callable[..., dict[str, jax.Array]], inputs: Mapping[str, np.ndarray]) -> ModelProto:
+def convert(
+    function: Callable[..., dict[str, jax.Array]], inputs: Mapping[str, np.ndarray], metadata: dict[str, str]
+) -> ModelProto:
     """`inputs` are examples of the arguments. The first one's first axis may have any length.
 
     The graph has an output for each key that the function returns, in alphabetical order.
@@ -54,6 +56,7 @@ def convert(function: Callable[..., dict[str, jax.Array]], inputs: Mapping[str, 
             raise ConfigError(
                 f"This model does not convert to ONNX ({cause}), so nothing was written. Export it as .jax."
             ) from error
+    helper.set_model_props(graph, metadata)
     return graph
 
 

@@ -1,33 +1,38 @@
-"""`inference.doubt.marks` as ONNX nodes, in float64 as there."""
+# mypy: ignore-errors
+"""`inference.doubt.marks` as an ONNX graph. An image whose outputs are not finite gets both marks."""
 
 import numpy as np
+from onnx import ModelProto
+from onnxscript import BOOL, FLOAT, script
+from onnxscript import opset21 as op
 
-from dgjax.inference.onnx.builder import Value, integers
-from dgjax.model.reference import Reference, Region
-
-
-def unfamiliar(features: Value, reference: Reference, name: str) -> Value:
-    """Whether each row lies in no region, as one that is not a number does."""
-    op = features.op
-    rows = features.astype(np.float64)
-    rows = rows / op("Sqrt", (rows * rows).sum() + 1e-12)
-    inside = [(_distances(rows, region) < 1).astype(np.float32) for region in reference.regions]
-    regions = op("Squeeze", op("Sum", *inside), integers([1]))
-    return op("Less", regions, np.array(0.5, np.float32), name=name)
+from dgjax.model.gaussian import MOST_COMPONENTS, Gaussian
+from dgjax.model.reference import Reference
 
 
-def _distances(rows: Value, region: Region) -> Value:
-    mean, components, variances, noise = (each.astype(np.float64) for each in region.gaussian)
-    centred = rows - mean
-    squares = (centred * centred).sum()
-    if len(variances):
-        along = centred @ components.T
-        squares = squares - (along * along * (1 - noise / variances)).sum()
-    return squares / region.radius
+def graph(reference: Reference, least_confidence: float) -> ModelProto:
+    """From `features` and `probabilities` to `unfamiliar` and `abstain`."""
+    regions = reference.regions
+    means = np.array([region.gaussian.mean[None] for region in regions], np.float32)
+    axes = np.array([_scaled_axes(region.gaussian) for region in regions], np.float32)
+    radii = np.array([[region.radius] for region in regions], np.float32)
+    least = np.array(least_confidence, np.float32)
+
+    @script()
+    def marks(features: FLOAT, probabilities: FLOAT) -> tuple[BOOL["batch"], BOOL["batch"]]:  # noqa: F821
+        rows = features / op.Sqrt(op.ReduceSumSquare(features, [1]) + 1e-12)
+        centred = rows - means  # [region, image, feature]
+        explained = op.ReduceSumSquare(centred @ axes, [2], keepdims=0)
+        distances = (op.ReduceSumSquare(centred, [2], keepdims=0) - explained) / radii
+        inside = op.ReduceMax(op.CastLike(distances < 1, rows), [0], keepdims=0)
+        unfamiliar = inside < 1
+        abstain = op.Not(op.ReduceMax(probabilities, [1], keepdims=0) >= least)
+        return unfamiliar, abstain
+
+    return marks.to_model_proto()
 
 
-def abstain(probabilities: Value, least: float, name: str) -> Value:
-    """Whether each row's confidence is below `least`, or is not a number."""
-    op = probabilities.op
-    confidence = op("ReduceMax", probabilities, integers([1]), keepdims=0).astype(np.float64)
-    return op("Not", op("GreaterOrEqual", confidence, least), name=name)
+def _scaled_axes(gaussian: Gaussian) -> np.ndarray:
+    """`[feature, component]`, filled up with zeros so that all regions have one shape."""
+    axes = gaussian.components.T * np.sqrt(1 - gaussian.noise / gaussian.variances)
+    return np.pad(axes, [(0, 0), (0, MOST_COMPONENTS - axes.shape[1])])
