@@ -32,7 +32,7 @@ class Reader:
     def __call__(self, images: Images, index: int) -> Example:
         example = {name: rows[int(images.digests[index])] for name, rows in self.cached.items()}
         if self.augmentation:
-            image, aspect = cache.shrunk(images, index, self._side)
+            image, aspect = cache.shrunk(images, index, self._side, self.resize)
             example |= {"image": image, "frame": np.array([*image.shape[:2], aspect], np.float32)}
         elif self.pixels:
             example["image"] = cache.plain(images, index, self.size, self.resize)

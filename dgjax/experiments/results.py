@@ -273,7 +273,7 @@ def _setup(record: Result, target: str) -> Setup:
         backbone=record["backbone"],
         weights=weights,
         image_size=record["image_size"],
-        resize=record["resize"],
+        resize=record["resize"].removesuffix(":whole"),  # every new model decodes so
         sources=() if every_other else tuple(record["sources"]),
         fingerprint=_fingerprint(data),
         domains=tuple(data["counts"]),

@@ -52,7 +52,6 @@ Descriptions = Annotated[
         'a text for each class, as in {"dog": "a photo of a puppy"}', lambda rows: all(r[1:] for r in rows)
     ),
 ]
-RESIZE_MODES = ("squash", "crop")
 
 # What a value must be, by the type of pydantic's error.
 _WORDS = {

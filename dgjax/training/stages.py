@@ -18,7 +18,7 @@ from dgjax.errors import StorageError
 from dgjax.inference.features import cached_reader
 from dgjax.model import Model, saving
 from dgjax.nets.backbones import REGISTERED, get_backbone
-from dgjax.runtime import devices, hub, storage
+from dgjax.runtime import devices, hub, resizing, storage
 from dgjax.runtime.console import duration, log, show_logs
 from dgjax.training import forecast, solving
 from dgjax.training.feeding.feed import validate
@@ -159,10 +159,7 @@ def _train(stage: Stage, data: Data, weights: dict[Any, Weights], options: Optio
     algorithm, folder = stage.algorithm, stage.folder
     task = task_of(data.sources)
     _begin(stage, data)
-    parents = {
-        role: load_stage(parent) if isinstance(parent, Stage) else weights.get(parent, parent)
-        for role, parent in stage.parents.items()
-    }
+    parents = {role: _loaded(parent, weights) for role, parent in stage.parents.items()}
     with memory.explained(algorithm.name):
         if isinstance(algorithm, Solver):
             log.info("%s: working on %s, in %s", algorithm.name, ", ".join(task.sources), folder)
@@ -183,6 +180,15 @@ def _train(stage: Stage, data: Data, weights: dict[Any, Weights], options: Optio
         storage.write_record(folder / "done.json", "stage", STAGE_VERSION, {"steps": progress.step})
     _wait_for_leader(folder / "done.json")
     _drop_checkpoints(stage)
+
+
+def _loaded(parent: Stage | Pretrained | Model, weights: dict[Any, Weights]) -> Model | Weights:
+    """A stored model may decode large JPEGs at reduced scale. A new one that is built on it must not."""
+    if isinstance(parent, Pretrained):
+        return weights[parent]
+    model = load_stage(parent) if isinstance(parent, Stage) else parent
+    spec = dataclasses.replace(model.spec, resize=resizing.whole(model.spec.resize))
+    return dataclasses.replace(model, spec=spec)
 
 
 def _finished(

@@ -120,9 +120,9 @@ def test_squashing_keeps_the_whole_image():
         return [view.resize for view in recipe.workload(Task(("x", "y"), ("a",), (9,), 224, resize)).encoders]
 
     assert resizes(Recipe(), "squash") == ["squash:bicubic:whole"] * 3
-    assert resizes(Recipe(), "crop") == ["crop"] * 3
+    assert resizes(Recipe(), "crop") == ["crop:whole"] * 3
     cropped = resizes(Recipe(own_resize=True), "squash")
-    assert cropped == ["crop:0.875:bicubic", "squash:bicubic", "crop:0.875:bicubic"]
+    assert cropped == ["crop:0.875:bicubic:whole", "squash:bicubic:whole", "crop:0.875:bicubic:whole"]
 
 
 def test_with_no_target_it_is_fitted_on_every_image(tmp_path):

@@ -11,19 +11,21 @@ from PIL import Image
 from scipy.special import softmax
 
 import dgjax
-from dgjax.algorithms import DSAM, DSON
+from dgjax.algorithms import DSAM, DSON, ERM, GlobalMask
 from dgjax.algorithms.eoa import ensemble
 from dgjax.data.pixels import decode
 from dgjax.errors import ConfigError
+from dgjax.inference import passes
 from dgjax.main import main
 from dgjax.model import Mask, first_reference
 from dgjax.model.linear import Examples
 from dgjax.model.reference import Reference, Thresholds
 from dgjax.nets.unet import UNet
 from dgjax.runtime import resizing
+from dgjax.scoring import metrics
 from tests.inference.classifiers import write
 from tests.inference.test_exporting import branching_model, random_model
-from tests.support import ROOT
+from tests.support import QUICK, ROOT
 
 onnxruntime = pytest.importorskip("onnxruntime", reason="needs the onnx extra")
 
@@ -90,6 +92,27 @@ def test_a_fixed_size_export_has_only_the_types_that_tensorrt_takes(doubting, fo
     np.testing.assert_allclose(
         found, [row["probability"] for row in dgjax.predict(doubting, images)], atol=1e-5
     )
+
+
+@pytest.mark.parametrize("resize", ["squash", pytest.param("pad", marks=pytest.mark.full)])
+def test_a_new_model_agrees_with_its_export_on_plainly_decoded_large_jpegs(resize, folder, tmp_path):
+    """So does its validation, and a method on a stored model that still decodes at reduced scale."""
+    for file in folder.rglob("*.png"):
+        large = (tmp_path / "large" / file.relative_to(folder)).with_suffix(".jpg")
+        large.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.tile(np.asarray(Image.open(file)), (10, 16, 1))).save(large)
+    data = dgjax.load_data(tmp_path / "large", target="d", image_size=12, resize=resize)
+    erm = dgjax.fit(ERM(**QUICK | dict(steps=2, augmentation="crop")), data, tmp_path)
+    scores = metrics.scores(passes.predict(erm, data.sources.validation[0]))
+    assert scores["loss"] == pytest.approx(erm.card["validation"]["a"]["loss"], abs=1e-6)
+
+    stored = dataclasses.replace(erm, spec=dataclasses.replace(erm.spec, resize=resize))
+    model = dgjax.fit(GlobalMask(base=stored, steps=1, shares=(0.0,)), data, tmp_path)
+    files = sorted(tmp_path.glob("large/d/*/0.jpg"))
+    session = onnxruntime.InferenceSession(dgjax.export(model, tmp_path / "model.onnx")["function"])
+    (found,) = session.run(None, {"images": np.stack([Image.open(file) for file in files])})
+    np.testing.assert_allclose(found, softmax(dgjax.embed(model, files)["logits"], -1), atol=1e-6)
+    assert abs(dgjax.embed(stored, files)["logits"] - dgjax.embed(erm, files)["logits"]).max() > 1e-4
 
 
 def resizer(size, mode):

@@ -15,7 +15,7 @@ from jax import Array
 from dgjax.algorithms.core.milestones import in_steps, known_length
 from dgjax.errors import ConfigError, refuse_unknown
 from dgjax.model import Model, Spec, Tree
-from dgjax.runtime import settings
+from dgjax.runtime import resizing, settings
 
 Metrics = dict[str, Array]
 Scores = dict[str, dict[str, Any]]  # by source, and then by name, such as "accuracy"
@@ -35,8 +35,9 @@ class Task:
 
     def spec(self, backbone: str) -> Spec:
         """That of a plain classifier for this task."""
+        resize = resizing.whole(self.resize)
         return Spec(
-            self.classes, self.sources, backbone, self.image_size, self.resize, pixel_range=self.pixel_range
+            self.classes, self.sources, backbone, self.image_size, resize, pixel_range=self.pixel_range
         )
 
     @property
@@ -250,4 +251,5 @@ def nested(algorithm: Algorithm) -> Iterator[Algorithm]:
 
 
 def spec_of(base: Algorithm | Model, task: Task) -> Spec:
-    return base.spec if isinstance(base, Model) else base.spec(task)
+    spec = base.spec if isinstance(base, Model) else base.spec(task)
+    return dataclasses.replace(spec, resize=resizing.whole(spec.resize))

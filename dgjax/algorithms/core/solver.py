@@ -80,16 +80,13 @@ class FrozenEncoder(Solver):
     own_resize: bool = False  # crop as each backbone did in pretraining, where the data would squash
 
     def view(self, task: Task, backbone: str) -> Spec:
-        """A squashed image stays whole, and is interpolated as in the backbone's pretraining.
-
-        Each image is read once, so a large JPEG is decoded at full scale, as an export's user will decode it.
-        """
+        """A squashed image keeps its edges, and is interpolated as in the backbone's pretraining."""
         resize = task.resize
         own = get_backbone(backbone).resize
         if own and resize == "squash":
-            squash = resizing.Resizing(filter=resizing.parse(own).filter, whole=True)
+            squash = resizing.Resizing(filter=resizing.parse(own).filter)
             resize = own if self.own_resize else str(squash)
-        return dataclasses.replace(task.spec(backbone), resize=resize, cosine=True)
+        return dataclasses.replace(task.spec(backbone), resize=resizing.whole(resize), cosine=True)
 
     def spec(self, task: Task) -> Spec:
         return next(iter(self.workload(task).encoders))

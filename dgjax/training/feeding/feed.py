@@ -17,7 +17,7 @@ from dgjax.errors import StorageError
 from dgjax.inference import passes
 from dgjax.inference.features import cached_reader
 from dgjax.model import Model
-from dgjax.runtime import devices
+from dgjax.runtime import devices, resizing
 from dgjax.scoring import metrics
 from dgjax.training.feeding import dense
 from dgjax.training.feeding.matching import matches
@@ -36,7 +36,7 @@ class Feed:
     def reader(self) -> Reader:
         sources = self.sources
         if self.first_model is None:
-            return Reader(sources.image_size, sources.resize)
+            return Reader(sources.image_size, resizing.whole(sources.resize))
         train = sources.train if self.plan.steps else ()
         return cached_reader(self.first_model, self.plan.cached, [*train, *sources.validation])
 

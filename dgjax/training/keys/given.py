@@ -9,6 +9,7 @@ from dgjax.data import Sources
 from dgjax.data.names import spellings
 from dgjax.errors import ConfigError
 from dgjax.model import Model
+from dgjax.runtime import resizing
 from dgjax.runtime.console import log
 
 
@@ -23,7 +24,7 @@ def aligned(algorithm: Algorithm, sources: Sources) -> Algorithm:
         return algorithm  # `check` says how they differ
     order = [names.index(name) for name in sources.classes]
     head = jax.tree.map(lambda array: array[..., order], base.params["head"])
-    # The run may decode large files in its quicker way, for the base and the method alike.
+    # Stored stage keys hash the base with the run's spelling of its resizing.
     resize = sources.resize if base.spec.resize == f"{sources.resize}:whole" else base.spec.resize
     spec = dataclasses.replace(base.spec, classes=sources.classes, sources=sources.names, resize=resize)
     changes = {"base": dataclasses.replace(base, spec=spec, params=base.params | {"head": head})}
@@ -40,7 +41,7 @@ def check(what: str, model: Model, sources: Sources) -> None:
         pixel_range=sources.pixel_range,
     ).items():
         there = getattr(model.spec, field)
-        if there == here:
+        if there == here or (field == "resize" and resizing.whole(there) == resizing.whole(sources.resize)):
             continue
         if field in ("classes", "sources"):
             fix = "They must match"
