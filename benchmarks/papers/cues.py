@@ -74,7 +74,9 @@ def task(folder: pathlib.Path, reliability: float, seed: int, digits: str = "012
         images.append(np.round(255 * drawn).astype(np.uint8))
         labels.append(label)
         domains.append(domain)
-    return dgjax.load_data(images, labels, domains, target="test", protocol="deepdg", image_size=SIDE, seed=seed)
+    return dgjax.load_data(
+        images, labels, domains, target="test", protocol="deepdg", image_size=SIDE, seed=seed
+    )
 
 
 def measure(algorithm: Any, data: Data, workdir: str) -> dict[str, float]:
@@ -90,7 +92,11 @@ def table() -> list[list[str]]:
     found = [["Accuracy, %", *RELIABILITY, "Stage 1 on mapped images, in each case"]]
     for name, cases in rows.items():
         means = {
-            score: [f"{100 * fmean(run[score] for run in runs):.0f}" for runs in cases.values() if score in runs[0]]
+            score: [
+                f"{100 * fmean(run[score] for run in runs):.0f}"
+                for runs in cases.values()
+                if score in runs[0]
+            ]
             for score in ("accuracy", "stage 1")
         }
         found.append([name, *means["accuracy"], ", ".join(means["stage 1"])])

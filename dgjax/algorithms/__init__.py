@@ -54,7 +54,7 @@ CLASSES = {
     "stylized": "Stylized",
     "ciddg": "CIDDG",
 }
-_MODULES = {cls: name for name, cls in CLASSES.items()} | {
+MODULES = {cls: name for name, cls in CLASSES.items()} | {
     "DomainSpecific": "lrdg",
     "DomainEmbedder": "domain_embedder",
     "Matcher": "match_dg",
@@ -95,10 +95,10 @@ def register(cls: "type[Algorithm]") -> "type[Algorithm]":
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
+    if name not in MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return sorted([*_MODULES, "get", "names", "register"])
+    return sorted([*MODULES, "get", "names", "register"])

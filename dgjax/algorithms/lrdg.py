@@ -67,10 +67,7 @@ def stage_2_terms(logits: Array, labels: Array, specific: Array, errors: Array, 
 
 
 class DomainSpecific(Supervised):
-    """Stage 1. A batch has two columns: its own source, and the others.
-
-    They share one pass. With batch statistics of their own, F_i could tell them apart by those alone.
-    """
+    """Stage 1. A batch has two columns, which share one pass: its own source, and the others."""
 
     name = "domain_specific"
     needs_domains = True
@@ -79,6 +76,7 @@ class DomainSpecific(Supervised):
     domain: str = ""  # LRDG fills this in, once for each source
     lambda1: NonNegative = 1.0
     uncertainty: Uncertainty = "entropy"
+    domain_statistics: bool = False
     backbone: str = "resnet18"
     head_bias: bool = False
     steps: Whole = 0
@@ -116,6 +114,11 @@ class DomainSpecific(Supervised):
     def check(self, task: Task) -> None:
         sources = ", ".join(task.sources)
         self.require(self.domain in task.sources, f"needs a domain among {sources}, not {self.domain!r}")
+        self.require(
+            not (self.domain_statistics and self.batch_norm == "train"),
+            "would tell its source from the others by their batch statistics, which predictions do not use. "
+            "Set its domain_statistics=false",
+        )
         super().check(task)
 
 

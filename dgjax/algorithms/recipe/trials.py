@@ -12,10 +12,9 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from dgjax.model import linear
-from dgjax.scoring import metrics
+from dgjax.scoring import metrics, paired
 from dgjax.scoring.predictions import Predictions, concatenate
 
 MEANS = ("accuracy", "balanced_accuracy", "guessing_accuracy")
@@ -61,14 +60,9 @@ class Trial:
 
     def leads(self, other: "Trial", sources: Collection[int] | None = None) -> bool:
         """Whether its loss is clearly lower, both over groups of images and over sources."""
-        gains, variances = [], []
-        for i in sources or self.tables:
-            gain, weights = other.tables[i].losses - self.tables[i].losses, self.weights[i]
-            gains.append(weights @ gain)
-            variances.append(metrics.variance_by_group(weights * (gain - gains[-1]), self.tables[i].groups))
-        within = special.ndtri(CLEAR) * np.sqrt(np.mean(variances))
-        between = special.stdtrit(len(gains) - 1, CLEAR) * np.std(gains, ddof=1) if len(gains) > 1 else 0
-        return bool(np.mean(gains) > max(within, between) / np.sqrt(len(gains)))
+        held = sources or self.tables
+        gains = [paired.in_loss(self.tables[i], other.tables[i], self.weights[i]) for i in held]
+        return paired.is_clear(gains, CLEAR)
 
     @functools.cached_property
     def _unscaled(self) -> dict[int, Predictions]:

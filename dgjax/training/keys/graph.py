@@ -10,6 +10,7 @@ from etils import epath
 
 from dgjax.algorithms.core.interface import Algorithm, Captions, Pretrained, Task, nested, setting_types
 from dgjax.algorithms.core.solver import Solver, workload_of
+from dgjax.algorithms.later_settings import is_later_default
 from dgjax.data import Data, Sources
 from dgjax.errors import ConfigError
 from dgjax.model import Model, Spec, user_code
@@ -19,7 +20,6 @@ from dgjax.runtime import storage
 from dgjax.runtime.settings import WeightsSource
 from dgjax.training.folder import integrity
 from dgjax.training.keys import given
-from dgjax.training.keys.first_settings import is_later_default
 from dgjax.training.step.steps import check_divisible
 from dgjax.weights import registered, weights_identity
 
@@ -133,7 +133,8 @@ def describe(value: Any, *, for_key: bool = False, by_content: bool = False) -> 
         names = [name for name, kind in kinds.items() if not (for_key and kind == WeightsSource)]
         values = {name: getattr(value, name) for name in names if getattr(value, name) is not None}
         if for_key or by_content:
-            values = {name: each for name, each in values.items() if not is_later_default(value, name)}
+            cls = type(value)
+            values = {name: each for name, each in values.items() if not is_later_default(cls, name, each)}
         if by_content:
             values |= {name: _content(each) for name, each in values.items() if kinds[name] == WeightsSource}
         settings = {name: inner(each) for name, each in values.items()}
