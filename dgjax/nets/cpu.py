@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 CHUNK = 4096  # pixels whose windows stay in the cache
+_IN_BOUNDS = "promise_in_bounds"
 
 
 class _Grid(NamedTuple):
@@ -61,7 +62,7 @@ def _take(x: jax.Array, rows: np.ndarray, step: int, images: int) -> jax.Array:
     rows = rows[..., None, :]
     index = np.maximum(rows, 0) + step * jnp.arange(images)[:, None]
     flat = x.reshape(-1, x.shape[-1])
-    taken = flat.at[index.ravel()].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    taken = flat.at[index.ravel()].get(mode=_IN_BOUNDS, wrap_negative_indices=False)
     if rows.min() >= 0:
         return taken
     return jnp.where(jnp.broadcast_to(rows >= 0, index.shape).reshape(-1, 1), taken, 0)
@@ -121,19 +122,19 @@ def windowed_conv(x: jax.Array, kernel: jax.Array, stride: int, padding: int) ->
     return y.reshape(len(x), grid.rows, grid.columns, features)
 
 
-@functools.cache
-def _transform(name: str) -> np.ndarray:
-    """Winograd's matrices for flattened tiles, by Toom-Cook: evaluate at five points and ∞, and interpolate.
-
-    These points give about half the float32 rounding error of the usual 0, ±1, ±2.
-    """
+def _evaluation(terms: int) -> np.ndarray:
+    """A polynomial's values at five points and ∞. The usual 0, ±1, ±2 would double the rounding error."""
     points = np.array([0, 2 / 3, -2 / 3, 3 / 2, -3 / 2])
+    return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
 
-    def evaluate(terms: int) -> np.ndarray:
-        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
 
-    matrix = {"input": np.linalg.inv(evaluate(6)).T, "kernel": evaluate(3), "output": evaluate(4).T}[name]
-    return np.kron(matrix, matrix).astype(np.float32)
+# Winograd's F(4, 3) by Toom-Cook: four outputs of a filter of three taps, from six products.
+_WINOGRAD = {"input": np.linalg.inv(_evaluation(6)).T, "kernel": _evaluation(3), "output": _evaluation(4).T}
+
+
+def _transform(name: str) -> np.ndarray:
+    """The same along both axes of a flattened tile."""
+    return np.kron(_WINOGRAD[name], _WINOGRAD[name]).astype(np.float32)
 
 
 # Autodiff would leave the transposition to the product, which sends it to a slower library.
@@ -169,40 +170,88 @@ def xla_conv(x: jax.Array, kernel: jax.Array, strides: tuple[int, int], padding:
 
 @jax.custom_vjp
 def narrow_conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """A 3×3 convolution with stride and padding 1, as im2col of so few images that it stays in the cache."""
-    matrix = kernel.reshape(-1, kernel.shape[-1])
-    return in_chunks(lambda x: _windows(x) @ matrix, x, pixels=CHUNK).reshape(*x.shape[:-1], -1)
+    """A 3×3 convolution with stride and padding 1, for few output channels and a few images at a time.
+
+    It is Winograd's F(4, 3) down strips of four rows, and im2col along them, so that copies move long runs.
+    """
+    images, height, width, _ = x.shape
+    weights = _strip_weights(kernel)
+    size = chunk_size(x, CHUNK)
+
+    def convolve(start: jax.Array) -> jax.Array:
+        return _output_rows(_strip_windows(x, start, size) @ weights, width)
+
+    y = jax.lax.map(convolve, jnp.arange(0, images, size))
+    return y.reshape(images, -1, width, kernel.shape[-1])[:, :height]
 
 
 def _narrow_backward(inputs: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Both gradients are products with the windows of `g`, whose taps meet the kernel's in reverse."""
     x, kernel = inputs
-    channels = x.shape[-1]
-    matrix = kernel[::-1, ::-1].swapaxes(2, 3).reshape(-1, channels)
+    images, height, width, channels = x.shape
+    weights, to_kernel = jax.vjp(lambda kernel: _strip_weights(kernel[::-1, ::-1].swapaxes(2, 3)), kernel)
+    size = chunk_size(x, CHUNK)
 
-    def gradients(x: jax.Array, g: jax.Array) -> tuple[jax.Array, jax.Array]:
-        windows = _windows(g)
-        return windows @ matrix, x.reshape(-1, channels).T @ windows
+    def gradients(start: jax.Array) -> tuple[jax.Array, jax.Array]:
+        windows = _strip_windows(g, start, size)
+        strips = _strips(_WINOGRAD["output"].T, x, start, size, margin=0).reshape(6, -1, channels)
+        return _output_rows(windows @ weights, width), jnp.einsum("apc,apk->ack", strips, windows)
 
-    of_x, of_kernel = in_chunks(gradients, x, g, pixels=CHUNK)
-    return of_x.reshape(x.shape), of_kernel.sum(0).reshape(channels, 3, 3, -1).transpose(1, 2, 0, 3)[
-        ::-1, ::-1
-    ]
+    of_x, of_weights = jax.lax.map(gradients, jnp.arange(0, images, size))
+    (of_kernel,) = to_kernel(of_weights.sum(0).swapaxes(1, 2))
+    return of_x.reshape(images, -1, width, channels)[:, :height], of_kernel
 
 
 narrow_conv.defvjp(lambda x, kernel: (narrow_conv(x, kernel), (x, kernel)), _narrow_backward)
 
 
-def _windows(x: jax.Array) -> jax.Array:
-    x = _unfused(lambda x: jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), x)  # so that the copy tests nothing
-    return _cut(_grid(x, 3, 1, 0, taps_first=False), x).reshape(-1, 9 * x.shape[-1])
+def _combine(matrix: np.ndarray, terms: list[jax.Array], axis: int) -> jax.Array:
+    """`matrix @ terms`, along a new `axis`. For so small a matrix, one fused loop beats a product."""
+    columns = matrix.astype(np.float32).T.reshape(len(terms), -1, *[1] * (terms[0].ndim - axis))
+    return _total([jnp.expand_dims(term, axis) * column for term, column in zip(terms, columns, strict=True)])
 
 
-def in_chunks(fn: Callable[..., Any], *maps: jax.Array, pixels: int) -> Any:
-    """Stacks `fn` of equal parts of a batch, each of up to `pixels` or else one image."""
-    images, height, width, _ = maps[0].shape
-    size = max(n for n in range(1, max(pixels // (height * width), 1) + 1) if images % n == 0)
-    return jax.lax.map(lambda parts: fn(*parts), [x.reshape(-1, size, *x.shape[1:]) for x in maps])
+def _strip_weights(kernel: jax.Array) -> jax.Array:
+    return _combine(_WINOGRAD["kernel"], list(kernel.reshape(3, -1, kernel.shape[-1])), 0)
+
+
+def _output_rows(products: jax.Array, width: int) -> jax.Array:
+    return _combine(_WINOGRAD["output"], list(products.reshape(6, -1, width * products.shape[-1])), 1)
+
+
+def _strips(matrix: np.ndarray, x: jax.Array, start: jax.Array, size: int, margin: int) -> jax.Array:
+    """`matrix` times the rows of each strip, in `size` images from `start` on, with a margin of zeros."""
+    missing = -x.shape[1] % 4
+    margins = (0, 0), (margin, margin + missing), (margin, margin), (0, 0)
+    end = x.shape[1] + missing - 3
+
+    def padded(x: jax.Array, start: jax.Array) -> jax.Array:
+        return jnp.pad(jax.lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False), margins)
+
+    def transformed(x: jax.Array) -> jax.Array:
+        return _combine(matrix, [jax.lax.slice_in_dim(x, i, i + end, 4, 1) for i in range(len(matrix.T))], 0)
+
+    x = _unfused(padded, x, start)
+    return _unfused(transformed, x.reshape(*x.shape[:2], -1))
+
+
+def _strip_windows(x: jax.Array, start: jax.Array, size: int) -> jax.Array:
+    """`[6, pixels, 3 × channels]`: each pixel of the transformed strips, between its two neighbours."""
+    _, _, width, channels = x.shape
+    strips = _strips(_WINOGRAD["input"], x, start, size, margin=1).reshape(-1, (width + 2) * channels)
+
+    def copy(strips: jax.Array) -> jax.Array:
+        starts = channels * (jnp.arange(len(strips))[:, None] * (width + 2) + jnp.arange(width))
+        runs = jax.lax.GatherDimensionNumbers(offset_dims=(1,), collapsed_slice_dims=(), start_index_map=(0,))
+        return jax.lax.gather(strips.ravel(), starts.reshape(-1, 1), runs, (3 * channels,), mode=_IN_BOUNDS)
+
+    return _unfused(copy, strips).reshape(6, -1, 3 * channels)
+
+
+def chunk_size(x: jax.Array, pixels: int) -> int:
+    """The most images that divide the batch evenly and have up to `pixels` in all, or else one."""
+    images, height, width, _ = x.shape
+    return max(n for n in range(1, max(pixels // (height * width), 1) + 1) if images % n == 0)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=True)

@@ -51,16 +51,20 @@ class Conv(nn.Module):
     kernel_init: Initializer | None = None
     bias_init: Initializer | None = None
 
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y, bias = self.terms(x)
+        return y + bias.astype(x.dtype) if self.use_bias else y
+
     @nn.compact
-    def __call__(self, x: jax.Array, gain: jax.Array | float = 1.0) -> jax.Array:
-        """`gain` multiplies each channel of the output."""
+    def terms(self, x: jax.Array, gain: jax.Array | float = 1.0) -> tuple[jax.Array, jax.Array]:
+        """The convolution times `gain`, and the bias. Batch norm adds that to its own, to save a pass."""
         shape = (self.size, self.size, x.shape[-1], self.features)
         default = uniform(math.prod(shape[:-1]))
         kernel = self.param("kernel", self.kernel_init or default, shape)
         y = ops.conv(x, kernel * gain, self.stride, self.size // 2 if self.padding is None else self.padding)
-        if self.use_bias:
-            y += (gain * self.param("bias", self.bias_init or default, (self.features,))).astype(x.dtype)
-        return y
+        if not self.use_bias:
+            return y, jnp.zeros(())
+        return y, self.param("bias", self.bias_init or default, (self.features,))
 
 
 class BatchNorm(nn.Module):
@@ -79,13 +83,14 @@ class BatchNorm(nn.Module):
         var = self.variable("batch_stats", "var", jnp.ones, shape)
         if not self.train:
             gain = scale * jax.lax.rsqrt(var.value + self.epsilon)
-            y = _scaled(conv, x, gain) if conv else x * gain
-            return (y + (bias - gain * mean.value)).astype(x.dtype)
-        y, means, variances = _normalise(conv(x) if conv else x, scale, bias, self.domains, self.epsilon)
+            y, offset = _scaled(conv, x, gain) if conv else (x * gain, 0.0)
+            return (y + (bias + gain * (offset - mean.value))).astype(x.dtype)
+        y, offset = conv.terms(x) if conv else (x, 0.0)
+        y, means, variances = _normalise(y, scale, bias, self.domains, self.epsilon)
         count = math.prod(y.shape[:-1]) // self.domains
         # The same as one update for each domain in turn.
         weights = MOMENTUM * (1 - MOMENTUM) ** np.arange(len(means), dtype=np.float32)[::-1, None]
-        mean.value += (weights * (means - mean.value)).sum(0)
+        mean.value += (weights * (means + offset - mean.value)).sum(0)
         var.value += (weights * (variances * (count / max(count - 1, 1)) - var.value)).sum(0)
         return y
 
@@ -104,12 +109,13 @@ class Mode(NamedTuple):
 INFERENCE = Mode()
 
 
-def _scaled(conv: Conv, x: jax.Array, gain: jax.Array) -> jax.Array:
-    """`conv(x) * gain`, by scaling the kernel or the output, whichever is smaller."""
+def _scaled(conv: Conv, x: jax.Array, gain: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`conv.terms(x, gain)`, by scaling the kernel or the output, whichever is smaller."""
     outputs = math.prod(x.shape[:-1]) // conv.stride**2
     if ops.is_exported(x) or outputs > conv.size**2 * x.shape[-1]:
-        return conv(x, gain)
-    return conv(x) * gain
+        return conv.terms(x, gain)
+    y, bias = conv.terms(x)
+    return y * gain, bias
 
 
 def _normalise(

@@ -51,15 +51,16 @@ def conv(x: jax.Array, kernel: jax.Array, stride: int, padding: int) -> jax.Arra
         size, _, channels, features = kernel.shape
         images, height, width, _ = x.shape
         plain = (size, stride, padding) == (3, 1, 1)
+        # With few output channels, a whole batch's windows cost more to copy than to multiply.
+        narrow = features < 32 or (features < 64 and channels >= 2 * features)
+        if plain and narrow and images * height * width > cpu.CHUNK:
+            return cpu.narrow_conv(x, kernel)
         # Winograd first transforms the kernel, which only enough whole tiles pay for.
         tiled = min(height, width) > 2 and images * height * width >= 256
         if plain and tiled and channels >= 16 and features >= 32:
             return cpu.winograd_conv(x, kernel)
-        # With fewer output channels, a whole batch's windows cost more to copy than to multiply.
         if features >= 32 or size == 1:
             return cpu.windowed_conv(x, kernel, stride, padding)
-        if plain:
-            return cpu.narrow_conv(x, kernel)
     stem = (*kernel.shape[:3], stride, padding) == (7, 7, 3, 2, 3)
     if _on_gpus() and stem and x.shape[1] % 2 == x.shape[2] % 2 == 0:
         return gpu.stem_conv(x, kernel)
@@ -81,7 +82,8 @@ def in_cache(fn: Callable[[jax.Array], jax.Array], images: jax.Array) -> jax.Arr
     """`fn`, which treats each image alone. One CPU takes a few at a time, to keep their maps in its cache."""
     if not _special(images) or math.prod(images.shape[:-1]) <= CACHED_PIXELS:
         return fn(images)
-    return jax.lax.collapse(cpu.in_chunks(fn, images, pixels=CACHED_PIXELS), 0, 2)
+    chunks = images.reshape(-1, cpu.chunk_size(images, CACHED_PIXELS), *images.shape[1:])
+    return jax.lax.collapse(jax.lax.map(fn, chunks), 0, 2)
 
 
 def pad(x: jax.Array, axis: int, before: int, after: int, value: float = 0.0) -> jax.Array:

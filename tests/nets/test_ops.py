@@ -43,10 +43,10 @@ def test_winograd(height, width):
     assert_same_derivatives(cpu.winograd_conv, lambda x, k: ops.conv(x, k, 1, 1), x, kernel)
 
 
-@pytest.mark.parametrize("chunk", [1, 100])
-def test_narrow_convolution(chunk, monkeypatch):
+@pytest.mark.parametrize("chunk, height", [(1, 8), (100, 5)])
+def test_narrow_convolution(chunk, height, monkeypatch):
     monkeypatch.setattr(cpu, "CHUNK", chunk)
-    x, kernel = normal(4, 5, 6, 4), normal(3, 3, 4, 3)
+    x, kernel = normal(4, height, 6, 4), normal(3, 3, 4, 3)
     assert_same_derivatives(cpu.narrow_conv, lambda x, k: ops.conv(x, k, 1, 1), x, kernel)
 
 
