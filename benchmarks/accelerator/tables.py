@@ -10,9 +10,9 @@ import numpy as np
 from benchmarks.accelerator import agreement, speed
 from dgjax.experiments.records import RESULT_VERSION
 from dgjax.experiments.report.blocks import interval
-from dgjax.experiments.report.statistics import Pair, difference
 from dgjax.experiments.results import RESULTS
 from dgjax.runtime import storage
+from dgjax.scoring.paired import Pair, difference
 
 Table = list[list[str]]
 Part = Mapping[str, Any]

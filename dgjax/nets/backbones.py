@@ -14,7 +14,6 @@ from dgjax.nets import configs, families, layers, ops, resnet
 from dgjax.nets.alexnet import AlexNet
 from dgjax.nets.families import HALF, IMAGENET_MEAN, IMAGENET_STD, Colour, Design
 from dgjax.nets.layers import BatchNorm, Chain, Mode, Tree
-from dgjax.nets.source_norm import SourceNorm
 from dgjax.nets.vit import ViT
 from dgjax.runtime import hub
 
@@ -83,10 +82,7 @@ class Backbone:
         `x` is normalised NHWC images, or what enters block `start`. Features come back as float32.
         Batch norm uses the stored statistics unless `train_bn`; see `Mode`. Dropout is off without a key.
         """
-        domains = max(domains, int(train_bn))
-        if any(path[-1].key == "mix" for path, _ in jax.tree.leaves_with_path(params)):
-            norm_layer = SourceNorm
-        args = (x, Mode(bool(train_bn), domains, norm_layer), start, stop, remat)
+        args = (x, Mode(train_bn, domains, norm_layer), start, stop, remat)
         y, stats = layers.apply(self.module(), params, stats, *args, dropout_key=dropout_key)
         return (y.astype(jnp.float32) if self.blocks[-1] in self.blocks[start:stop] else y), stats
 

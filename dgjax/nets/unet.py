@@ -43,8 +43,7 @@ class UNet:
                 f"A U-Net of depth {self.depth} needs images of at least {2**self.depth} px, "
                 f"not {min(x.shape[1:3])}. Lower the depth or raise the image size."
             )
-        domains = max(domains, int(train_bn))
-        return layers.apply(_Network(self), params, stats, x, Mode(bool(train_bn), domains), remat)
+        return layers.apply(_Network(self), params, stats, x, Mode(train_bn, domains), remat)
 
 
 def upsample(x: jax.Array, height: int, width: int) -> jax.Array:
