@@ -1,27 +1,30 @@
 """Hashes of a user's algorithm or backbone, so that an edit gets a new stage and a new feature cache.
 
-A hash has two parts, and errs towards training again. The user's source files count whole. A pickle of the
-running objects adds what no file shows: a notebook's code, and values from flags, loops or other files.
+A hash errs towards training again. It covers the user's source files, and a cloudpickle of the class or
+function, which adds what no file shows: a notebook's code, and values from flags or loops.
 """
 
 import hashlib
+import inspect
 import io
 import numbers
-import pathlib
 import re
 import sys
 import types
 import weakref
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import flax.linen as nn
 import jax
 
-from dgjax.model.user_files import FRAMEWORKS, Scope, Sources, names_in, nested_code
+from dgjax.model.user_files import Sources
 from dgjax.nets import backbones
 from dgjax.runtime import storage
 
+Scope = dict[str, Any]  # a module's globals
+FRAMEWORKS = frozenset({"dgjax", "flax", "jax", *sys.stdlib_module_names})
 # With these, code can reach a name that it does not spell out.
 READS_GLOBALS = frozenset({"globals", "eval", "modules"})
 READS_ATTRIBUTES = READS_GLOBALS | {"getattr", "vars", "__dict__", "attrgetter"}
@@ -50,7 +53,7 @@ def _digest(value: Any) -> str:
     pickled = io.BytesIO()
     sources = Sources()
     _Pickler(pickled, sources).dump(value)
-    return storage.digest([hashlib.sha256(pickled.getbuffer()).hexdigest(), sorted(sources.hashes.values())])
+    return storage.digest([hashlib.sha256(pickled.getbuffer()).hexdigest(), sources.hashes()])
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -106,30 +109,28 @@ class _Pickler(cloudpickle.Pickler):
             self._adopt(scope.get("__name__") or "")
         if not self._is_own_module(scope):
             return [scope.get("__name__"), code.co_qualname, arguments if function.__closure__ else None]
+        used = self._used(scope, code, READS_GLOBALS)
         if "__file__" not in scope:
-            self.sources.add_imports(code, pathlib.Path.cwd())
-        whole = bool(names_in(code) & READS_GLOBALS)
+            paths = {str(each) for each in used if isinstance(each, str | Path)}
+            self.sources.add_notebook(_words(code, "co_names") | _words(code, "co_consts") | paths)
         cells = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
-        captured = self._attributes(cells, code, ())
-        return [code, arguments, self._used(scope, code, whole, ()), captured]
+        return [code, arguments, used, self._attributes([*used, *cells], code, ())]
 
-    def _used(self, scope: Scope, code: types.CodeType, whole: bool, above: tuple[int, ...]) -> list[Any]:
-        """The values in a module of the user's that `code` may read."""
-        names = names_in(code)
-        if whole:
-            names |= {
-                each for inner in nested_code(code) for each in inner.co_consts if isinstance(each, str)
-            }
+    def _attributes(self, values: list[Any], code: types.CodeType, above: tuple[Any, ...]) -> list[Any]:
+        """What `code` may read from the user's modules among `values`. Modules may import each other."""
+        found = []
+        for module in filter(inspect.ismodule, values):
+            if module not in above and self._is_own_module(vars(module)):
+                used = self._used(vars(module), code, READS_ATTRIBUTES)
+                found += [used, self._attributes(used, code, (*above, module))]
+        return found
+
+    def _used(self, scope: Scope, code: types.CodeType, computed: frozenset[str]) -> list[Any]:
+        names = _words(code, "co_names")
+        if names & computed:
+            names |= _words(code, "co_consts")
             names |= {name for name, value in scope.items() if self._is_definition(name, value)}
-        values = {name: scope[name] for name in sorted(names & scope.keys()) if not name.startswith("__")}
-        return [values, self._attributes(list(values.values()), code, (*above, id(scope)))]
-
-    def _attributes(self, values: list[Any], code: types.CodeType, above: tuple[int, ...]) -> list[Any]:
-        """The same for each module among `values`. Modules may import each other."""
-        whole = bool(names_in(code) & READS_ATTRIBUTES)
-        scopes = [vars(each) for each in values if isinstance(each, types.ModuleType)]
-        scopes = [each for each in scopes if id(each) not in above and self._is_own_module(each)]
-        return [self._used(each, code, whole, above) for each in scopes]
+        return [scope[name] for name in sorted(names & scope.keys()) if not name.startswith("__")]
 
     def _is_definition(self, name: str, value: Any) -> bool:
         """Not a notebook's history, data or results."""
@@ -145,16 +146,21 @@ class _Pickler(cloudpickle.Pickler):
 
     def _adopt(self, module: str) -> None:
         """The package of an algorithm or a network is the user's, even if it is installed."""
-        package = module.partition(".")[0]
-        if package not in FRAMEWORKS | sys.stdlib_module_names:
-            self.sources.packages.add(package)
+        if (package := module.partition(".")[0]) not in FRAMEWORKS:
+            self.sources.add_package(package)
 
     def _is_own_module(self, scope: Scope) -> bool:
-        """If it is, its file is noted."""
-        own = self.sources.is_own(scope.get("__name__") or "", scope.get("__file__"))
-        if own:
-            self.sources.add_module(scope)
-        return own
+        """Code with no file, such as a notebook's, is the user's too. A file of the user's is noted."""
+        if str(scope.get("__name__")).partition(".")[0] in FRAMEWORKS:
+            return False
+        file = scope.get("__file__")
+        return not file or self.sources.add_if_own(Path(file))
+
+
+def _words(code: types.CodeType, field: str) -> set[str]:
+    """The names or the strings in a function, and in the functions inside it."""
+    inner = [_words(each, field) for each in code.co_consts if isinstance(each, types.CodeType)]
+    return {each for each in getattr(code, field) if isinstance(each, str)}.union(*inner)
 
 
 def _home(value: Any) -> Scope:

@@ -1,148 +1,150 @@
-"""The source files behind a user's code: those that define it, and all of the user's that they may import."""
+"""The source files behind a user's code: those that define it, and all of the user's that they may import.
+
+No import is run. An imported name counts in every folder that the code could put on `sys.path`: those
+nearby, and those that its strings lead to.
+"""
 
 import ast
 import functools
 import hashlib
 import importlib.util
-import modulefinder
-import pathlib
+import os
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
-from importlib.machinery import PathFinder
-from types import CodeType
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Set
+from pathlib import Path
+from typing import NamedTuple
 
-Scope = Mapping[str, Any]  # a module's globals
+from dgjax.errors import ConfigError
 
-FRAMEWORKS = frozenset({"dgjax", "flax", "jax"})
 COMPUTED_IMPORTS = frozenset({"import_module", "__import__", "spec_from_file_location", "run_path", "exec"})
+_LIBRARIES = (sysconfig.get_path("stdlib"), Path(__file__).resolve().parents[1])
+_first_read: dict[Path, tuple[object, set[bytes]]] = {}
+
+
+class _File(NamedTuple):
+    digest: str  # of all but its comments and layout
+    modules: Set[str] = frozenset()  # the parts of the names that it imports
+    strings: Set[str] = frozenset()
+    late: Set[str] = frozenset()  # what a function imports as it changes `sys.path`
+    computes_imports: bool = False
 
 
 class Sources:
-    """Collects a hash of each file, whole but for comments and layout. Its name plays no part."""
-
     def __init__(self) -> None:
-        self.packages: set[str] = set()  # the user's, although they are installed
-        self.hashes: dict[pathlib.Path, list[str]] = {}
+        self.packages: set[Path] = set()  # the user's, although they are installed
+        self.files: set[Path] = set()
+        self.modules: set[str] = set()
+        self.strings: set[str] = set()
 
-    def is_own(self, module: str, file: str | None) -> bool:
-        """Code with no file, such as a notebook's, is the user's too."""
-        package = module.partition(".")[0]
-        if package in FRAMEWORKS or package in sys.builtin_module_names:
-            return False
-        return package in self.packages or not _is_installed(file)
+    def add_package(self, name: str) -> None:
+        self.packages.update(_places(name) or [Path(name)])
 
-    def add_module(self, scope: Scope) -> None:
-        if file := scope.get("__file__"):
-            self._add_file(pathlib.Path(file), scope.get("__package__") or "", scope)
+    def add_if_own(self, file: Path) -> bool:
+        if own := self._is_own(file):
+            self.files.add(file.absolute())
+        return own
 
-    def add_imports(self, code: CodeType, folder: pathlib.Path, package: str = "") -> None:
-        """Follows import statements without running them, so those inside functions count too."""
-        for name in _imported_names(code, package):
-            self._add_name(name, folder)
-        if names_in(code) & COMPUTED_IMPORTS:
-            for file in [*folder.glob("*.py"), *folder.glob("*/*.py")]:
-                name = ".".join(filter(None, [package, *file.relative_to(folder).with_suffix("").parts]))
-                self._add_file(file, name.rpartition(".")[0], _loaded(name, str(file)))
+    def add_notebook(self, words: set[str]) -> None:
+        """It has no file to read, so any of a function's words may be an import or a folder."""
+        modules = {part for word in words for part in word.split(".")}
+        self._add(_File("", modules, words, computes_imports=bool(words & COMPUTED_IMPORTS)), Path.cwd())
 
-    def _add_name(self, name: str, folder: pathlib.Path) -> None:
-        """Adds the module, and the `__init__.py` of each package above it."""
-        parts = name.split(".")
-        spec = PathFinder.find_spec(parts[0], [str(folder)])
-        if not (spec and spec.origin):
-            spec = _find_spec(parts[0]) or spec
-        for depth in range(1, len(parts) + 1):
-            if spec is None or not self.is_own(name, spec.origin):
-                return
-            module = ".".join(parts[:depth])
-            below = list(spec.submodule_search_locations or ())
-            if spec.origin and spec.has_location:
-                package = module if below else module.rpartition(".")[0]
-                self._add_file(pathlib.Path(spec.origin), package, _loaded(module, spec.origin))
-            spec = PathFinder.find_spec(parts[depth], below) if depth < len(parts) else None
+    def hashes(self) -> list[list[str]]:
+        found: dict[Path, list[_File]] = {}
+        while unread := self._reachable() - found.keys():
+            for file in unread:
+                found[file] = [_parse(text) for text in _running_texts(file)]
+                for version in found[file]:
+                    self._add(version, file.parent)
+        known = {*sys.stdlib_module_names, *(part for file in found for part in file.with_suffix("").parts)}
+        for file, (version, *_) in found.items():
+            if missing := [module for module in version.late - known if not _places(module)]:
+                raise ConfigError(
+                    f"A function in {file} changes sys.path and imports {missing[0]}. dgjax cannot find that "
+                    "module, so it would miss edits to it. Change sys.path at the top of the file."
+                )
+        return sorted(sorted({each.digest for each in versions}) for versions in found.values())
 
-    def _add_file(self, file: pathlib.Path, package: str, scope: Scope | None) -> None:
-        file = file.resolve()
-        if file in self.hashes or not file.is_file():
-            return
-        versions = [_parse(text) for text in _running_texts(file, scope)]
-        self.hashes[file] = sorted({digest for digest, _ in versions})
-        for _, code in versions:
-            self.add_imports(code, file.parent, package)
+    def _add(self, file: _File, folder: Path) -> None:
+        self.modules |= file.modules
+        self.strings |= file.strings
+        if file.computes_imports:
+            self.files.update(folder.glob("*.py"), folder.glob("*/*.py"))
+            self.modules.update(part for each in file.strings for part in os.path.basename(each).split("."))
 
+    def _is_own(self, path: Path) -> bool:
+        installed = "site-packages" in path.parts or "dist-packages" in path.parts
+        library = installed or any(map(path.is_relative_to, _LIBRARIES))
+        return not library or any(map(path.is_relative_to, self.packages))
 
-class _Reading(NamedTuple):
-    run: object  # stands for one run of the file as a module, or is None before it is imported
-    texts: frozenset[bytes]
+    def _reachable(self) -> set[Path]:
+        names = [module + ending for module in self.modules for ending in (".py", "/__init__.py")]
+        candidates = (f"{folder}/{name}" for folder in self._folders() for name in names)
+        imported = filter(self._is_own, map(Path, filter(os.path.isfile, candidates)))
+        return {file.resolve() for file in (*self.files, *imported) if file.is_file()}
 
-
-_readings: dict[pathlib.Path, _Reading] = {}
-
-
-def _running_texts(file: pathlib.Path, scope: Scope | None) -> frozenset[bytes]:
-    """What the file held when its module was first seen, since an edit has no effect until a reload."""
-    run = scope and (scope.get("__spec__") or scope)
-    earlier = _readings.get(file)
-    if run and earlier and earlier.run is run:
-        return earlier.texts
-    texts = frozenset({file.read_bytes()})
-    if run and earlier and earlier.run is None:  # it was imported since, from either text
-        texts |= earlier.texts
-    _readings[file] = _Reading(run, texts)
-    return texts
+    def _folders(self) -> set[Path]:
+        paths = {os.path.expanduser(os.environ.get(each, each)) for each in self.strings}
+        steps = self.modules | paths | {each.lstrip("/") for each in paths} | {*map(os.path.dirname, paths)}
+        imported = filter(self._is_own, (place for module in self.modules for place in _places(module)))
+        starts = [*self.files, *imported, Path("notebook").absolute()]
+        nearby = {folder for start in starts for folder in start.parents[:3]}
+        folders: set[Path] = set()
+        while new := {*filter(self._is_own, map(Path.resolve, nearby))} - folders:
+            folders |= new
+            below = (os.path.join(folder, step) for folder in new for step in steps)
+            nearby = {*map(Path, filter(os.path.isdir, below))}
+        return folders
 
 
 @functools.cache
-def _parse(text: bytes) -> tuple[str, CodeType]:
+def _parse(text: bytes) -> _File:
     try:
         tree = ast.parse(text)
-        code = compile(tree, "", "exec", dont_inherit=True)
     except (SyntaxError, ValueError):  # a compiled extension, or a file that is half written
-        return hashlib.sha256(text).hexdigest(), compile("", "", "exec")
-    return hashlib.sha256(ast.dump(tree).encode()).hexdigest(), code
+        return _File(hashlib.sha256(text).hexdigest())
+    dump = ast.dump(tree)
+    nodes = list(ast.walk(tree))
+    functions = [
+        each for each in nodes if isinstance(each, ast.FunctionDef) and "sys.path" in ast.unparse(each)
+    ]
+    return _File(
+        hashlib.sha256(dump.encode()).hexdigest(),
+        modules={part for name in _imports(tree) for part in name.split(".")},
+        strings={each.value for each in nodes if isinstance(each, ast.Constant) and type(each.value) is str},
+        late={name.partition(".")[0] for function in functions for name in _imports(function)},
+        computes_imports=any(f"'{name}'" in dump for name in COMPUTED_IMPORTS),
+    )
 
 
-def nested_code(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested_code(constant)
+def _imports(tree: ast.AST) -> Iterator[str]:
+    """What follows `from module import` may be a module too."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            package = getattr(node, "module", None)
+            yield from (f"{package}.{each.name}" if package else each.name for each in node.names)
 
 
-def names_in(code: CodeType) -> set[str]:
-    """The globals and attributes that it names."""
-    return {name for each in nested_code(code) for name in each.co_names}
+def _places(name: str) -> list[Path]:
+    """The folders or the file in which Python finds a top-level module."""
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    if name not in sys.modules and name.isidentifier():
+        spec = importlib.util.find_spec(name)
+    if spec and spec.submodule_search_locations:
+        return [*map(Path, spec.submodule_search_locations)]
+    return [Path(spec.origin)] if spec and spec.origin and spec.has_location else []
 
 
-def _imported_names(code: CodeType, package: str) -> Iterator[str]:
-    """Absolute names. What follows `from module import` may be a module too."""
-    for each in nested_code(code):
-        for kind, arguments in modulefinder.ModuleFinder().scan_opcodes(each):
-            if kind == "absolute_import":
-                members, name = arguments
-            elif kind == "relative_import" and package and package.count(".") >= arguments[0] - 1:
-                level, members, relative = arguments
-                name = importlib.util.resolve_name("." * level + relative, package)
-            else:
-                continue
-            yield name
-            yield from (f"{name}.{member}" for member in members or ())
-
-
-def _find_spec(package: str) -> Any:
-    module = sys.modules.get(package)
-    return getattr(module, "__spec__", None) if module else importlib.util.find_spec(package)
-
-
-def _loaded(module: str, file: str) -> Scope | None:
-    scope = getattr(sys.modules.get(module), "__dict__", {})
-    same = pathlib.Path(scope.get("__file__") or "").resolve() == pathlib.Path(file).resolve()
-    return scope if same else None
-
-
-@functools.cache
-def _is_installed(file: str | None) -> bool:
-    path = pathlib.Path(file or "")
-    in_python = file == "frozen" or path.is_relative_to(sysconfig.get_path("stdlib"))
-    return in_python or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+def _running_texts(file: Path) -> set[bytes]:
+    """What the file held when its module was first seen, since an edit has no effect until a reload."""
+    run = None  # stands for one run of the file as a module
+    for scope in [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]:
+        if str(scope.get("__file__")).endswith(file.name) and Path(scope["__file__"]).resolve() == file:
+            run = scope.get("__spec__") or scope
+    earlier_run, earlier = _first_read.get(file, (None, set()))
+    if run and run is earlier_run:
+        return earlier
+    imported_since = run and not earlier_run  # from either text
+    _first_read[file] = run, {file.read_bytes(), *(earlier if imported_since else ())}
+    return _first_read[file][1]

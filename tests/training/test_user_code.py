@@ -7,12 +7,13 @@ import types
 
 import pytest
 
+from dgjax.errors import ConfigError
 from dgjax.model.user_code import of_algorithm, of_backbone
 from dgjax.nets import backbones
 from tests.support import python
 
 MINE = """
-import contextlib, enum, functools, importlib, logging, sys, threading, typing
+import contextlib, enum, functools, importlib, logging, os, pathlib, runpy, sys, threading, typing
 import flax.linen as nn, jax, jax.numpy as jnp, numpy as np
 from dgjax.algorithms import ERM
 {setup}
@@ -50,6 +51,12 @@ class Net(nn.Module):
     def __call__(self, x, train): return VALUE * x.mean((1, 2))
 dgjax.register_backbone("installed VALUE", lambda: Net())
 """
+
+
+def late(folder):
+    return f"sys.path.insert(0, {folder}); import late; sys.path.pop(0); return late.penalty()"
+
+
 # What comes before the class, the body of its method, and the helper module.
 PATTERNS = {
     "getattr": ("import helper", "return getattr(helper, self.which)()", HELPER),
@@ -72,6 +79,15 @@ PATTERNS = {
     "import inside": ("", "import helper; return helper.penalty()", HELPER),
     "from import inside": ("", "from helper import SCALE; return SCALE", "SCALE = VALUE"),
     "package inside": ("", "from package import module; return module.penalty()", HELPER),
+    "a path beside it": ("", late("str(pathlib.Path.cwd() / 'lib' / 'deep')"), HELPER),
+    "a path above it": ("", late("os.path.join(os.path.dirname(os.getcwd()), 'shared')"), HELPER),
+    "a formatted path": ("", late("f'{os.getcwd()}/lib/deep'"), HELPER),
+    "a path in a variable": ("", late("os.environ['LIBRARY']"), HELPER),
+    "a file by its path": (
+        "",
+        "return runpy.run_path(f'{os.getcwd()}/lib/deep/late.py')['penalty']()",
+        HELPER,
+    ),
     "computed import": ("", "return importlib.import_module('hel' + 'per').penalty()", HELPER),
 }
 INSIDE = [name for name, (setup, _, _) in PATTERNS.items() if not setup]
@@ -86,13 +102,15 @@ def write(folder, pattern, value):
         "package/module.py": "from .inner import penalty",
         "package/inner.py": helper,
     }
-    (folder / "package").mkdir(parents=True, exist_ok=True)
+    elsewhere = {"a path above it": "../shared", "a path in a variable": "../x/y/z"}
+    files[f"{elsewhere.get(pattern, 'lib/deep')}/late.py"] = helper
     for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text.replace("VALUE", str(value)))
 
 
 def forget():
-    for name in ("mine", "helper", "package", "package.module", "package.inner"):
+    for name in ("mine", "helper", "late", "package", "package.module", "package.inner"):
         sys.modules.pop(name, None)
     importlib.invalidate_caches()
 
@@ -119,10 +137,12 @@ def hashes(folder):
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "project").mkdir()
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("LIBRARY", "../x/y/z")
     monkeypatch.setattr(sys, "dont_write_bytecode", True)  # Python tells edits apart by second and size
-    yield tmp_path
+    yield folder
     forget()
 
 
@@ -139,7 +159,7 @@ def test_an_edit_changes_the_hash_and_running_the_code_does_not(project, pattern
     assert found[0][0] != found[1][0] and found[0][1] != found[1][1]
 
 
-@pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.parametrize("pattern", [name for name in PATTERNS if name != "a file by its path"])
 def test_old_code_never_runs_under_the_hash_of_an_edited_file(project, pattern):
     write(project, pattern, 1)
     old = load(project)
@@ -168,6 +188,13 @@ def test_comments_and_files_that_are_not_imported_play_no_part(project):
     assert of_algorithm(load(project)) == before
 
 
+def test_a_helper_that_cannot_be_found_is_refused(project, monkeypatch):
+    monkeypatch.setitem(PATTERNS, "a flag", ("", late("sys.argv[1]"), HELPER))
+    write(project, "a flag", 1)
+    with pytest.raises(ConfigError, match=r"imports late\..* at the top of the file"):
+        of_algorithm(load(project))
+
+
 def test_a_value_that_no_file_shows_counts(project):
     write(project, "helper's constant", 1)
     mine = load(project)
@@ -189,7 +216,8 @@ def test_an_installed_package_that_holds_the_algorithm_or_backbone_counts(projec
 
 @pytest.mark.full
 def test_hashes_are_the_same_in_another_process_and_folder(project, tmp_path_factory):
-    elsewhere = tmp_path_factory.mktemp("elsewhere")
+    elsewhere = tmp_path_factory.mktemp("elsewhere") / "project"
+    elsewhere.mkdir()
     script = f"""
 import json, os, pathlib, sys
 from tests.training.test_user_code import hashes
