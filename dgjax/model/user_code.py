@@ -4,15 +4,17 @@ A hash errs towards training again. It covers the user's source files, and a clo
 function, which adds what no file shows: a notebook's code, and values from flags or loops.
 """
 
+import dis
 import hashlib
-import inspect
 import io
 import numbers
 import re
 import sys
 import types
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -72,7 +74,7 @@ class _Pickler(cloudpickle.Pickler):
             return value.encode(errors="backslashreplace")
         if type(value) in (set, frozenset):
             return sorted(value, key=_without_address)
-        if isinstance(value, types.CodeType):
+        if isinstance(value, CodeType):
             return [value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_freevars]
         if isinstance(value, types.ModuleType):
             return [value.__name__]
@@ -109,28 +111,27 @@ class _Pickler(cloudpickle.Pickler):
             self._adopt(scope.get("__name__") or "")
         if not self._is_own_module(scope):
             return [scope.get("__name__"), code.co_qualname, arguments if function.__closure__ else None]
-        used = self._used(scope, code, READS_GLOBALS)
+        used = self._used(scope, code, READS_GLOBALS, ())
         if "__file__" not in scope:
-            paths = {str(each) for each in used if isinstance(each, str | Path)}
-            self.sources.add_notebook(_words(code, "co_names") | _words(code, "co_consts") | paths)
+            paths = {str(each) for each in used[0].values() if isinstance(each, str | Path)}
+            self.sources.add_notebook(_imports(code), _names(code), _strings(code) | paths)
         cells = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
-        return [code, arguments, used, self._attributes([*used, *cells], code, ())]
+        return [code, arguments, used, self._attributes(cells, code, ())]
 
-    def _attributes(self, values: list[Any], code: types.CodeType, above: tuple[Any, ...]) -> list[Any]:
-        """What `code` may read from the user's modules among `values`. Modules may import each other."""
-        found = []
-        for module in filter(inspect.ismodule, values):
-            if module not in above and self._is_own_module(vars(module)):
-                used = self._used(vars(module), code, READS_ATTRIBUTES)
-                found += [used, self._attributes(used, code, (*above, module))]
-        return found
-
-    def _used(self, scope: Scope, code: types.CodeType, computed: frozenset[str]) -> list[Any]:
-        names = _words(code, "co_names")
+    def _used(self, scope: Scope, code: CodeType, computed: frozenset[str], above: tuple[int, ...]) -> Any:
+        """The values in a module of the user's that `code` may read."""
+        names = _names(code)
         if names & computed:
-            names |= _words(code, "co_consts")
+            names |= _strings(code)
             names |= {name for name, value in scope.items() if self._is_definition(name, value)}
-        return [scope[name] for name in sorted(names & scope.keys()) if not name.startswith("__")]
+        values = {name: scope[name] for name in sorted(names & scope.keys()) if not name.startswith("__")}
+        return [values, self._attributes(values.values(), code, (*above, id(scope)))]
+
+    def _attributes(self, values: Iterable[Any], code: CodeType, above: tuple[int, ...]) -> list[Any]:
+        """The same for each module among `values`. Modules may import each other."""
+        scopes = [vars(each) for each in values if isinstance(each, types.ModuleType)]
+        scopes = [each for each in scopes if id(each) not in above and self._is_own_module(each)]
+        return [self._used(each, code, READS_ATTRIBUTES, above) for each in scopes]
 
     def _is_definition(self, name: str, value: Any) -> bool:
         """Not a notebook's history, data or results."""
@@ -157,10 +158,24 @@ class _Pickler(cloudpickle.Pickler):
         return not file or self.sources.add_if_own(Path(file))
 
 
-def _words(code: types.CodeType, field: str) -> set[str]:
-    """The names or the strings in a function, and in the functions inside it."""
-    inner = [_words(each, field) for each in code.co_consts if isinstance(each, types.CodeType)]
-    return {each for each in getattr(code, field) if isinstance(each, str)}.union(*inner)
+def _nested(code: CodeType) -> list[CodeType]:
+    return [
+        code,
+        *(inner for each in code.co_consts if isinstance(each, CodeType) for inner in _nested(each)),
+    ]
+
+
+def _names(code: CodeType) -> set[str]:
+    return {name for each in _nested(code) for name in each.co_names}
+
+
+def _strings(code: CodeType) -> set[str]:
+    return {text for each in _nested(code) for text in each.co_consts if isinstance(text, str)}
+
+
+def _imports(code: CodeType) -> set[str]:
+    steps = (step for each in _nested(code) for step in dis.get_instructions(each))
+    return {step.argval for step in steps if step.opname == "IMPORT_NAME"}
 
 
 def _home(value: Any) -> Scope:

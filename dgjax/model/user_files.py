@@ -1,7 +1,6 @@
 """The source files behind a user's code: those that define it, and all of the user's that they may import.
 
-No import is run. An imported name counts in every folder that the code could put on `sys.path`: those
-nearby, and those that its strings lead to.
+No import is run. If a function changes `sys.path`, we also look wherever its file's strings lead.
 """
 
 import ast
@@ -9,6 +8,7 @@ import functools
 import hashlib
 import importlib.util
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator, Set
@@ -18,14 +18,15 @@ from typing import NamedTuple
 from dgjax.errors import ConfigError
 
 COMPUTED_IMPORTS = frozenset({"import_module", "__import__", "spec_from_file_location", "run_path", "exec"})
+CHANGES_PATH = re.compile(r"sys\.path|path\.insert|addsitedir")
 _LIBRARIES = (sysconfig.get_path("stdlib"), Path(__file__).resolve().parents[1])
 _first_read: dict[Path, tuple[object, set[bytes]]] = {}
 
 
 class _File(NamedTuple):
     digest: str  # of all but its comments and layout
-    modules: Set[str] = frozenset()  # the parts of the names that it imports
-    strings: Set[str] = frozenset()
+    imports: Set[str] = frozenset()
+    paths: Set[str] = frozenset()  # its strings, if it finds modules as it runs
     late: Set[str] = frozenset()  # what a function imports as it changes `sys.path`
     computes_imports: bool = False
 
@@ -34,21 +35,22 @@ class Sources:
     def __init__(self) -> None:
         self.packages: set[Path] = set()  # the user's, although they are installed
         self.files: set[Path] = set()
-        self.modules: set[str] = set()
-        self.strings: set[str] = set()
+        self.imports: set[str] = set()
+        self.folders: set[Path] = set()  # where they are looked for, beside `sys.path`
 
     def add_package(self, name: str) -> None:
         self.packages.update(_places(name) or [Path(name)])
 
     def add_if_own(self, file: Path) -> bool:
         if own := self._is_own(file):
-            self.files.add(file.absolute())
+            self.files.add(file)
         return own
 
-    def add_notebook(self, words: set[str]) -> None:
-        """It has no file to read, so any of a function's words may be an import or a folder."""
-        modules = {part for word in words for part in word.split(".")}
-        self._add(_File("", modules, words, computes_imports=bool(words & COMPUTED_IMPORTS)), Path.cwd())
+    def add_notebook(self, imports: set[str], names: set[str], strings: set[str]) -> None:
+        computes = bool(names & COMPUTED_IMPORTS)
+        paths = {"", *strings} if computes or {"sys", "path"} <= names else set()
+        members = {f"{module}.{name}" for module in imports for name in names}
+        self._add(_File("", members, paths, computes_imports=computes), Path.cwd())
 
     def hashes(self) -> list[list[str]]:
         found: dict[Path, list[_File]] = {}
@@ -67,11 +69,19 @@ class Sources:
         return sorted(sorted({each.digest for each in versions}) for versions in found.values())
 
     def _add(self, file: _File, folder: Path) -> None:
-        self.modules |= file.modules
-        self.strings |= file.strings
+        spelled = set(filter(self._is_own, _spelled_paths(file.paths, folder)))
+        self.folders |= {folder, *filter(os.path.isdir, spelled)}
+        for name in file.imports:
+            relative = name.lstrip(".")
+            if dots := len(name) - len(relative):
+                package = folder.joinpath(*[".."] * (dots - 1))
+                self.files.update([package / "__init__.py", *_files_of(relative, package)])
+            else:
+                self.imports.add(name)
         if file.computes_imports:
+            self.imports |= {each for each in file.paths if each.replace(".", "").isidentifier()}
             self.files.update(folder.glob("*.py"), folder.glob("*/*.py"))
-            self.modules.update(part for each in file.strings for part in os.path.basename(each).split("."))
+            self.files.update(each for each in spelled if each.suffix == ".py" and each.is_file())
 
     def _is_own(self, path: Path) -> bool:
         installed = "site-packages" in path.parts or "dist-packages" in path.parts
@@ -79,23 +89,11 @@ class Sources:
         return not library or any(map(path.is_relative_to, self.packages))
 
     def _reachable(self) -> set[Path]:
-        names = [module + ending for module in self.modules for ending in (".py", "/__init__.py")]
-        candidates = (f"{folder}/{name}" for folder in self._folders() for name in names)
-        imported = filter(self._is_own, map(Path, filter(os.path.isfile, candidates)))
-        return {file.resolve() for file in (*self.files, *imported) if file.is_file()}
-
-    def _folders(self) -> set[Path]:
-        paths = {os.path.expanduser(os.environ.get(each, each)) for each in self.strings}
-        steps = self.modules | paths | {each.lstrip("/") for each in paths} | {*map(os.path.dirname, paths)}
-        imported = filter(self._is_own, (place for module in self.modules for place in _places(module)))
-        starts = [*self.files, *imported, Path("notebook").absolute()]
-        nearby = {folder for start in starts for folder in start.parents[:3]}
-        folders: set[Path] = set()
-        while new := {*filter(self._is_own, map(Path.resolve, nearby))} - folders:
-            folders |= new
-            below = (os.path.join(folder, step) for folder in new for step in steps)
-            nearby = {*map(Path, filter(os.path.isdir, below))}
-        return folders
+        files = set(self.files)
+        for name in self.imports:
+            homes = {place.parent for place in _places(name.partition(".")[0]) if self._is_own(place)}
+            files.update(file for home in homes | self.folders for file in _files_of(name, home))
+        return {file.resolve() for file in filter(self._is_own, filter(os.path.isfile, files))}
 
 
 @functools.cache
@@ -105,25 +103,50 @@ def _parse(text: bytes) -> _File:
     except (SyntaxError, ValueError):  # a compiled extension, or a file that is half written
         return _File(hashlib.sha256(text).hexdigest())
     dump = ast.dump(tree)
-    nodes = list(ast.walk(tree))
-    functions = [
-        each for each in nodes if isinstance(each, ast.FunctionDef) and "sys.path" in ast.unparse(each)
-    ]
+    functions = [each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef)]
+    changing = [each for each in functions if CHANGES_PATH.search(ast.unparse(each))]
+    computes = any(f"'{name}'" in dump for name in COMPUTED_IMPORTS)
+    constants = [each.value for each in ast.walk(tree) if isinstance(each, ast.Constant)]
     return _File(
         hashlib.sha256(dump.encode()).hexdigest(),
-        modules={part for name in _imports(tree) for part in name.split(".")},
-        strings={each.value for each in nodes if isinstance(each, ast.Constant) and type(each.value) is str},
-        late={name.partition(".")[0] for function in functions for name in _imports(function)},
-        computes_imports=any(f"'{name}'" in dump for name in COMPUTED_IMPORTS),
+        imports=set(_imports(tree)),
+        paths={"", *(each for each in constants if isinstance(each, str))} if changing or computes else set(),
+        late={name.partition(".")[0] for function in changing for name in _imports(function)} - {""},
+        computes_imports=computes,
     )
 
 
 def _imports(tree: ast.AST) -> Iterator[str]:
-    """What follows `from module import` may be a module too."""
+    """What follows `from module import` may be a module too. A relative import keeps its dots."""
     for node in ast.walk(tree):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            package = getattr(node, "module", None)
-            yield from (f"{package}.{each.name}" if package else each.name for each in node.names)
+        if isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            package = "." * node.level + (f"{node.module}." if node.module else "")
+            yield from (package + each.name for each in node.names)
+
+
+def _files_of(name: str, folder: Path) -> Iterator[Path]:
+    """Those of a module and of the packages above it."""
+    stem = str(folder)
+    for part in name.split("."):
+        stem = f"{stem}/{part}"
+        yield from map(Path, filter(os.path.isfile, (f"{stem}.py", f"{stem}/__init__.py")))
+        if not os.path.isdir(stem):
+            return
+
+
+def _spelled_paths(strings: Set[str], folder: Path) -> set[Path]:
+    """Up to three strings, joined below a nearby folder. A string may name an environment variable."""
+    steps = {os.path.expanduser(os.environ.get(each, each)) for each in strings}
+    steps |= {each.lstrip("/") for each in steps}
+    nearby = {folder, *folder.parents[:2], Path.cwd(), Path.cwd().parent}
+    found = newest = set(map(str, nearby)) if strings else set()
+    for _ in range(3):
+        joined = {os.path.normpath(os.path.join(path, step)) for path in newest for step in steps}
+        newest = set(filter(os.path.exists, joined)) - found
+        found = found | newest
+    return set(map(Path, found))
 
 
 def _places(name: str) -> list[Path]:
