@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from benchmarks import program
-from dgjax.data import load_images
+from dgjax.data import Images, load_images
 from dgjax.data.splitting.folds import group_folds
 from dgjax.inference.features import features
 from dgjax.model import Model, Spec, linear
@@ -28,6 +28,7 @@ from dgjax.weights import load_weights
 
 BACKBONES = ("dinov2_small_concat", "resnet18")
 IMAGE_SIZE = 112
+RESIZE = "squash:bicubic"
 IMAGES = 200  # of each domain
 SKEW = 20  # the commonest class against the rarest
 SHOTS = 5
@@ -37,20 +38,17 @@ Domain = tuple[Examples, np.ndarray]  # with each image's group
 Figures = dict[tuple[str, str], list[float]]  # by row and column
 
 
-def embed(root: pathlib.Path, backbone: str) -> list[Domain]:
+def frozen_features(backbone: str, sets: Sequence[Images]) -> list[np.ndarray]:
     params, stats = load_weights(backbone, str(get_backbone(backbone).weights))
-    model = Model(
-        Spec((), (), backbone, IMAGE_SIZE, "squash:bicubic"), {"encoder": params}, {"encoder": stats}
-    )
+    model = Model(Spec((), (), backbone, IMAGE_SIZE, RESIZE), {"encoder": params}, {"encoder": stats})
+    rows = features(model, "encoder", model.spec.depths["encoder"], sets)
+    return [np.stack([rows[digest] for digest in images.digests.tolist()]) for images in sets]
+
+
+def embed(root: pathlib.Path, backbone: str) -> list[Domain]:
     samples = [images.take(np.argsort(images.digests)[:IMAGES]) for images in load_images(root)]
-    rows = features(model, "encoder", model.spec.depths["encoder"], samples)
-    return [
-        (
-            Examples(np.stack([rows[digest] for digest in images.digests.tolist()]), images.labels),
-            images.groups,
-        )
-        for images in samples
-    ]
+    found = zip(frozen_features(backbone, samples), samples, strict=True)
+    return [(Examples(rows, images.labels), images.groups) for rows, images in found]
 
 
 def take(examples: Examples, rows: np.ndarray) -> Examples:
@@ -109,7 +107,6 @@ def with_labels(head: Head, reference: Reference, domain: Domain, foreign: np.nd
         f"With {SHOTS} labels a class": balanced(heads.with_labels(head, reference.classes, take(site, few))),
         "Unfamiliar: the site": unfamiliar(reference, site.features),
         "Unfamiliar: other data sets": unfamiliar(reference, foreign),
-        "The same, after those labels": unfamiliar(reference.with_site(site.features[few]), foreign),
     }
 
 
@@ -123,11 +120,15 @@ def trained(sources: Sequence[Domain], classes: int) -> tuple[Head, Reference, E
     train = [take(examples, part > 1) for examples, part in parts]
     reference = Reference.of(train, [examples.features[part == 1] for examples, part in parts])
     assert reference
+    unseen = joined([take(examples, part == 0) for examples, part in parts])
+    return fitted(train, classes), reference, unseen
+
+
+def fitted(train: Sequence[Examples], classes: int) -> Head:
     weights = np.concatenate([linear.sample_weights(own.labels) for own in train]) / len(train)
     every = joined(train)
     zero = {"kernel": np.zeros((every.features.shape[1], classes), "f"), "bias": np.zeros(classes, "f")}
-    unseen = joined([take(examples, part == 0) for examples, part in parts])
-    return linear.fit(every, weights, 1.0, zero), reference, unseen
+    return linear.fit(every, weights, 1.0, zero)
 
 
 def measure(sets: Mapping[str, Sequence[Domain]], gains: Figures, shares: Figures) -> None:

@@ -36,7 +36,7 @@ def draw(head: Head, reference: Reference, domain: folds.Domain, rows: np.ndarra
         head, reference.classes, folds.take(site, rows), groups[rows], classes
     )
     others = folds.take(site, np.setdiff1d(np.arange(len(groups)), rows))
-    promised = measuring.expected(outcome.after, len(others.labels))
+    promised = measuring.estimate(outcome.after, others=len(others.labels))
 
     def table(head: Head) -> Predictions:
         return Predictions.of(classes, linear.logits(head, others.features), labels=others.labels.astype(str))

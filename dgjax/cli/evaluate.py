@@ -14,8 +14,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from dgjax.cli import options, process
+from dgjax.cli.predict import add_by_group, split_overrides  # noqa: F401 (`main` calls it)
 from dgjax.errors import ConfigError
-from dgjax.runtime.console import log, print_csv, printable, table
+from dgjax.runtime.console import print_csv, printable, table
 
 if TYPE_CHECKING:
     from dgjax.inference.comparison import Compared
@@ -35,37 +36,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_context(parser)
     options.add_max_error(parser)
     parser.add_argument("--positive", metavar="CLASS", help="of two classes, the one to detect")
-    parser.add_argument("--skip-unreadable", action="store_true", help="leave out files that cannot be read")
+    add_by_group(parser)
     parser.add_argument("--csv", action="store_true", help="print a row of CSV for each image")
     parser.add_argument("--out", metavar="FILE.html", help="write a page with charts and the worst mistakes")
     parser.add_argument(
         "--pictures", type=int, default=12, metavar="N", help="the most that the page shows (default: 12)"
     )
     parser.add_argument("--overwrite", action="store_true", help="replace a file that is not such a page")
-    options.add_tables(parser)
+    options.add_reading(parser)
 
 
 def run(args: argparse.Namespace) -> tuple[Any, str]:
     if args.csv and args.json:
         raise ConfigError("Choose one of --csv and --json.")
-    if args.pictures < 0:
-        raise ConfigError(f"--pictures must be at least 0, not {args.pictures}.")
-    from dgjax.inference.comparison import compare
+    from dgjax.inference import comparison, evaluation
     from dgjax.model.saving import load
 
     if args.out is not None:
         from dgjax.analysis.page import writing
 
-        inputs = [each for each in (args.path, args.lists, args.context) if each]
-        writing.check_out(args.out, args.model, inputs, args.overwrite)
+        writing.check_out(
+            "evaluate",
+            args.out,
+            args.model,
+            [args.path, args.lists, args.context],
+            args.overwrite,
+            args.pictures,
+        )
     process.keep_compilations()
     models = [load(folder) for folder in args.model]
-    images = options.load_labelled(args, models[0])
-    compared = compare(models, images, args.context, args.max_error, args.positive)
+    widest = max(models, key=lambda model: len(model.spec.classes))
+    domains = evaluation.read_labelled(widest, args.path, **options.reading_options(args))
+    found = evaluation.assess(models, domains, args.context, args.max_error, args.positive, args.by_group)
+    compared = comparison.named(found)
     result = _result(compared)
     if args.out is not None:
-        writing.write(compared, args.out, args.pictures)
-        log.info("Wrote %s", args.out)
+        writing.write_evaluation(compared, args.out, args.pictures)
         result["page"] = args.out
     if args.csv:
         print_csv(_csv_rows(compared))
@@ -114,18 +120,27 @@ def _paragraphs(compared: Compared) -> Iterator[str]:
     columns = {name: evaluation.scores for name, evaluation in compared.items()}
     first = next(iter(columns.values()))
     if first["mistakes"] and len(compared) == 1:
-        lines = (f"{row['path']}: {row['label']}, taken for {row['predicted']}" for row in first["mistakes"])
+        lines = (
+            f"{row.get('group', row['path'])}: {row['label']}, taken for {row['predicted']}"
+            for row in first["mistakes"]
+        )
         yield "\n".join([f"Mistakes ({len(first['mistakes']):,}):", *map(printable, lines)])
+    for name, scores in columns.items():
+        yield f"{printable(name)}\n" * (len(columns) > 1) + table(comparison.by_class(scores))
+    unit = comparison.unit(first)
     for domain in first["domains"]:
-        yield _table(domain, {name: scores["domains"][domain] for name, scores in columns.items()})
+        own = {
+            name: scores["domains"][domain] for name, scores in columns.items() if domain in scores["domains"]
+        }
+        yield _table(domain, own, unit)
     if len(first["domains"]) > 1:
-        yield _table("all", columns)
+        yield _table("all", columns, unit)
     yield f"Always guessing the commonest class scores {comparison.percent(first['guessing_accuracy'])}."
     yield from map(printable, comparison.verdicts(compared))
     yield from map(printable, comparison.caveats(compared))
 
 
-def _table(title: str, columns: dict[str, Any]) -> str:
+def _table(title: str, columns: dict[str, Any], unit: str) -> str:
     from dgjax.inference.comparison import counted, interval, percent, side_by_side
 
     rows = [[title]]
@@ -134,5 +149,7 @@ def _table(title: str, columns: dict[str, Any]) -> str:
     for measure, scores in side_by_side([*columns.values()]).items():
         rows.append([measure])
         for score in scores:
-            rows[-1] += [percent(score.value), interval(score), counted(score)] if score else ["-", "", ""]
+            rows[-1] += (
+                [percent(score.value), interval(score), counted(score, unit)] if score else ["-", "", ""]
+            )
     return table(rows)

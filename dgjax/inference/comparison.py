@@ -5,10 +5,10 @@ import pathlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from dgjax.inference.evaluation import Evaluation, as_domains, assess, positive_class
+from dgjax.inference.evaluation import NO_RECORD, Evaluation
 from dgjax.model import Model
 from dgjax.runtime import words
-from dgjax.scoring import metrics
+from dgjax.scoring import paired
 from dgjax.scoring.metrics import Score
 
 Compared = Mapping[str, Evaluation]  # by a short name. The others are compared with the first
@@ -22,37 +22,20 @@ TITLES = {
     "coverage": "answered",
     "answered_error": "wrong, of those answered",
 }
+CLASS_TITLES = {"precision": "precision", "recall": "recall", "f1": "F1", "auroc": "AUROC"}
 
 
-def compare(
-    models: Sequence[Model],
-    images: Any,
-    context: Any = None,
-    max_error: float | None = None,
-    positive: str | None = None,
-) -> Compared:
-    """Models that take no context are spared it, if another takes it. Two classes share one positive."""
-    domains = as_domains(images, models[0].spec.pixel_range)
-    binary = [model for model in models if len(model.spec.classes) == 2] or models
-    positive = positive_class(binary[0].spec.classes, positive)
-    adaptive = [model for model in models if model.spec.head.adapts] or models
-    compared = {}
-    for name, model in zip(_names(models), models, strict=True):
-        own_context = context if model in adaptive else None
-        own_positive = positive if model in binary and positive in model.spec.classes else None
-        compared[name] = assess(model, domains, own_context, max_error, own_positive)
-    return compared
-
-
-def _names(models: Sequence[Model]) -> list[str]:
+def named(evaluations: Sequence[Evaluation]) -> Compared:
     """Names that clash are numbered."""
-    names = [_name(pathlib.PurePath(model.path or "model")) for model in models]
+    names = [model_name(each.model) for each in evaluations]
     counts = collections.Counter(names)
-    return [f"{name} ({i})" if counts[name] > 1 else name for i, name in enumerate(names, 1)]
+    numbered = [f"{name} ({i})" if counts[name] > 1 else name for i, name in enumerate(names, 1)]
+    return dict(zip(numbered, evaluations, strict=True))
 
 
-def _name(folder: pathlib.PurePath) -> str:
-    """The folder's own name, or the start of its stage's."""
+def model_name(model: Model) -> str:
+    """Its folder's own name, or the start of its stage's."""
+    folder = pathlib.PurePath(model.path or "model")
     if folder.match("stages/*-*/model"):
         algorithm, _, key = folder.parent.name.rpartition("-")
         return f"{algorithm}-{key[:6]}"
@@ -62,7 +45,7 @@ def _name(folder: pathlib.PurePath) -> str:
 def gains(compared: Compared) -> dict[str, Score]:
     """Each later model's accuracy less the first's."""
     first, *others = compared
-    return {name: metrics.accuracy_gain(compared[name].table, compared[first].table) for name in others}
+    return {name: paired.accuracy_gain(compared[name].table, compared[first].table) for name in others}
 
 
 def percent(share: float) -> str:
@@ -74,16 +57,32 @@ def interval(score: Score) -> str:
     return f"{percent(score.low)} to {percent(score.high)}"
 
 
-def counted(score: Score) -> str:
-    images = words.count(score.images, "image")
+def unit(scores: Mapping[str, Any]) -> str:
+    """What the scores count."""
+    return "group" if scores["by_group"] else "image"
+
+
+def counted(score: Score, unit: str) -> str:
+    images = words.count(score.images, unit)
     return images if score.groups == score.images else f"{images} in {words.count(score.groups, 'group')}"
+
+
+def by_class(scores: Mapping[str, Any]) -> list[list[str]]:
+    """A table of each class's scores, with their intervals."""
+    rows = [["class", f"{unit(scores)}s", *CLASS_TITLES.values()]]
+    for name, own in scores["classes"].items():
+        found = [Score(**own[key]) if key in own else None for key in CLASS_TITLES]
+        cells = [
+            f"{percent(each.value)} ({each.low:.0%} to {each.high:.0%})" if each else "-" for each in found
+        ]
+        rows.append([name, f"{own['recall']['images'] if 'recall' in own else 0:,}", *cells])
+    return rows
 
 
 def _measures(scores: Mapping[str, Any]) -> dict[str, Score]:
     """Every score that has an interval, by its title."""
     intervals = scores["intervals"]
     found = {title.format_map(scores): intervals[key] for key, title in TITLES.items() if key in intervals}
-    found |= {f"recall of {name}": each for name, each in intervals["recall"].items()}
     if len(scores.get("domains", ())) > 1:
         found |= {
             f"accuracy on {name}": each["intervals"]["accuracy"] for name, each in scores["domains"].items()
@@ -112,7 +111,7 @@ def verdicts(compared: Compared) -> Iterator[str]:
 
 
 def sources_among(evaluation: Evaluation) -> list[str]:
-    return [domain.name for domain in evaluation.domains if domain.name in evaluation.model.spec.sources]
+    return [name for name in evaluation.scores["domains"] if name in evaluation.model.spec.sources]
 
 
 def caveats(compared: Compared) -> Iterator[str]:
@@ -130,6 +129,10 @@ def caveats(compared: Compared) -> Iterator[str]:
         if "uses_target" in scores:
             yield f"{subject} uses the target: {scores['uses_target']}."
         if seen := scores.get("labels_seen"):
-            yield f"{subject} saw the labels of {seen:,} of these images, which flatters its scores."
+            yield f"Left out: {words.count(seen, 'image')} whose picture or patient {name} has seen."
+        if scores.get("labels_seen", 0) is None:
+            yield NO_RECORD.format(subject)
+        if point := (evaluation.model.card.get("expected") or {}).get("operating_point"):
+            yield f"{subject} has a threshold for {point['class']}, so its probabilities are not calibrated."
         if evaluation.model.card.get("unknown_sources"):
             yield f"{subject}'s sources are unknown, so it may have been trained on these images."

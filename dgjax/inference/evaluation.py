@@ -8,31 +8,36 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dgjax.data import Images, arrays, load_images
-from dgjax.data.images import with_range
+from dgjax.data.images import join
 from dgjax.errors import ConfigError, DataError, unknown
-from dgjax.inference import doubt, labels_seen, passes
+from dgjax.inference import answers, doubt, labels_seen, passes
+from dgjax.inference.answers import Row
 from dgjax.inference.features import shared_reader
-from dgjax.inference.prediction import pixels, read_context
+from dgjax.inference.prediction import pixels, read_context, require_model
 from dgjax.model import Model
 from dgjax.runtime import storage
 from dgjax.runtime.console import log
+from dgjax.runtime.words import count, listed
 from dgjax.scoring import metrics
 from dgjax.scoring.predictions import Predictions, concatenate
 
 Labelled = Images | Sequence[Images] | storage.PathLike
-Row = dict[str, Any]
 BINARY = {"sensitivity": "recall", "specificity": "specificity", "auroc": "auroc"}
 NEGATIVE = re.compile(
     r"(no|non|not|without)[\W_].*|non.{4,}|no|neg|negative|normal|healthy|benign|ok|good|false|0",
     re.IGNORECASE,
 )
+NO_RECORD = (
+    "{} was adapted to a site's labels, and this account has no record of which. If these images are from "
+    "that site, its scores cannot be trusted: they may include the images and patients that it was fitted on."
+)
 
 
 class Evaluation(NamedTuple):
-    """One model on labelled images. `table` and `rows` follow the images of `domains`, in order."""
+    """One model on labelled images. `table` and `rows` follow `images`. One may stand for its group."""
 
     model: Model
-    domains: Sequence[Images]
+    images: Images
     context: np.ndarray | None
     table: Predictions
     rows: list[Row]
@@ -76,6 +81,16 @@ def with_labels(model: Model, images: Any, labels: Any) -> Images:
     return arrays.labelled(images, labels, None, classes, spec.pixel_range)[0]
 
 
+def read_labelled(model: Model, images: Any, labels: Any = None, **reading: Any) -> Sequence[Images]:
+    if images is None:
+        raise DataError("There are no images to score. Load the data with a target.")
+    if labels is None and not reading:
+        return as_domains(images, model.spec.pixel_range)
+    return load_images(
+        images, labels, classes=model.spec.classes, pixel_range=model.spec.pixel_range, **reading
+    )
+
+
 def evaluate(
     model: Model,
     images: Any,
@@ -84,6 +99,8 @@ def evaluate(
     context: Any = None,
     max_error: float | None = None,
     positive: str | None = None,
+    by_group: bool | str = False,
+    **reading: Any,
 ) -> dict[str, Any]:
     """Scores a model on labelled images, matching classes by name.
 
@@ -92,7 +109,10 @@ def evaluate(
     Where the model can tell, it adds the share of images that are `unfamiliar`, the share that it answers as
     `coverage`, and the error among those as `answered_error`. Two classes add `positive`, `sensitivity`,
     `specificity` and `auroc`. Under a score's name, `intervals` has its `value`, `low` and `high`, and the
-    number of `images` and of `groups` behind it.
+    number of `images` and of `groups` behind it. `classes` has those for each class's `precision`, `recall`,
+    `specificity`, `f1` and `auroc`.
+
+    The images and patients that a model was adapted to are left out, and counted as `labels_seen`.
 
     Args:
         model: The model to score.
@@ -103,42 +123,116 @@ def evaluate(
         max_error: As in `predict`.
         positive: Of two classes, the one to detect. By default it is the model's second, unless that alone
             has a name such as "normal" or "no_defect".
+        by_group: As in `predict`. Each group is then scored, and counted, as one image.
+        **reading: `groups`, `class_map`, `group_pattern` and the options for tables, as in `load_data`.
     """
-    if labels is not None:
-        images = with_labels(model, images, labels)
-    return assess(model, images, context, max_error, positive).scores
+    require_model(model)
+    domains = read_labelled(model, images, labels, **reading)
+    return assess([model], domains, context, max_error, positive, by_group)[0].scores
 
 
 def assess(
-    model: Model,
-    images: Any,
-    context: Any = None,
-    max_error: float | None = None,
-    positive: str | None = None,
-) -> Evaluation:
-    """`evaluate`, with all that the scores were made from."""
-    positive = positive_class(model.spec.classes, positive)
-    context = read_context(model, context)
-    least = doubt.least_confidence(model, max_error)
-    domains = as_domains(images, model.spec.pixel_range)
+    models: Sequence[Model],
+    domains: Sequence[Images],
+    context: Any,
+    max_error: float | None,
+    positive: str | None,
+    by_group: bool | str,
+) -> list[Evaluation]:
+    """`evaluate` for some models, on the images whose labels none of them saw.
+
+    Models that take no context are spared it, if another takes it. Models of two classes share one positive.
+    """
     if not domains or not all(map(len, domains)) or len({each.name for each in domains}) < len(domains):
         raise DataError("Give sets of images that have different names, and of which none is empty.")
+    binary = [model for model in models if len(model.spec.classes) == 2] or models
+    positive = positive_class(binary[0].spec.classes, positive)
+    adaptive = [model for model in models if model.spec.head.adapts] or models
+    domains, seen = _without_seen(models, domains)
+    evaluations = []
+    for model, labels in zip(models, seen, strict=True):
+        own_context = read_context(model, context if model in adaptive else None)
+        own_positive = positive if model in binary and positive in model.spec.classes else None
+        evaluations.append(_assess(model, domains, own_context, max_error, own_positive, by_group))
+        if "adapted" in model.card:
+            evaluations[-1].scores.update(uses_target=model.card["uses_target"], labels_seen=labels)
+    return evaluations
+
+
+def _without_seen(
+    models: Sequence[Model], domains: Sequence[Images]
+) -> tuple[list[Images], list[int | None]]:
+    """Also returns how many images each model has seen, or None if there is no record of that."""
+    images = join(domains)
+    seen = [labels_seen.among(model, images) for model in models]
+    left_out = np.any([np.zeros(len(images), bool), *(each for each in seen if each is not None)], 0)
+    if left_out.all():
+        raise DataError(
+            "The model was adapted to all of these images or to their patients, so none is left to score. "
+            "Label other patients, or quote the cross-validated accuracy that adapt gave. If these are other "
+            "patients with the same ids, give them other ids."
+        )
+    if left_out.any():
+        log.warning(
+            "Left out %s that a model was adapted to, or of the same patients.",
+            count(left_out.sum(), "image"),
+        )
+    if any(each is None for each in seen):
+        log.warning("%s", NO_RECORD.format("A model"))
+    masks = np.split(left_out, np.cumsum([*map(len, domains)])[:-1])
+    kept = [domain.take(~mask) for domain, mask in zip(domains, masks, strict=True) if not mask.all()]
+    return kept, [None if each is None else int(each.sum()) for each in seen]
+
+
+def _assess(
+    model: Model,
+    domains: Sequence[Images],
+    context: np.ndarray | None,
+    max_error: float | None,
+    positive: str | None,
+    by_group: bool | str,
+) -> Evaluation:
+    least = doubt.threshold(model, max_error)
+    highest = answers.highest_class(model, by_group)
     for domain in domains:
         check_classes(model, domain)
         _require_visible(model, domain)
-    tables = {}
-    for domain in domains:
-        constants = passes.conditioning(model, domain.name, context)
-        tables[domain.name] = passes.predict(model, domain, shared_reader(model, [domain]), **constants)
-        doubt.warn_of_shift(model, f"The images of {domain.name}", tables[domain.name].distances)
-    rows = [row for domain in domains for row in _rows(model, domain, tables[domain.name], least)]
-    whole = concatenate([*tables.values()])
-    scores = _scores(model, whole, least, positive)
-    scores["domains"] = {name: _scores(model, table, least, positive) for name, table in tables.items()}
-    present = np.union1d(whole.labels, whole.predicted).tolist()
-    scores["classes"] = {name: _as_dicts(metrics.detection(whole, name)) for name in present}
+    read = shared_reader(model, domains)
+    tables = [
+        passes.predict(model, each, read, **passes.conditioning(model, each.name, context))
+        for each in domains
+    ]
+    table = concatenate(tables)
+    images = join(domains)
+    if by_group:
+        pooled, chosen = answers.by_group(images, table, highest)
+        table = pooled.replace(labels=np.array([_group_label(images, table, i, highest) for i in chosen]))
+        images = images.take(chosen)
+
+    rows = _rows(model, images, table, least)
+    if by_group:
+        rows = [{"group": images.group_name(i) or row["path"]} | row for i, row in enumerate(rows)]
+    scores = _scores(model, table, least, positive) | {"by_group": by_group}
+    members = {domain.name: table.domains == domain.name for domain in domains}
+    scores["domains"] = {
+        name: _scores(model, table.take(at), least, positive) for name, at in members.items() if at.any()
+    }
+    present = np.union1d(table.labels, table.predicted).tolist()
+    scores["classes"] = {name: _as_dicts(metrics.detection(table, name)) for name in present}
     scores["mistakes"] = [row for row in rows if row["label"] != row["predicted"]]
-    return Evaluation(model, domains, context, whole, rows, scores | _adaptation(model, domains))
+    return Evaluation(model, images, context, table, rows, scores)
+
+
+def _group_label(images: Images, table: Predictions, row: int, highest: str | None) -> str:
+    """A group is of the class `highest` if any of its images is."""
+    labels = np.unique(table.labels[table.groups == table.groups[row]]).tolist()
+    if len(labels) > 1 and highest not in labels:
+        raise DataError(
+            f"The images of {images.group_name(row) or images.path(row)} have several labels: "
+            f"{listed(labels)}. Give each group one, or pass --by-group=CLASS to find the groups that have "
+            "any image of that class."
+        )
+    return highest if highest in labels else labels[0]
 
 
 def positive_class(classes: Sequence[str], chosen: str | None) -> str | None:
@@ -164,23 +258,12 @@ def _require_visible(model: Model, images: Images) -> None:
             pixels(model, images.read(i), images.path(i))
 
 
-def _adaptation(model: Model, domains: Sequence[Images]) -> dict[str, Any]:
-    """What an adapted model has seen of the target."""
-    if "adapted" not in model.card:
-        return {}
-    digests = [with_range(domain, model.spec.pixel_range).digests for domain in domains]
-    seen = labels_seen.count(model, np.concatenate(digests))
-    if seen:
-        log.warning("The model saw the labels of %d of these images, which flatters its scores.", seen)
-    return {"uses_target": model.card["uses_target"], "labels_seen": seen}
-
-
 def _rows(model: Model, images: Images, table: Predictions, least: float | None) -> list[Row]:
     marks = doubt.marks(model, table, least)
     return [
         {
             "path": images.path(i),
-            "domain": images.name,
+            "domain": str(table.domains[i]),
             "label": str(table.labels[i]),
             "predicted": str(table.predicted[i]),
             "probability": float(table.confidence[i]),

@@ -1,6 +1,6 @@
 """`predict` and `embed`: any number of unlabelled images, streamed through the model."""
 
-import collections
+import contextlib
 import functools
 import itertools
 import os
@@ -11,17 +11,20 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from dgjax.data import Images, arrays, find_images
+from dgjax.data import Images, arrays, find_images, load_images
 from dgjax.data.batches import Example
 from dgjax.data.checking import blanks
-from dgjax.data.images import hash_bytes, range_mark
+from dgjax.data.images import hash_bytes, join, range_mark
+from dgjax.data.load import group_names
 from dgjax.data.pixels import cache
+from dgjax.data.readers.tables import TABLE_SUFFIXES
 from dgjax.errors import ConfigError, DataError
-from dgjax.inference import doubt, features, passes
+from dgjax.inference import drift, features, passes
+from dgjax.inference.answers import Answers, Asked
 from dgjax.model import Inputs, Model
 from dgjax.runtime import devices, ranges
 from dgjax.runtime.console import log, progress
-from dgjax.scoring.predictions import Predictions
+from dgjax.scoring.predictions import Predictions, concatenate
 
 Paths = Any  # files, folders, PIL images, arrays or `Images`
 Item = tuple[str, Callable[[], bytes]]  # an image's name, and how to read its file
@@ -35,6 +38,23 @@ class Decoded(NamedTuple):
     example: Example
 
 
+class Chunk(NamedTuple):
+    """Some images' predictions, whose ids are hashes of their features."""
+
+    paths: np.ndarray
+    table: Predictions
+    features: np.ndarray
+
+    def take(self, rows: np.ndarray) -> "Chunk":
+        return Chunk(self.paths[rows], self.table.take(rows), self.features[rows])
+
+    def with_sample_of(self, more: "Chunk") -> "Chunk":
+        """The distinct images with the lowest ids, which are a random sample."""
+        table = concatenate([self.table, more.table])
+        both = Chunk(np.append(self.paths, more.paths), table, np.vstack([self.features, more.features]))
+        return both.take(np.unique(table.ids, return_index=True)[1][: drift.MOST_IMAGES])
+
+
 def predict(
     model: Model,
     paths: Paths,
@@ -43,67 +63,102 @@ def predict(
     context: Any = None,
     on_error: OnError | None = None,
     max_error: float | None = None,
+    probabilities: bool = False,
+    by_group: bool | str = False,
+    **reading: Any,
 ) -> list[dict[str, Any]]:
-    """One `{path, label, probability}` for each image.
+    """One `{path, label, probability}` for each image, with `unfamiliar` and `abstain` where they are known.
 
-    `paths` is files and folders, PIL images, arrays, or `data.target`. An array is one image or a batch, with
-    its channels last, as uint8 or as floats from 0 to 1. An image in memory has a `path` such as `images[3]`.
-
-    Where the model can judge them, each also says whether it is `unfamiliar`, and whether to `abstain`.
-    The images that were not abstained on erred at most `max_error` of the time, by default 0.05, on held-out
-    sources, or on a site's labels if the model was adapted to some. Any other site may do worse.
-
-    With `top_k` above 1, each also lists its `top` classes. An unreadable file raises `DataError`,
-    unless there is an `on_error(path, error)` to hear of it; then the rest go on. `context` is for
-    DA-ERM: unlabelled images from the domain.
+    Args:
+        model: The model to use.
+        paths: Files, folders and tables, PIL images, arrays, or `data.target`. An array is one image or a
+            batch, with its channels last, as uint8 or as floats from 0 to 1. Its paths are like `images[3]`.
+        top_k: Above 1, each row also lists its `top` classes.
+        context: For DA-ERM, unlabelled images from the domain.
+        on_error: Is called with the path and error of a file that cannot be read, and the rest go on.
+        max_error: The share of wrong answers that `abstain` aims at, by default 0.05. It holds only at a site
+            whose labels the model was adapted to.
+        probabilities: Adds the `probabilities` of all classes, by name.
+        by_group: Gives a row for each patient, slide or clip, with its `group` and its number of `images`.
+            True averages their probabilities, and a class's name takes the image that is highest in it.
+        **reading: `groups`, `group_pattern` and the options for tables, as in `load_data`. `class_map`
+            renames and merges the model's classes.
     """
-    return list(
-        predictions(model, paths, top_k=top_k, context=context, on_error=on_error, max_error=max_error)
-    )
+    asked = Asked(top_k, max_error, probabilities, by_group)
+    return list(predictions(model, paths, asked, context, on_error, reading))
 
 
 def predictions(
-    model: Model,
-    paths: Paths,
-    *,
-    top_k: int = 1,
-    context: Any = None,
-    on_error: OnError | None = None,
-    max_error: float | None = None,
+    model: Model, paths: Paths, asked: Asked, context: Any, on_error: OnError | None, reading: dict[str, Any]
 ) -> Iterator[dict[str, Any]]:
-    """`predict` as a stream, which holds one batch in memory."""
-    if top_k < 1:
-        raise ConfigError(f"top_k must be at least 1, not {top_k}.")
+    """`predict` as a stream, which holds one batch in memory unless it answers by group."""
     constants = _constants(model, paths, context)
-    least = doubt.least_confidence(model, max_error)
-    folders = _folders(paths)
-    distances = collections.defaultdict(list)
+    answers = Answers(model, asked, reading.pop("class_map", None))
+    if reading or asked.by_group or any(path.lower().endswith(TABLE_SUFFIXES) for path in _paths(paths)):
+        paths = join(load_images(paths, labelled=False, pixel_range=model.spec.pixel_range, **reading))
+    found = _watched(model, paths, _predicted(model, paths, constants, None if asked.by_group else on_error))
+    if asked.by_group:
+        yield from answers.for_groups(paths, concatenate([table for _, table in found]))
+    else:
+        for names, table in found:
+            yield from answers.for_images(names, table)
+
+
+def _predicted(model: Model, paths: Paths, constants: Any, on_error: OnError | None) -> Iterator[Chunk]:
     for names, batch in _outputs(model, _decoded(model, paths, on_error), constants):
-        table = passes.tabulate(model, batch)
-        marks = doubt.marks(model, table, least)
-        for i, path in enumerate(names):
-            if not np.isfinite(table.logits[i]).all():
-                _report(path, passes.NotFinite(path), on_error)
-                continue
-            top = _most_probable(table, i, top_k)
-            row = {"path": path, **top[0], **{name: bool(marked[i]) for name, marked in marks.items()}}
-            folder = next((each for each in folders if path.startswith(each)), "")
-            distances[folder].append(table.distances[i])
-            yield row | {"top": top} if top_k > 1 else row
-    for folder, own in distances.items():
-        doubt.warn_of_shift(model, f"The images in {folder}" if folder else "These images", own)
+        finite = np.isfinite(batch["logits"]).all(1)
+        for path in itertools.compress(names, ~finite):
+            _report(path, passes.NotFinite(path), on_error)
+        ids = np.array([hash_bytes(row.tobytes()) for row in batch["features"]], np.uint64)
+        table = passes.tabulate(model, batch).replace(ids=ids, groups=ids)
+        yield Chunk(np.array(names, object), table, batch["features"]).take(finite)
 
 
-def _most_probable(table: Predictions, row: int, count: int) -> list[dict[str, Any]]:
-    probabilities = np.exp(table.log_probabilities[row])
-    ranked = np.argsort(-probabilities, kind="stable")[:count]
-    return [{"label": table.classes[k], "probability": float(probabilities[k])} for k in ranked]
+def _watched(model: Model, paths: Paths, chunks: Iterator[Chunk]) -> Iterator[tuple[np.ndarray, Predictions]]:
+    """Passes the predictions on, and then tests a sample of each folder for drift."""
+    folders = [
+        os.path.join(path, "") for path in map(os.path.expanduser, _paths(paths)) if os.path.isdir(path)
+    ]
+    samples: dict[str, Chunk] = {}
+    for chunk in chunks:
+        yield chunk.paths, chunk.table
+        owners = np.array([next(filter(path.startswith, folders), "") for path in chunk.paths], object)
+        for folder in set(owners):
+            own = chunk.take(owners == folder)
+            samples[folder] = samples[folder].with_sample_of(own) if folder in samples else own
+    for folder, sample in samples.items():
+        if _has_shifted(model, sample, folder or paths, drift.ALPHA / len(samples)):
+            log.warning(
+                "%s have shifted from those that the model was %s, so its probabilities and abstentions may "
+                "not hold. To measure its accuracy on them, label some with `dgjax pick`.",
+                f"The images in {folder}" if folder else "These images",
+                "adapted to" if "adapted" in model.card else "trained on",
+            )
 
 
-def _folders(paths: Paths) -> list[str]:
-    """Each is judged by itself, so that one which has shifted does not hide among the others."""
-    given = filter(arrays.is_path, paths if isinstance(paths, list | tuple) else [paths])
-    return [os.path.join(path, "") for path in map(os.path.expanduser, given) if os.path.isdir(path)]
+def _has_shifted(model: Model, sample: Chunk, given: Paths, level: float) -> bool:
+    """Groups can only weaken the evidence, so they are looked for only if it would be enough without them."""
+
+    def test(table: Predictions) -> bool:
+        assert model.reference
+        found = drift.compare(model.reference, table, sample.features, "adapted" in model.card)
+        return min(found.p_values.values(), default=1) <= level
+
+    if not model.reference or not test(sample.table):
+        return False
+    names = {}
+    with contextlib.suppress(DataError):  # `predict` reads no table, so a faulty one must not stop it
+        names = group_names(_paths(given))
+    groups = [names.get(path, f"image {i}") for path, i in zip(sample.paths, sample.table.ids, strict=True)]
+    return test(sample.table.replace(groups=np.array(groups)))
+
+
+def _paths(given: Paths) -> list[str]:
+    return [
+        os.fspath(each)
+        for each in (given if isinstance(given, list | tuple) else [given])
+        if arrays.is_path(each)
+    ]
 
 
 def embed(model: Model, images: Any, *, context: Any = None) -> dict[str, Any]:
@@ -128,9 +183,13 @@ def _inner_values(model: Model, inputs: Inputs) -> dict[str, Any]:
     return {"features": unmasked, "masks": masks, "mapped": mapped, "logits": logits}
 
 
-def _constants(model: Model, images: Any, context: Any) -> dict[str, Any]:
+def require_model(model: Model) -> None:
     if not isinstance(model, Model):
         raise ConfigError(f"Expected a model, not {type(model).__name__}. Open a folder with dgjax.load.")
+
+
+def _constants(model: Model, images: Any, context: Any) -> dict[str, Any]:
+    require_model(model)
     domain = images.name if isinstance(images, Images) else None
     return passes.conditioning(model, domain, read_context(model, context))
 

@@ -1,6 +1,7 @@
 """A model's card: the part that may be handed on, and its Markdown. Programs read `card.json`."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,7 +32,7 @@ LEFT_OUT = "(path left out)"
 PRIVATE = ("command", "original", "labelled")  # in stored cards: a command line, a path, and images' hashes
 NAMES = (
     *("classes", "added_classes", "sources", "validation", "targets"),
-    *("expected", "tables", "descriptions", "prompt"),
+    *("expected", "before", "tables", "descriptions", "prompt"),
 )
 PUBLIC_WEIGHTS = {"default", "none", REGISTERED, *(backbone.weights for backbone in BUILT_IN.values())}
 _PATH_KEY = re.compile(r"(^|_)(pretrained|weights|base|path|file|folder|dir|root)$")
@@ -84,8 +85,8 @@ def _blocks(card: Card) -> Iterator[str]:
     ]
     if scores:
         yield markdown_table([["Domain", "Role", "Images", "Accuracy"], *scores])
-    if card.get("trained_on_validation"):
-        yield "The validation scores are those of a twin. This model was fitted on those images too."
+    if card.get("trained_on_validation") and card.get("validation"):
+        yield "Validation scores come from a copy that was trained without those images."
     if not card.get("targets") and "expected" not in card:
         yield "This card has no score on an unseen domain. Measure one with dgjax evaluate."
     if card.get("unknown_sources"):
@@ -126,22 +127,33 @@ def estimate_sentences(card: Card) -> Iterator[str]:
     if not expected["beats_guessing"]:
         yield (
             "On held-out sources, the recipe does not clearly beat always guessing the commonest class, "
-            f"which scores {expected['guessing_accuracy']:.0%}. Do not use it on a new site as it is. Try "
+            f"which scores {expected['guessing_accuracy']:.0%}. So it abstains on every image. Try "
             "dgjax adapt with labels from that site, more sources, or descriptions of the classes."
         )
 
 
 def _at_the_site(expected: Card, before: Card | None) -> Iterator[str]:
-    effective = round(expected["effective_images"])
-    images = count(expected["site_images"], "labelled image")
-    if effective < expected["site_images"]:
-        images += f", which count as {effective:,} since some share a patient or a picture"
-    original = f" The original model: {_score(before)}." if before else ""
-    yield (
-        f"Expected accuracy at this site: {_score(expected)}, or {expected['balanced_accuracy']:.0%} "
-        f"balanced.{original} These are 95% intervals from {images}. They hold if those images are typical "
-        "of the site."
-    )
+    sites = expected.get("sites", {})
+    where = f"over {listed(sites, 20)} together" if sites else "at this site"
+    yield f"Expected accuracy {where}: {_before_and_after(expected, before)}"
+    for name, own in sites.items():
+        if own["site_images"]:
+            yield f"At {name}: {_before_and_after(own, before and before['sites'][name])}"
+        else:
+            yield f"At {name}: not known, since none of its images is labelled."
+    yield "These are 95% intervals. They hold if the labelled images are typical."
+    if "by_file" in expected:
+        yield (
+            "Some pictures have copies. Counting every file, as predict does: "
+            f"{_score(expected['by_file'])}. Counting each picture once: {_score(expected['by_picture'])}."
+        )
+    if expected.get("skipped"):
+        yield (
+            f"The table skips {count(expected['skipped'], 'picked image')} before its last label. Each may "
+            "be right or wrong, so the intervals allow for both. Label them to narrow the intervals."
+        )
+    if "operating_point" in expected:
+        yield from _operating_point(expected["operating_point"])
     if not expected["beats_guessing"]:
         yield (
             "That does not clearly beat always guessing the commonest class, which scores "
@@ -149,9 +161,43 @@ def _at_the_site(expected: Card, before: Card | None) -> Iterator[str]:
         )
 
 
+def _before_and_after(expected: Card, before: Card | None) -> str:
+    """With skipped images, the accuracy on the labelled ones would flatter, so only the interval is given."""
+    effective = round(expected["effective_images"])
+    images = count(expected["site_images"], "labelled image")
+    if effective < expected["site_images"]:
+        images += f", which count as {effective:,} since some share a patient or a picture"
+    if expected.get("skipped"):
+        original = f" The original model: {_range(before)}." if before else ""
+        return f"{_range(expected)}, from {images}.{original}"
+    original = f" The original model: {_score(before)}." if before else ""
+    return f"{_score(expected)}, or {expected['balanced_accuracy']:.0%} balanced, from {images}.{original}"
+
+
+def _operating_point(point: Card) -> Iterator[str]:
+    def scores(own: Card) -> str:
+        keys = [key for key in ("recall", "precision", "specificity") if key in own]
+        return ", ".join(f"{key} {own[key]['value']:.0%} ({_range(own[key])})" for key in keys)
+
+    name = point["class"]
+    yield (
+        f"With the threshold that finds {100 * point['asked']:g}% of {name}: {scores(point)}. "
+        f"Without it: {scores(point['without'])}."
+    )
+    if point["offset"]:
+        yield (
+            f"The threshold multiplies the odds of {name} by {math.exp(point['offset']):.3g} in the model's "
+            "probabilities. predict also gives the calibrated probability, which is without that factor."
+        )
+
+
+def _range(score: Card) -> str:
+    return f"{score['low']:.0%} to {score['high']:.0%}"
+
+
 def _score(score: Card) -> str:
     """The cards of stored models may have no interval for a source."""
-    details = [f"{score['low']:.0%} to {score['high']:.0%}"] if "low" in score else []
+    details = [_range(score)] if "low" in score else []
     if "images" in score:
         details.append(count(score["images"], "image"))
     return f"{score['accuracy']:.0%} ({', '.join(details)})"

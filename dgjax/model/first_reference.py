@@ -6,7 +6,7 @@ import numpy as np
 
 from dgjax.model.heads import unit
 from dgjax.model.linear import Examples
-from dgjax.model.reference import INSIDE, Reference, Thresholds
+from dgjax.model.reference import INSIDE, LEAST_IMAGES, Reference, Thresholds
 
 SITE = -1  # the label of the images that a model had been adapted to
 
@@ -46,9 +46,10 @@ def migrate(arrays: dict[str, np.ndarray]) -> Reference | None:
             radius / _own_radius(own.features) for radius, own in zip(source_radii, sources, strict=True)
         )
         regions = tuple(r._replace(radius=r.radius * s) for r, s in zip(regions, stretches, strict=True))
-    reference = Reference(regions, reference.classes, thresholds).with_site(features[labels == SITE])
+    reference = Reference(regions, reference.classes)
+    site = np.unique(features[labels == SITE], axis=0)
     return FirstReference(
-        reference.regions,
+        (*regions, reference.site_region(site)) if len(site) >= LEAST_IMAGES else regions,
         reference.classes,
         thresholds,
         directions=unit(features),

@@ -51,6 +51,12 @@ class Gaussian(NamedTuple):
         along = np.square(centred @ self.components.T)
         return np.square(centred).sum(1) - along @ (1 - self.noise / self.variances)
 
+    def whiten(self, rows: np.ndarray) -> np.ndarray:
+        """The rows, scaled so that this Gaussian has a variance of 1 in every direction."""
+        shrinkage = 1 - np.sqrt(self.noise / self.variances)
+        along = rows.astype(np.float64) @ self.components.T
+        return (rows - (along * shrinkage) @ self.components) / np.sqrt(self.noise)
+
     def sample(self, count: int, random: np.random.Generator) -> np.ndarray:
         along = random.standard_normal((count, len(self.variances)), np.float32)
         noise = random.standard_normal((count, len(self.mean)), np.float32)

@@ -6,28 +6,38 @@ It holds statistics alone, each of several distinct images, so that a model can 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from flax import traverse_util
 
+from dgjax.model.baseline import Baseline
 from dgjax.model.gaussian import Gaussian
 from dgjax.model.heads import unit
 from dgjax.model.linear import Examples
 from dgjax.scoring import metrics
+from dgjax.scoring.predictions import Predictions
 
 LEAST_IMAGES = 5  # that differ, behind any mean
 LEAST_FOR_A_REGION = 16  # sources with fewer share one
 LEAST_FOR_A_SITE = 64  # one with fewer reaches no farther than a source
 LEAST_A_CLASS_FOR_A_SITE = 10  # on average
 MOST_IMAGES = 1200  # for one Gaussian
+MOST_FOR_A_BASELINE = 400
 FOLDS = 5
 INSIDE = 0.95  # a region's radius holds this share of its domain's images
 SHIFTED = 0.8  # a set has shifted if its median image is farther than this share of each domain's
 LEAST_FOR_A_SHIFT = 10  # images
 MAX_ERROR = 0.05  # by default
 ERROR_RATES = np.concatenate([np.arange(100) / 1000, np.arange(10, 101) / 100])
+
+
+class HeldOut(NamedTuple):
+    """Images of one domain, as a head that was not fitted on them sees them."""
+
+    table: Predictions
+    features: np.ndarray
 
 
 class Thresholds(NamedTuple):
@@ -37,10 +47,12 @@ class Thresholds(NamedTuple):
     confidences: np.ndarray
 
     @classmethod
-    def of(cls, confidence: np.ndarray, correct: np.ndarray, worth: float = 1.0) -> Thresholds:
-        """The error among the answered has one pseudo-count of a mistake. An image counts `worth` times."""
+    def of(
+        cls, confidence: np.ndarray, correct: np.ndarray, worth: float = 1.0, pseudo_count: int = 1
+    ) -> Thresholds:
+        """The error among the answered has a pseudo-count of mistakes. Each image counts `worth` times."""
         levels, answered, wrong = metrics.error_by_coverage(confidence.astype(np.float64), correct)
-        errors = (worth * wrong + 1) / (worth * answered + 1)
+        errors = (worth * wrong + pseudo_count) / (worth * answered + pseudo_count)
         least = [levels[errors <= rate].min(initial=np.inf) for rate in ERROR_RATES]
         return cls(ERROR_RATES, np.array(least))
 
@@ -113,6 +125,7 @@ class Reference:
     regions: tuple[Region, ...]
     classes: Classes | None
     thresholds: Thresholds | None = None  # without them, the model cannot abstain
+    baselines: tuple[Baseline, ...] = ()  # of the sites that it was adapted to, or else of the sources
 
     @staticmethod
     def of(
@@ -131,28 +144,55 @@ class Reference:
         regions = tuple(Region.of(own.features, held) for own, held in zip(pooled, held_out, strict=True))
         return Reference(regions, Classes.of(_distinct(_joined(pooled))), thresholds)
 
-    @staticmethod
-    def of_site(features: np.ndarray) -> Reference | None:
-        """For a model that remembers no sources: only the site is familiar. None if it has few images."""
-        rows = np.unique(features, axis=0)
-        return Reference((Region.of(rows),), None) if len(rows) >= LEAST_FOR_A_REGION else None
+    def with_baselines(self, sources: Sequence[HeldOut]) -> Reference:
+        """From each source's validation images, if it has enough."""
+        baselines = [
+            Baseline.of(table.replace(distances=self.distances(features)), unit(features).mean(0))
+            for table, features in sources
+            if len(np.unique(features, axis=0)) >= LEAST_IMAGES
+        ]
+        return replace(self, baselines=tuple(baselines))
 
-    def with_site(self, features: np.ndarray) -> Reference:
-        """The same, but familiar with a new site too, if it has enough images to describe.
+    def with_sites(self, sites: Sequence[HeldOut]) -> Reference | None:
+        """Familiar with each site that has enough distinct images, and with those sites as its baselines."""
+        least = LEAST_IMAGES if self.regions else LEAST_FOR_A_REGION
+        sites = [site for site in sites if len(np.unique(site.features, axis=0)) >= least]
+        regions = [self.site_region(site.features) for site in sites]
+        baselines = [
+            # A mean of its own would differ from the region's by the odd images, and so reveal them.
+            Baseline.of(self._cross_validated(site), region.gaussian.mean)
+            for site, region in zip(sites, regions, strict=True)
+        ]
+        new = Reference((*self.regions, *regions), self.classes, self.thresholds, tuple(baselines))
+        return new if new.regions else None
 
-        A few images of several classes lie so far apart that their own region would take in anything. If it
-        is wider than every source's, they get the source's that fits them best, moved to their mean.
+    def site_region(self, features: np.ndarray) -> Region:
+        """A few images of several classes lie so far apart that their own region would take in anything.
+
+        If it is wider than every source's, they get the source's that fits them best, moved to their mean.
         """
         rows = np.unique(features, axis=0)
-        if len(rows) < LEAST_IMAGES:
-            return Reference(self.regions, self.classes, self.thresholds)
         site = Region.of(rows)
         classes = len(self.classes.labels) if self.classes else 0
         few = len(rows) < max(LEAST_FOR_A_SITE, LEAST_A_CLASS_FOR_A_SITE * classes)
-        if few and site.radius > max(region.radius for region in self.regions):
+        if few and self.regions and site.radius > max(region.radius for region in self.regions):
             moved = (region.moved_to(rows) for region in self.regions)
-            site = min(moved, key=lambda region: float(np.median(region.distances(rows))))
-        return Reference((*self.regions, site), self.classes, self.thresholds)
+            return min(moved, key=lambda region: float(np.median(region.distances(rows))))
+        return site
+
+    def _cross_validated(self, site: HeldOut) -> Predictions:
+        """The site's table, with each distance measured from a region that was fitted without that group."""
+        rows = np.unique(site.table.ids, return_index=True)[1][:MOST_FOR_A_BASELINE]
+        table = site.table.take(rows)
+        features = site.features[rows]
+        folds = np.unique_inverse(table.groups).inverse_indices % FOLDS
+        if np.bincount(folds).max() > len(folds) / 2:
+            folds = np.arange(len(folds)) % FOLDS
+        distances = np.zeros(len(table))
+        for fold in np.unique(folds):
+            without = Reference((*self.regions, self.site_region(features[folds != fold])), None)
+            distances[folds == fold] = without.distances(features[folds == fold])
+        return table.replace(distances=distances)
 
     def distances(self, features: np.ndarray) -> np.ndarray:
         """From each row to the nearest region, in radii."""
@@ -179,6 +219,7 @@ class Reference:
             tree["classes"] = self.classes._asdict() | {"scatter": self.classes.scatter._asdict()}
         if self.thresholds:
             tree["thresholds"] = self.thresholds._asdict()
+        tree["baselines"] = {str(i): baseline._asdict() for i, baseline in enumerate(self.baselines)}
         return traverse_util.flatten_dict(tree, sep="/")
 
     @staticmethod
@@ -189,7 +230,11 @@ class Reference:
         classes = None
         if "classes" in tree:
             classes = Classes(**tree["classes"] | {"scatter": Gaussian(**tree["classes"]["scatter"])})
-        return Reference(regions, classes, Thresholds(**tree["thresholds"]) if "thresholds" in tree else None)
+        thresholds = Thresholds(**tree["thresholds"]) if "thresholds" in tree else None
+        baselines = tuple(
+            Baseline(**tree["baselines"][i]) for i in sorted(tree.get("baselines", {}), key=int)
+        )
+        return Reference(regions, classes, thresholds, baselines)
 
 
 def _distinct(examples: Examples) -> Examples:

@@ -1,6 +1,5 @@
 """A model's folder: its weights, its reference if it has one, its card, and `spec.json`."""
 
-import contextlib
 import hashlib
 import sys
 from collections.abc import Mapping, Sequence
@@ -23,7 +22,7 @@ from dgjax.runtime import file_sets, outputs, ranges, resizing, storage
 
 MODEL_VERSION = 2  # version 1 has no designs, fewer ways to resize and fewer fields in its spec
 CARD_VERSION = 1
-REFERENCE_VERSION = 2
+REFERENCE_VERSION = 3  # version 2 has no baselines
 WEIGHTS = "weights.safetensors"
 REFERENCE = "reference.safetensors"
 CARD = "card.json"
@@ -81,9 +80,6 @@ def check_free(
             f"{folder} holds another model. Choose a new folder, or replace it with --overwrite "
             "(overwrite=True in Python)."
         )
-
-
-claiming = contextlib.nullcontext
 
 
 def holds_a_model(folder: epath.Path) -> bool:

@@ -163,19 +163,6 @@ def auroc(is_positive: np.ndarray, odds: np.ndarray, groups: np.ndarray) -> Scor
     return Score.of(value, low, high, groups)
 
 
-def accuracy_gain(predictions: Predictions, baseline: Predictions) -> Score:
-    """The paired difference in accuracy between two models on the same images.
-
-    One imagined win and one imagined loss keep the interval honest when the two hardly ever disagree.
-    """
-    gains = predictions.correct.astype(float) - baseline.correct
-    mean = gains.mean()
-    effective = effective_size(predictions.groups)
-    variance = variance_by_group((gains - mean) / len(gains), predictions.groups) + 2 / effective**2
-    half = special.stdtrit(max(effective - 1, 1), UPPER) * np.sqrt(variance)
-    return Score.of(mean, max(mean - half, -1), min(mean + half, 1), predictions.groups)
-
-
 def error_by_coverage(
     confidence: np.ndarray, correct: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

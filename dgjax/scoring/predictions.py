@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from scipy import special
@@ -74,8 +74,18 @@ class Predictions:
         rest = np.delete(self.log_probabilities, column, 1)
         return self.log_probabilities[:, column] - special.logsumexp(rest, 1)
 
+    def replace(self, **columns: np.ndarray) -> Predictions:
+        return dataclasses.replace(self, classes=self.classes, **columns)
+
     def scaled(self, inverse_temperature: float) -> Predictions:
-        return dataclasses.replace(self, logits=inverse_temperature * self.logits)
+        return self.replace(logits=inverse_temperature * self.logits)
+
+    def renamed(self, names: Mapping[str, str]) -> Predictions:
+        """Classes that get the same name add their probabilities."""
+        new = np.array([names.get(name, name) for name in self.classes])
+        classes = tuple(dict.fromkeys(new.tolist()))
+        columns = [special.logsumexp(self.logits[:, new == name], 1) for name in classes]
+        return dataclasses.replace(self, classes=classes, logits=np.stack(columns, 1))
 
     def take(self, rows: np.ndarray) -> Predictions:
         return Predictions(self.classes, **{name: getattr(self, name)[rows] for name in _COLUMNS})
@@ -88,6 +98,29 @@ def concatenate(tables: Sequence[Predictions]) -> Predictions:
     """The rows of several tables of one model."""
     columns = {name: np.concatenate([getattr(table, name) for table in tables]) for name in _COLUMNS}
     return Predictions(tables[0].classes, **columns)
+
+
+def by_group(table: Predictions, highest: str | None) -> tuple[Predictions, np.ndarray]:
+    """One row for each group, and the row of the image that speaks most for the group's answer.
+
+    A group has its images' mean probabilities and distance, or those of the image that gives the class
+    `highest` the highest probability.
+    """
+    _, first, group, sizes = np.unique_all(table.groups)
+    probabilities = np.exp(table.log_probabilities)
+    means = np.zeros((len(sizes), len(table.classes)))
+    np.add.at(means, group, probabilities / sizes[group, None])
+    support = (
+        table.log_odds(highest) if highest else probabilities[np.arange(len(table)), means.argmax(1)[group]]
+    )
+    rows = np.lexsort((-support, group))[np.cumsum(sizes) - sizes]
+    pooled = table.take(rows)
+    if not highest:
+        pooled = pooled.replace(
+            logits=np.log(means + 1e-300), distances=np.bincount(group, table.distances) / sizes
+        )
+    order = np.argsort(first)  # as the groups first appear
+    return pooled.take(order), rows[order]
 
 
 def cross_entropies(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:

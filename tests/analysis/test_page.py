@@ -65,10 +65,11 @@ def test_two_models_stand_side_by_side_on_a_page_where_names_stay_text(site, tmp
     source = (tmp_path / "report.html").read_text("utf-8")
     page = Page(source)
     sources = [attributes["src"] for tag, attributes in page.tags if tag == "img"]
-    assert [each.split(";")[0] for each in sources] == ["data:image/svg+xml"] * 2 + ["data:image/jpeg"] * 6
+    assert [each.split(";")[0] for each in sources] == ["data:image/svg+xml"] * 6 + ["data:image/jpeg"] * 6
     assert not any(tag == "script" or {"onerror", "href"} & {*attributes} for tag, attributes in page.tags)
     assert "28.6% right, of 14 images" in page.text and "cannot tell alarmed from <b>calm: +42.9" in page.text
     assert f"{MARKUP} is taken for normal: 10 images" in page.text and f"{MARKUP}/0.png" in page.text
+    assert "Worst mistakes of alarmed" in page.text and "normal/0.png" in page.text
     assert "secret" not in source and tmp_path.name not in source
 
     assert main([*words, "--csv"]) == 0
@@ -105,7 +106,7 @@ def test_a_flipped_label_is_suspected_and_a_kind_that_the_model_mistakes_is_not(
     logits[35] = [0, 5.4, 0]
     labels[35] = "c"
     table = Predictions.of("abc", logits, labels=labels)
-    worst, suspects = gallery.choose([table], 12)
+    (worst,), suspects = gallery.choose([table], 12)
     assert suspects == [35]
     assert worst == [*(90 + np.argsort(-table.confidence[90:]))[:11]]
     dissenter = dataclasses.replace(table, logits=np.eye(3)[table.label_numbers])

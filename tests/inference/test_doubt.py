@@ -5,14 +5,12 @@ import shutil
 
 import numpy as np
 import pytest
-from PIL import Image
 
 import dgjax
-from dgjax.algorithms import ERM, Recipe
+from dgjax.algorithms import Recipe
 from dgjax.errors import ConfigError, StorageError
 from dgjax.main import main
 from dgjax.model.reference import Thresholds
-from tests.support import QUICK
 
 NOISE = np.random.default_rng(0).integers(0, 256, (12, 12, 12, 3), np.uint8)
 
@@ -27,21 +25,12 @@ def recipe(data, workdir):
     return dgjax.fit(Recipe(backbone="tiny", grey=False), data, workdir)
 
 
-def test_any_trained_model_marks_other_images_and_warns_of_a_folder_of_them(recipe, data, workdir, caplog):
-    for model in (recipe, dgjax.fit(ERM(**QUICK), data, workdir)):
-        caplog.clear()
-        assert dgjax.evaluate(model, data.sources.validation)["unfamiliar"] <= 0.05
-        assert dgjax.evaluate(model, data.sources.train)["unfamiliar"] <= 0.05
-        assert "shifted" not in caplog.text
-        assert all(row["unfamiliar"] for row in dgjax.predict(model, NOISE * np.uint8([1, 0, 0])))
-        assert "shifted" in caplog.text
-
-
-def test_a_shifted_folder_is_named_among_others(recipe, folder, tmp_path, caplog):
-    for i, image in enumerate(NOISE * np.uint8([1, 0, 0])):
-        Image.fromarray(image).save(tmp_path / f"{i}.png")
-    dgjax.predict(recipe, [folder / "a", tmp_path])
-    assert caplog.text.count("have shifted") == 1 and f"in {tmp_path}/ have shifted" in caplog.text
+def test_a_trained_model_marks_other_images_and_warns_of_them(recipe, data, caplog):
+    for own in (*data.sources.train, *data.sources.validation):
+        assert np.mean([row["unfamiliar"] for row in dgjax.predict(recipe, own)]) <= 0.05
+    assert "shifted" not in caplog.text
+    assert all(row["unfamiliar"] for row in dgjax.predict(recipe, NOISE * np.uint8([1, 0, 0])))
+    assert "shifted" in caplog.text
 
 
 def test_marks_are_the_same_in_every_output(recipe, folder, tmp_path, capsys):

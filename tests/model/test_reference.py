@@ -8,7 +8,8 @@ from sklearn.decomposition import PCA
 from dgjax.model.gaussian import Gaussian
 from dgjax.model.heads import unit
 from dgjax.model.linear import Examples
-from dgjax.model.reference import Reference, Thresholds
+from dgjax.model.reference import HeldOut, Reference, Thresholds
+from dgjax.scoring.predictions import Predictions
 
 WIDTH = 64
 CENTRES = np.random.default_rng(0).normal(size=(12, WIDTH)) + 1
@@ -22,6 +23,10 @@ def cloud(counts, scatter=0.3, offset=0, seed=1):
 
 def reference_of(*sources):
     return Reference.of(sources, [source.features[:0] for source in sources])
+
+
+def with_site(reference, features):
+    return reference.with_sites([HeldOut(Predictions.of("ab", features[:, :2]), features)])
 
 
 def unfamiliar(reference, rows):
@@ -75,7 +80,7 @@ def test_each_source_has_its_own_radius():
 
 @pytest.mark.parametrize("shots", [1, 2, 5, 9])
 def test_few_images_of_a_site_leave_foreign_ones_unfamiliar(shots):
-    reference = reference_of(cloud([40] * 12)).with_site(cloud([shots] * 12, offset=1).features)
+    reference = with_site(reference_of(cloud([40] * 12)), cloud([shots] * 12, offset=1).features)
     foreign = np.random.default_rng(5).normal(size=(100, WIDTH)) + 2
     assert unfamiliar(reference, foreign) == 1
 
@@ -83,7 +88,7 @@ def test_few_images_of_a_site_leave_foreign_ones_unfamiliar(shots):
 def test_a_site_with_enough_images_becomes_familiar():
     reference, site = reference_of(cloud([40] * 3)), cloud([60] * 3, 0.5, offset=1).features
     assert unfamiliar(reference, site[::2]) > 0.9
-    assert unfamiliar(reference.with_site(site[1::2]), site[::2]) < 0.15
+    assert unfamiliar(with_site(reference, site[1::2]), site[::2]) < 0.15
 
 
 @pytest.mark.parametrize("counts", [[30, 30, 1], [30, 2, 2], [1] * 12, [4, 1]])
@@ -94,7 +99,7 @@ def test_no_array_is_an_images_features_or_the_mean_of_two(counts):
     reference = reference_of(with_copies, lone_source)
     if counts == [4, 1]:  # the source's mean less the first class's would be the lone image
         assert reference.classes.labels.tolist() == [0]
-    arrays = reference.with_site(site).as_arrays().values()
+    arrays = with_site(reference, site).as_arrays().values()
     stored = np.vstack([array for array in arrays if array.shape[-1] == WIDTH])
     images = np.vstack([source.features, lone_source.features, site])
     pairs = (images[:, None] + images).reshape(-1, WIDTH)

@@ -5,7 +5,7 @@ import pytest
 import sklearn.metrics
 from scipy import special, stats
 
-from dgjax.scoring import metrics
+from dgjax.scoring import metrics, paired
 from dgjax.scoring.predictions import Predictions, concatenate
 
 
@@ -107,7 +107,7 @@ def test_intervals_hold_the_truth_for_a_rare_class_among_patients():
         sign = np.where(positive, 1, -1)
         good = binary(0.75 * sign + noise, positive, groups)
         poor = binary(0.25 * sign + noise, positive, groups)
-        scores = [auroc(good), metrics.balanced_score(good), metrics.accuracy_gain(good, poor)]
+        scores = [auroc(good), metrics.balanced_score(good), paired.accuracy_gain(good, poor)]
         found.append([(score.low, score.high) for score in scores])
     low, high = np.transpose(found, (2, 0, 1))
     assert ((low <= truths) & (truths <= high)).mean(0).min() >= 0.92

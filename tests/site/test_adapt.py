@@ -8,18 +8,17 @@ import numpy as np
 import pytest
 
 import dgjax
-from dgjax.algorithms import ERM, Refit
+from dgjax.algorithms import Refit
 from dgjax.data.images import join
 from dgjax.errors import ConfigError, DataError
 from dgjax.experiments import adapted, run
-from dgjax.inference import labels_seen
 from dgjax.main import main
 from dgjax.model import linear, normalise
 from dgjax.model.linear import Examples
 from dgjax.model.reference import Classes, Thresholds
-from dgjax.site import adapting, heads, inputs
+from dgjax.site import adapting, heads
 from tests.experiments.records import command
-from tests.support import CLASSES, QUICK, ROOT, assert_identical, differ
+from tests.support import CLASSES, ROOT, assert_identical, differ
 
 MEANS = 4 * np.eye(3, dtype="f")
 HEAD = {"kernel": MEANS.T, "bias": np.zeros(3, "f")}
@@ -33,11 +32,6 @@ def cloud(counts, offset=0.0):
 
 def accuracy(head, site):
     return np.mean(linear.logits(head, site.features).argmax(1) == site.labels)
-
-
-@pytest.fixture(scope="module")
-def erm(data, tmp_path_factory):
-    return dgjax.fit(ERM(**QUICK, batch_norm="train"), data, tmp_path_factory.mktemp("adapting"))
 
 
 def test_an_unsure_head_centres_the_site_and_a_sure_one_keeps_its_class_shares():
@@ -114,13 +108,6 @@ def test_the_verb_infers_labels_and_keeps_no_path_or_hash(verb, folder, flat, da
     assert "Predictions changed: 0 of these 30." in capsys.readouterr().out
 
 
-def test_only_the_machine_that_adapted_knows_which_labels_were_seen(erm, data, tmp_path, monkeypatch):
-    dgjax.save(dgjax.adapt(erm, data.target.take(slice(20))), tmp_path / "model")
-    assert labels_seen.count(dgjax.load(tmp_path / "model"), data.target.digests[5:]) == 15
-    monkeypatch.setenv("DGJAX_CACHE", str(tmp_path / "elsewhere"))
-    assert labels_seen.count(dgjax.load(tmp_path / "model"), data.target.digests) is None
-
-
 def test_out_is_never_an_input_or_another_file(verb, erm, flat, tmp_path):
     before = contents(erm.path)
     (tmp_path / "link").symlink_to(erm.path)
@@ -184,41 +171,9 @@ def test_adapting_to_its_own_sources_changes_nothing(erm, data, method):
         assert_identical((new.params, new.stats), (erm.params, erm.stats))
 
 
-@pytest.mark.parametrize("names", [["bar", "check", "stripe"], ["0", "1", "2"], ["bars", "check", "stripes"]])
-def test_folders_that_look_like_labels_are_refused(erm, folder, tmp_path, names):
-    for own, name in zip(CLASSES, names, strict=True):
-        shutil.copytree(folder / "d" / own, tmp_path / "site" / name)
-    with pytest.raises(DataError, match=r"Rename (.*check to checks|them after those)"):
-        dgjax.adapt(erm, tmp_path / "site")
-    assert dgjax.adapt(erm, tmp_path / "site", method="unlabelled").card["adapted"]["images"] == 30
-
-
-def test_other_folders_are_named_and_not_read_as_labels(erm, folder, tmp_path, caplog):
-    for day, own in enumerate(CLASSES):
-        shutil.copytree(folder / "d" / own, tmp_path / "site" / f"day{day}")
-    assert dgjax.adapt(erm, tmp_path / "site").card["adapted"]["method"] == "unlabelled"
-    assert "day0, day1, day2 are not read as labels" in caplog.text
-
-
-def test_predictions_in_the_folder_are_no_labels_and_a_table_is(erm, flat, capsys):
-    assert main(["predict", f"--model={erm.path}", "--csv", str(flat)]) == 0
-    (flat / "out.csv").write_text(capsys.readouterr().out)
-    assert dgjax.adapt(erm, flat).card["adapted"]["method"] == "unlabelled"
-    rows = [f"{file.name},{file.stem[:-1]}" for file in flat.glob("*.png")]
-    (flat / "mine.csv").write_text("\n".join(["path,label", *rows]))
-    assert dgjax.adapt(erm, flat).card["adapted"]["method"] == "labels"
-
-
 def test_several_labelled_sets_keep_their_labels(erm, folder, data):
     for given in (data.targets, [folder / "c", folder / "d"]):
         assert dgjax.adapt(erm, given).card["adapted"]["method"] == "labels"
-
-
-def test_unlabelled_files_are_not_kept_in_memory(erm, flat):
-    images = inputs.unlabelled(erm, flat, False)
-    pathlib.Path(images.path(0)).unlink()
-    with pytest.raises(DataError, match="Cannot read"):
-        images.read(0)
 
 
 def test_an_image_whose_features_are_not_finite_is_named(erm, data):
@@ -242,7 +197,7 @@ def test_refusals(erm, data):
     images = np.random.default_rng(0).integers(0, 256, (15, 12, 12, 3), np.uint8)
     for model, arguments, method, message in [
         (erm, [images], "auto", "Too few images to adapt to: 15"),
-        (erm, [images[[0] * 20]], "auto", "1 that differ"),
+        (erm, [images[[0] * 20]], "auto", "1 distinct image"),
         (erm, [images], "labels", "have no labels"),
         (erm, [images, ["bars"] * 15], "auto", "none is labelled checks, stripes"),
         (bare, [target.take(target.labels > 0)], "auto", "none is labelled bars"),
@@ -273,6 +228,7 @@ def test_a_sweeps_labels_come_from_groups_that_are_not_scored(erm, data, monkeyp
     assert sorted(join(scored[-2:]).digests) == sorted(patients.digests)
 
 
+@pytest.mark.full
 def test_a_sweep_adds_paired_rows_that_use_the_target(folder, tmp_path, capsys):
     words = ["sweep", f"--config={ROOT}/tests/experiments/tiny_config.py", f"--config.data.root={folder}"]
     words += [

@@ -6,7 +6,7 @@ from dgjax.model import linear
 from dgjax.model.linear import Examples
 from dgjax.model.reference import Classes, Thresholds
 from dgjax.scoring.predictions import Predictions
-from dgjax.site import measuring
+from dgjax.site import measuring, operating_point
 from dgjax.site.picking import spread_sample
 from tests.site.test_adapt import HEAD, accuracy, cloud
 
@@ -21,15 +21,37 @@ def table(right, count, groups=None):
 
 @pytest.mark.parametrize(
     ("groups", "others", "size"),
-    [(None, 0, 60), (None, 60, 30), (None, 120, 40), (np.arange(60) % 10, 0, 10)],
+    [(None, np.inf, 60), (None, 60, 30), (None, 120, 40), (np.arange(60) % 10, np.inf, 10)],
 )
 @pytest.mark.parametrize("share", [0, 0.8, 1])
 def test_the_interval_is_the_exact_one_for_both_samples_and_counts_a_patient_once(
     groups, others, size, share
 ):
-    found = measuring.expected(table(round(60 * share), 60, groups), others)
+    found = measuring.estimate(table(round(60 * share), 60, groups), others=others)
     exact = stats.binomtest(round(size * share), size).proportion_ci()
     assert (found["accuracy"], found["low"], found["high"]) == pytest.approx((share, *exact), abs=1e-9)
+
+
+def test_skipped_images_are_wrong_at_the_lower_end_and_right_at_the_upper():
+    found = measuring.estimate(table(30, 40), skipped=20)
+    assert found["low"] == pytest.approx(stats.binomtest(30, 60).proportion_ci().low)
+    assert found["high"] == pytest.approx(stats.binomtest(50, 60).proportion_ci().high)
+
+
+@pytest.mark.parametrize("separation", [1, 4])
+def test_an_operating_point_reaches_its_recall_on_average_and_its_interval_holds(separation):
+    random = np.random.default_rng(0)
+    labels = np.repeat(["a", "b"], [60, 39])
+    recalls, held = [], []
+    for _ in range(100):
+        margins = random.normal(size=99) + separation * (labels == "b") - 1
+        after = Predictions.of("ab", np.stack([np.zeros(99), margins], 1), labels=labels)
+        outcome = measuring.Outcome({"bias": np.zeros(2)}, False, after, after, 0)
+        moved, point = operating_point.at_recall(outcome, "b", 0.9)
+        recalls.append(stats.norm.cdf(separation - 1 + moved.head["bias"][1]))
+        held.append(point["recall"]["low"] <= recalls[-1])
+    assert 0.885 < np.mean(recalls) < (0.915 if separation == 1 else 1)
+    assert np.mean(held) >= 0.95
 
 
 def test_labels_needed_by_hand():

@@ -189,10 +189,8 @@ def test_names_stay_text_in_a_spreadsheet(erm, site):
 def test_the_whole_loop_works_without_a_cache(erm, site, filled, monkeypatch):
     monkeypatch.setenv("DGJAX_CACHE", "site/bars_c0.png")
     assert len(dgjax.pick(erm, site, 3)) == 3
-    assert (
-        dgjax.evaluate(dgjax.adapt(erm, site, write(filled)), [f"{site}/bars_c0.png"], ["bars"])["images"]
-        == 1
-    )
+    unseen = filled[-1]["path"]
+    assert dgjax.evaluate(dgjax.adapt(erm, site, write(filled)), [unseen], [truth(unseen)])["images"] == 1
 
 
 def test_data_shows_images_without_labels(site, capsys):

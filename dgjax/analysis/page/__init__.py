@@ -1,1 +1,1 @@
-"""The page that `evaluate --out` writes: the answer, charts, and pictures of the mistakes."""
+"""The pages that `evaluate` and `monitor` write with `--out`: the answer, charts and pictures."""

@@ -1,20 +1,27 @@
-"""The page's confusion table, and its charts of calibration and of error against coverage."""
+"""The pages' confusion table and charts."""
 
 import collections
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
+from sklearn.metrics import precision_recall_curve, roc_curve
 
 from dgjax.analysis import drawing, mistakes
 from dgjax.inference.comparison import Compared
+from dgjax.inference.evaluation import Evaluation
 from dgjax.scoring import metrics
 from dgjax.scoring.predictions import Predictions
 
 MOST_BINS = 8
 IMAGES_PER_BIN = 15
 MOST_POINTS = 400
+MOST_CURVES = 10
+MOST_NAMED = 26  # batches along an axis
+RED = "#b2182b"
+SHARES = {"confidence": "mean probability", "unfamiliar": "unfamiliar", "abstain": "abstained"}
 
 
 class Confusion(NamedTuple):
@@ -65,7 +72,7 @@ def coverage(compared: Compared) -> Figure:
         _, counts, wrong = metrics.error_by_coverage(table.confidence, table.correct)
         answered = counts / len(table)
         errors = wrong / counts
-        kept = np.linspace(len(answered) - 1, 0, min(len(answered), MOST_POINTS)).round().astype(int)
+        kept = _thinned(len(answered))
         (line,) = axes.plot(answered[kept], errors[kept], marker="|", markevery=[0], clip_on=False)
         lines.append(line)
         scores = evaluation.scores
@@ -76,6 +83,75 @@ def coverage(compared: Compared) -> Figure:
     axes.set_ylim(0, np.clip(axes.get_ylim()[1], 0.1, 1))
     _legend(axes, lines, compared)
     return figure
+
+
+def curves(evaluation: Evaluation) -> tuple[Figure, Figure]:
+    """ROC and precision against recall, for the positive class or else for those with the lowest AUROC."""
+    table = evaluation.table
+    scores = {name: own for name, own in evaluation.scores["classes"].items() if "auroc" in own}
+    names = sorted(sorted(scores, key=lambda name: scores[name]["auroc"]["value"])[:MOST_CURVES])
+    names = [name for name in names if name == evaluation.scores.get("positive", name)]
+    roc, left = _axes("share of other images taken for the class", "recall")
+    precision_recall, right = _axes("recall", "precision")
+    left.plot([0, 1], [0, 1], color=drawing.GREY, ls="--")
+    lines = []
+    for name, colour in drawing.colours(names).items():
+        false_rate, recall, _ = roc_curve(table.labels == name, table.log_odds(name))
+        kept = _thinned(len(recall))
+        lines += left.plot(false_rate[kept], recall[kept], color=colour, lw=1.2, clip_on=False)
+        precision, recall, _ = precision_recall_curve(table.labels == name, table.log_odds(name))
+        kept = _thinned(len(recall))
+        right.plot(recall[kept], precision[kept], color=colour, lw=1.2, clip_on=False, drawstyle="steps-pre")
+        now = {key: score["value"] for key, score in scores[name].items()}
+        left.plot(1 - now["specificity"], now["recall"], "o", color=colour, clip_on=False)
+        right.plot(now["recall"], now.get("precision", np.nan), "o", color=colour, clip_on=False)
+    left.legend(lines, map(drawing.short, names), loc="lower right", fontsize=8)
+    left.set_ylim(0, 1)
+    right.set_ylim(0, 1)
+    return roc, precision_recall
+
+
+def batches(rows: Sequence[dict[str, Any]], names: Sequence[str]) -> Figure:
+    """A panel for each share that the model can judge, and one for the mix. Drifted batches are shaded."""
+    shown = [key for key in SHARES if key in rows[0]]
+    figure = Figure((9, 1.3 * len(shown) + 3), layout="constrained")
+    panels = figure.subplots(len(shown) + 1, sharex=True, height_ratios=[1] * len(shown) + [1.6])
+    for axes, key in zip(panels, shown, strict=False):
+        axes.plot([row[key] for row in rows], "o-", ms=4, clip_on=False)
+        axes.set_ylabel(SHARES[key])
+        for place in np.flatnonzero([row["drift"] for row in rows]):
+            axes.axvspan(place - 0.5, place + 0.5, color=RED, alpha=0.12, lw=0)
+    usual = np.array([row["usual_confidence"] for row in rows], float)
+    panels[0].stairs(usual, np.arange(len(rows) + 1) - 0.5, baseline=None, color="grey", ls="--")
+    _mix(panels[-1], rows)
+    for axes in panels:
+        axes.set(xlim=(-0.5, len(rows) - 0.5), ylim=(0, 1))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.grid(axis="y")
+    step = len(rows) // MOST_NAMED + 1
+    labels = map(drawing.short, names[::step])
+    panels[-1].set_xticks(range(0, len(rows), step), labels, rotation=35, ha="right", rotation_mode="anchor")
+    return figure
+
+
+def _mix(axes: Any, rows: Sequence[dict[str, Any]]) -> None:
+    """The commonest classes, stacked. The others are the gap above them."""
+    mixes = {name: np.array([row["mix"][name] for row in rows]) for name in rows[0]["mix"]}
+    names = sorted(sorted(mixes, key=lambda name: -mixes[name].sum())[:MOST_CURVES])
+    bottom = np.zeros(len(rows))
+    bars = []
+    for name, colour in drawing.colours(names).items():
+        bars.append(axes.bar(range(len(rows)), mixes[name], 0.7, bottom, color=colour))
+        bottom += mixes[name]
+    axes.set_ylabel("mix of answers")
+    axes.legend(
+        bars[::-1], map(drawing.short, names[::-1]), loc="lower left", bbox_to_anchor=(1, 0), fontsize=8
+    )
+
+
+def _thinned(count: int) -> np.ndarray:
+    """Evenly spaced rows, from the last to the first."""
+    return np.linspace(count - 1, 0, min(count, MOST_POINTS)).round().astype(int)
 
 
 def _axes(across: str, up: str) -> tuple[Figure, Any]:

@@ -8,10 +8,11 @@ import numpy as np
 from PIL import Image
 
 from dgjax.analysis import heat
-from dgjax.data.images import join
+from dgjax.data import Images
 from dgjax.data.pixels import cache
 from dgjax.inference import passes
 from dgjax.inference.evaluation import Evaluation, Row
+from dgjax.model import Model
 from dgjax.scoring.predictions import Predictions
 
 SIDE = 224  # of a picture, in pixels
@@ -30,15 +31,26 @@ class Exhibit(NamedTuple):
     answers: list[Answer]  # one for each model
 
 
-def choose(tables: Sequence[Predictions], count: int) -> tuple[list[int], list[int]]:
-    """The first model's most confident mistakes, and those whose labels look wrong: `count` rows in all."""
-    table = tables[0]
+def choose(tables: Sequence[Predictions], count: int) -> tuple[list[list[int]], list[int]]:
+    """Each model's most confident mistakes, and the images whose labels look wrong: `count` rows in all."""
+    first = tables[0]
+    doubtful = (row for row in _mistakes(first) if _looks_mislabelled(tables, row))
+    suspects = _distinct(first, doubtful, math.ceil(count / 3))
+    shares = map(len, np.array_split(np.arange(count - len(suspects)), len(tables)))
+    others = [
+        [row for row in _mistakes(table) if table.ids[row] not in first.ids[suspects]] for table in tables
+    ]
+    return [_distinct(first, rows, share) for rows, share in zip(others, shares, strict=True)], suspects
+
+
+def _mistakes(table: Predictions) -> np.ndarray:
+    """The most confident first."""
     ranked = np.argsort(-table.confidence, kind="stable")
-    wrong = ranked[~table.correct[ranked]]
-    doubtful = (row for row in wrong if _looks_mislabelled(tables, row))
-    suspects = _distinct(table, doubtful, math.ceil(count / 3))
-    others = wrong[~np.isin(table.ids[wrong], table.ids[suspects])]
-    return _distinct(table, others, count - len(suspects)), suspects
+    return ranked[~table.correct[ranked]]
+
+
+def most_unfamiliar(table: Predictions, count: int) -> list[int]:
+    return _distinct(table, np.argsort(-table.distances, kind="stable"), count)
 
 
 def _distinct(table: Predictions, rows: Iterable[int], count: int) -> list[int]:
@@ -73,15 +85,17 @@ def _looks_mislabelled(tables: Sequence[Predictions], row: int) -> bool:
 
 
 def exhibit(evaluations: Sequence[Evaluation], row: int) -> Exhibit:
+    first = evaluations[0]
     answers = [Answer(each.rows[row], _heat(each, row)) for each in evaluations]
-    return Exhibit(Image.fromarray(_pixels(evaluations[0], row, SIDE)), answers)
+    return Exhibit(picture(first.model, first.images, row), answers)
 
 
-def _pixels(evaluation: Evaluation, row: int, side: int) -> np.ndarray:
+def picture(model: Model, images: Images, row: int, side: int = SIDE) -> Image.Image:
     """The part of the image that the model sees."""
-    spec = evaluation.model.spec
-    images = join(evaluation.domains)
-    return cache.prepare(images.read(row), images.path(row), side, spec.resize, spec.pixel_range)
+    spec = model.spec
+    return Image.fromarray(
+        cache.prepare(images.read(row), images.path(row), side, spec.resize, spec.pixel_range)
+    )
 
 
 def _heat(evaluation: Evaluation, row: int) -> Image.Image:
@@ -92,5 +106,6 @@ def _heat(evaluation: Evaluation, row: int) -> Image.Image:
     label = table.label_numbers[row]
     rival = label if label in ranked[1:] else ranked[:2][-1]
     constants = passes.conditioning(model, str(table.domains[row]), evaluation.context)
-    found = heat.heat_map(model, _pixels(evaluation, row, model.spec.image_size), ranked[0], rival, constants)
-    return heat.overlay(Image.fromarray(_pixels(evaluation, row, SIDE)), found)
+    seen = np.asarray(picture(model, evaluation.images, row, model.spec.image_size))
+    found = heat.heat_map(model, seen, ranked[0], rival, constants)
+    return heat.overlay(picture(model, evaluation.images, row), found)

@@ -11,32 +11,44 @@ from dgjax.inference import passes
 from dgjax.inference.features import cached_reader
 from dgjax.model import Model
 from dgjax.model.linear import Examples
-from dgjax.model.reference import LEAST_IMAGES, Reference, Thresholds
+from dgjax.model.reference import LEAST_IMAGES, HeldOut, Reference, Thresholds
 from dgjax.scoring.predictions import Predictions
 
 SAMPLE = 1200  # training images in all, and as many validation images set the radii
 
 
 def with_reference(
-    model: Model, sources: Sources, cached: Mapping[str, int], held_out: Predictions | None
+    model: Model,
+    sources: Sources,
+    cached: Mapping[str, int],
+    held_out: Predictions | None,
+    validated: Model | None = None,
 ) -> Model:
-    """`held_out` are predictions on sources that a model like this one was not trained on."""
+    """`held_out` are predictions on sources that a model like this one was not trained on.
+
+    If the model's head was fitted on the validation images too, `validated` is its copy that was not.
+    """
     each = math.ceil(max(SAMPLE, LEAST_IMAGES * len(sources.classes)) / len(sources.names))
     train = _of_every_class(sources, each)
     validation = [images.take(np.argsort(images.digests)[:each]) for images in sources.validation]
     read = cached_reader(model, cached, [*train, *validation])
 
-    def features(images: Images, source: int) -> np.ndarray:
-        if not len(images):
-            return np.zeros((0, model.spec.width), np.float32)
-        return passes.features(model, images, read, domain=np.array(source, np.int32))
+    def seen_by(model: Model, images: Images, source: int) -> HeldOut:
+        found = {"logits": np.zeros((0, len(sources.classes))), "features": np.zeros((0, model.spec.width))}
+        if len(images):
+            found = passes.gather(passes.outputs, model, images, read, domain=np.array(source, np.int32))
+        passes.require_finite(found["features"], images)
+        return HeldOut(
+            Predictions.of(model.spec.classes, found["logits"], groups=images.groups), found["features"]
+        )
 
+    unseen = [seen_by(validated or model, images, i) for i, images in enumerate(validation)]
     reference = Reference.of(
-        [Examples(features(images, i), images.labels) for i, images in enumerate(train)],
-        [features(images, i) for i, images in enumerate(validation)],
+        [Examples(seen_by(model, images, i).features, images.labels) for i, images in enumerate(train)],
+        [each.features for each in unseen],
         None if held_out is None else Thresholds.of(held_out.confidence, held_out.correct),
     )
-    return dataclasses.replace(model, reference=reference)
+    return dataclasses.replace(model, reference=reference and reference.with_baselines(unseen))
 
 
 def _of_every_class(sources: Sources, most: int) -> Sequence[Images]:
