@@ -1,11 +1,11 @@
-"""Scores the recipe on each domain in turn, beside the candidates that it passed over. It resumes."""
+"""Scores the recipe on each domain in turn, beside its heads alone. It resumes."""
 
 import argparse
 import dataclasses
 import pathlib
 import random
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from statistics import fmean
 from typing import Any, cast
 
@@ -13,7 +13,6 @@ import numpy as np
 
 import dgjax
 from benchmarks import program
-from dgjax.algorithms.core.folds import Fold
 from dgjax.algorithms.recipe import Recipe
 from dgjax.config import load_config
 from dgjax.data import Data
@@ -21,15 +20,12 @@ from dgjax.experiments import adapted
 from dgjax.model import Model
 from dgjax.runtime import console, storage
 from dgjax.scoring import metrics
-from dgjax.training.keys.graph import task_of
-from dgjax.training.solving import Bench
-from dgjax.training.stages import load_pretrained
 
 VERSION = 1
 RECORDS = pathlib.Path(__file__).parent.parent / "results" / "recipe_choice"
 
 
-def measure(recipe: Recipe, data: Data, workdir: str, every_run: bool) -> dict[str, Any]:
+def measure(recipe: Recipe, data: Data, workdir: str) -> dict[str, Any]:
     def score(model: Model) -> float:
         assert data.target is not None
         table = adapted.predict(model, data.target)
@@ -37,29 +33,13 @@ def measure(recipe: Recipe, data: Data, workdir: str, every_run: bool) -> dict[s
 
     model = dgjax.fit(recipe, data, workdir)
     heads_alone = dgjax.fit(dataclasses.replace(recipe, fine_tune=False), data, workdir)
-    others = candidates(recipe, data, workdir, tuned=every_run and "training" in model.card["chosen"])
     return {
         "chosen": model.card["chosen"],
         "tables": model.card["tables"],
         "expected": model.card["expected"]["balanced_accuracy"],
         "recipe": score(model),
         "heads alone": score(heads_alone),
-        "candidates": {name: score(each) for name, each in others},
     }
-
-
-def candidates(recipe: Recipe, data: Data, workdir: str, tuned: bool) -> Iterator[tuple[str, Model]]:
-    """Each as it would be if it had won."""
-    task = task_of(data.sources)
-    bench = Bench(
-        data.sources, lambda run, part: dgjax.fit(run, dataclasses.replace(data, sources=part), workdir)
-    )
-    work, parents = recipe.work(task), {role: load_pretrained(p) for role, p in recipe.parents(task).items()}
-    for head in recipe.heads(work, parents, bench):
-        name = ", ".join(map(str, head.describe().values()))
-        yield name, head.model(Fold().train(bench.embed(head.encoder)))
-    for run in work.small if tuned else ():
-        yield f"{run.backbone}, {run.augmentation}", bench.train(run, work.small_size, Fold())
 
 
 def thinned(root: pathlib.Path, most: int, workdir: str) -> pathlib.Path:
@@ -87,15 +67,16 @@ def table(folder: pathlib.Path = RECORDS) -> list[list[str]]:
         "The recipe": lambda record: record["recipe"],
         "What it expected": lambda record: record["expected"],
         "With `fine_tune=false`": lambda record: record["heads alone"],
-        "The best of it and every head (uses the target)": lambda r: max(
-            r["recipe"], *r["candidates"].values()
-        ),
     }
     cells = [
         [title, *(f"{100 * fmean(map(f, own)):.1f}" for own in whole.values())] for title, f in rows.items()
     ]
     tuned = (f"{np.sum(['training' in r['chosen'] for r in own])} of {len(own)}" for own in whole.values())
-    return [["Balanced accuracy, %", *whole], *cells, ["Targets with a fine-tuned model", *tuned]]
+    return [
+        ["Balanced accuracy, %", *whole],
+        *cells,
+        ["Targets with a fine-tuned network in the model", *tuned],
+    ]
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -103,7 +84,6 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("data", nargs="+", type=pathlib.Path, help="folders of <domain>/<class>/<image>")
     parser.add_argument("--most", type=int, help="images of each domain (default: all)")
     parser.add_argument("--targets", nargs="+", help="default: every domain")
-    parser.add_argument("--every-run", action="store_true", help="also make fine-tuned candidates that lost")
     parser.add_argument("--workdir", default="runs")
     parser.add_argument("--records", type=pathlib.Path, default=RECORDS)
     args = parser.parse_args(argv)
@@ -113,7 +93,7 @@ def main(argv: list[str] | None = None) -> None:
         for target in args.targets or domains:
             if not (path := args.records / root.name / f"{target}.json").exists():
                 config = load_config("configs/folder.py:cpu", {"data.root": str(root), "data.target": target})
-                found = measure(cast(Recipe, config.algorithm()), config.data(), args.workdir, args.every_run)
+                found = measure(cast(Recipe, config.algorithm()), config.data(), args.workdir)
                 storage.write_record(path, "recipe_choice", VERSION, found | {"domains": len(domains)})
     print(console.table(table(args.records)))
 

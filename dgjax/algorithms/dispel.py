@@ -120,7 +120,7 @@ class DISPEL(Gradient):
 
     def frozen(self, path: tuple[str, ...]) -> bool:
         if not path[0].startswith("generator"):
-            return path[0] == "encoder"
+            return path[0] in ("encoder", "partner")
         *blocks, _pooling = get_backbone(self.generator).blocks
         return self.freeze_generator or path[1] in blocks[: -(self.generator_blocks or len(blocks))]
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from dgjax.algorithms.core.gradient import pretrained
 from dgjax.algorithms.core.interface import Algorithm, Captions, Parents, Task
-from dgjax.algorithms.core.solver import FrozenEncoder, Solution, Workbench, Workload
+from dgjax.algorithms.core.solver import FrozenEncoder, Solution, SolverContext, Workload
 from dgjax.errors import refuse_unknown
 from dgjax.model import Model
 from dgjax.nets.backbones import get_backbone
@@ -73,7 +73,7 @@ class ZeroShot(Prompted, FrozenEncoder):
     backbone: str = "siglip_b16"
     weights: WeightsSource = "default"
 
-    def solve(self, task: Task, parents: Parents, bench: Workbench) -> Solution:
+    def solve(self, task: Task, parents: Parents, ctx: SolverContext) -> Solution:
         encoder, kernel = parents["weights"], parents["text"].params["kernel"]
         head = {"kernel": kernel, "bias": np.zeros_like(kernel[0])}
         return Solution(Model(self.spec(task), {"encoder": encoder.params, "head": head}, {"encoder": {}}))
@@ -83,7 +83,7 @@ class ZeroShot(Prompted, FrozenEncoder):
         return {**pretrained("weights", self.backbone, self.weights), "text": text}
 
     def workload(self, task: Task) -> Workload:
-        return Workload({self.view(task, self.backbone): 0})
+        return Workload({self.encoder(task, self.backbone): 0})
 
 
 def words(name: str) -> str:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from dgjax.algorithms.core import cost
 from dgjax.algorithms.core.interface import Pretrained, Task
 from dgjax.algorithms.core.solver import workload_of
 from dgjax.data import Data
@@ -35,12 +36,12 @@ def costs_of(jobs: Sequence[Job]) -> dict[str, Counter[str]]:
     for stage, task, finished in stages:
         algorithm = stage.algorithm
         passes = cached[stage.key]
-        uncached = dict.fromkeys(forecast.constant_blocks(algorithm, task), 0)
+        uncached = dict.fromkeys(cost.cached_blocks(algorithm, task), 0)
         for part, images in (passes[key] for key in passes.keys() - met):
             uncached[part] += images
         met |= passes.keys()
         if workload_of(algorithm, task).encoders:
-            own = forecast.view_passes(algorithm, task, targets.get(stage.key, {}))
+            own = forecast.feature_seconds(algorithm, task, targets.get(stage.key, {}))
             features = sum(own[key] for key in own.keys() - solved)
             seconds = 0 if finished else features + forecast.workload_seconds(algorithm, task)
             solved |= own.keys()
@@ -66,17 +67,17 @@ def _cached_passes(
     stage: Stage, task: Task, targets: Mapping[str, int]
 ) -> dict[tuple[Any, ...], tuple[str, int]]:
     """The part and the number of images of each pass over a domain. Equal keys mean shared work."""
-    domains = forecast.whole_sources(task) | dict(targets)
+    domains = cost.whole_sources(task) | dict(targets)
     return {
         (_origin(stage, part, task), blocks, task.image_size, task.resize, domain): (part, images)
-        for part, blocks in forecast.constant_blocks(stage.algorithm, task).items()
+        for part, blocks in cost.cached_blocks(stage.algorithm, task).items()
         for domain, images in domains.items()
     }
 
 
 def _origin(stage: Stage, part: str, task: Task) -> Pretrained | tuple[str, str]:
     """The pretrained weights that a stage's `part` has, or else the stage that last changed them."""
-    if part in forecast.constant_blocks(stage.algorithm, task):
+    if part in cost.cached_blocks(stage.algorithm, task):
         base = stage.parents.get("base")
         backbone = stage.algorithm.spec(task).towers[part]
         if isinstance(base, Stage) and part in base.algorithm.spec(task).towers:

@@ -197,6 +197,7 @@ def _key(model: Model, part: str, blocks: int) -> str:
     mapper = dataclasses.asdict(spec.mapper) if part == "encoder" and spec.mapper else None
     preprocessing = [spec.image_size, spec.resize, get_backbone(name).mean, get_backbone(name).std, mapper]
     preprocessing += ["grey"] if part == "encoder" and spec.grey else []
+    preprocessing += [dataclasses.asdict(spec.partner)] if part == "partner" and spec.partner else []
     weights = fingerprint([list(tree.values()) for tree in (model.params, model.stats)])
     # An accelerator's features under its bare name are TF32 or bfloat16, and must not be reused.
     platform = "cpu" if devices.on_cpu() else f"{jax.default_backend()} float32"

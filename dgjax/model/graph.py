@@ -23,6 +23,7 @@ import numpy as np
 from jax import Array
 
 from dgjax.errors import DataError
+from dgjax.model.heads import unit
 from dgjax.model.reference import Reference
 from dgjax.model.spec import Spec
 from dgjax.nets import chains, gumbel, heads
@@ -54,6 +55,16 @@ def _as_floats(image: Array) -> Array:
 def _grey(image: Array) -> Array:
     image = _as_floats(image)
     return jnp.broadcast_to((image * jnp.array(LUMA, image.dtype)).sum(-1, keepdims=True), image.shape)
+
+
+def _resized(image: Array, size: int) -> Array:
+    """Antialiased and bilinear, as two matrix products, which every export format has."""
+    image = _as_floats(image)
+    side = image.shape[1]
+    with jax.ensure_compile_time_eval():
+        weights = jax.image.resize(jnp.eye(side, dtype=image.dtype), (size, side), "bilinear")
+    rows = jnp.einsum("yh,nhwc->nywc", weights, image, precision="highest")
+    return jnp.einsum("xw,nywc->nyxc", weights, rows, precision="highest")
 
 
 def _check(inputs: Inputs) -> None:
@@ -103,6 +114,8 @@ class Model:
     def __call__(self, inputs: Inputs) -> Outputs:
         _check(inputs)
         features = self.tower("encoder", inputs)
+        if partner := self.spec.partner:
+            features = jnp.concatenate([unit(features), self.tower("partner", inputs) / partner.scale], -1)
         mask = jnp.broadcast_to(self.mask(inputs), features.shape)
         return Outputs(self.classify(features * mask, inputs), features, mask)
 
@@ -126,6 +139,9 @@ class Model:
             return inputs[cut_name(part, start)]
         if start:
             x = inputs[cut_name(part, start)]
+        elif part == "partner":
+            alone = self.partner()
+            return alone.tower("encoder", {"image": _resized(inputs["image"], alone.spec.image_size)}, stop)
         elif part != "encoder":
             x = normalise(name, inputs["image"])
         elif len(self.members) > 1:
@@ -162,6 +178,13 @@ class Model:
             return jax.tree.map(lambda leaf: leaf[index], stacked)
 
         return Model(dataclasses.replace(self.spec, members=1), pick(self.params), pick(self.stats))
+
+    def partner(self) -> Model:
+        """The second encoder, as a model without a head."""
+        assert self.spec.partner
+        fields = dataclasses.asdict(self.spec.partner)
+        spec = dataclasses.replace(self.spec, **fields, partner=None, grey=False, masks=())
+        return Model(spec, {"encoder": self.params["partner"]}, {"encoder": self.stats.get("partner", {})})
 
     def mask(self, inputs: Inputs) -> Array:
         """The product of the model's masks, in a shape that broadcasts against the features."""

@@ -12,7 +12,7 @@ from etils import epath
 from flax import traverse_util
 
 from dgjax.errors import ConfigError, StorageError
-from dgjax.model import Mask, Model, Spec, first_reference
+from dgjax.model import Mask, Model, Partner, Spec, first_reference
 from dgjax.model.card import HEADING, markdown, public
 from dgjax.model.reference import Reference
 from dgjax.nets.backbones import BUILT_IN, define, get_backbone
@@ -20,7 +20,7 @@ from dgjax.nets.families import Design
 from dgjax.nets.unet import UNet
 from dgjax.runtime import file_sets, outputs, ranges, resizing, storage
 
-MODEL_VERSION = 2  # version 1 has no designs, fewer ways to resize and fewer fields in its spec
+MODEL_VERSION = 3  # each earlier one has fewer fields in its spec, and fewer ways to resize
 CARD_VERSION = 1
 REFERENCE_VERSION = 3  # version 2 has no baselines
 WEIGHTS = "weights.safetensors"
@@ -245,6 +245,7 @@ def _parse_spec(fields: dict[str, Any]) -> Spec:
         "sources": tuple(fields["sources"]),
         "mapper": fields["mapper"] and UNet(**fields["mapper"]),
         "masks": tuple(Mask(**mask) for mask in fields["masks"]),
+        "partner": Partner(**fields["partner"]) if fields.get("partner") else None,
         "pixel_range": ranges.parse(fields.get("pixel_range")),
     }
     return Spec(**fields | nested)

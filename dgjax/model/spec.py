@@ -9,7 +9,7 @@ from dgjax.nets import chains, gumbel
 from dgjax.nets.backbones import get_backbone
 from dgjax.nets.unet import UNet
 
-OPTIONAL = ("pixel_range", "grey", "cosine", "branches")
+OPTIONAL = ("pixel_range", "grey", "cosine", "branches", "partner")
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,27 @@ class Mask:
     inference: gumbel.Inference = "expected"
     tau: float = 0.1
     samples: int = 1
+
+
+@dataclass(frozen=True)
+class Partner:
+    """A second encoder, which reads the image at a size of its own.
+
+    The head reads the first encoder's features at length 1, and then these divided by `scale`.
+    """
+
+    backbone: str
+    image_size: int
+    members: int = 1
+
+    @property
+    def width(self) -> int:
+        return self.members * get_backbone(self.backbone).width(self.image_size)
+
+    @property
+    def scale(self) -> float:
+        """About the length of its features, so that neither encoder outweighs the other in a distance."""
+        return self.width**0.5
 
 
 @dataclass(frozen=True)
@@ -37,6 +58,7 @@ class Spec:
     grey: bool = False  # the encoder sees no colour
     cosine: bool = False  # the head reads features of length 1
     branches: Literal["norms", "chains"] | None = None  # what the encoder has one of for each source
+    partner: Partner | None = None
 
     def as_dict(self) -> dict[str, Any]:
         """The fields, to store or hash. Unset optional ones are left out, so that stored hashes hold."""
@@ -55,13 +77,14 @@ class Spec:
         backbone = get_backbone(self.backbone)
         if self.branches == "chains":
             return self.members * len(self.sources) * chains.width(backbone, self.image_size)
-        return self.members * backbone.width(self.image_size)
+        return self.members * backbone.width(self.image_size) + (self.partner.width if self.partner else 0)
 
     @property
     def towers(self) -> dict[str, str]:
         """The parts that are backbones, with the name of each."""
         generators = {f"generator{i}": mask.generator for i, mask in enumerate(self.masks)}
-        parts = {"encoder": self.backbone, **generators, "context": self.context}
+        partner = self.partner.backbone if self.partner else None
+        parts = {"encoder": self.backbone, "partner": partner, **generators, "context": self.context}
         return {part: name for part, name in parts.items() if name}
 
     @property

@@ -1,4 +1,4 @@
-"""Runs a stage that takes no steps: gives it a workbench, and validates what it returns."""
+"""Runs a stage that takes no steps: gives it features and further stages, and validates its model."""
 
 import dataclasses
 import time
@@ -9,9 +9,10 @@ import numpy as np
 
 from dgjax.algorithms.core.folds import Features, Fold
 from dgjax.algorithms.core.interface import Algorithm, Parents, Task
-from dgjax.algorithms.core.solver import Solution, Solver
+from dgjax.algorithms.core.solver import Sample, Solution, Solver
 from dgjax.data import Images, Sources
 from dgjax.data.images import join
+from dgjax.data.pixels.decode import decode
 from dgjax.data.shifts import shifted
 from dgjax.inference import passes
 from dgjax.inference.features import cached_reader, features
@@ -19,35 +20,36 @@ from dgjax.model import Model
 from dgjax.runtime.console import log
 from dgjax.runtime.words import count
 from dgjax.training.feeding.feed import validate
+from dgjax.training.folder.references import _rank_in_class as rank_in_class
 from dgjax.training.loop import Progress
 
 
 @dataclasses.dataclass(frozen=True)
-class Bench:
-    """The `Workbench` of one stage."""
+class Context:
+    """The `SolverContext` of one stage."""
 
     sources: Sources
     finish: Callable[[Algorithm, Sources], Model]
 
-    def embed(self, model: Model, most: int | None = None) -> Sequence[Features]:
-        spec, sources = model.spec, self.sources
-        pairs = [_sample(*pair, most) for pair in zip(sources.train, sources.validation, strict=True)]
-        if most and len(pairs) == 1:
-            ((train, validation),) = pairs
-            pairs = [[train, join([validation, shifted(validation, sources.image_size, sources.resize)])]]
-        sets = [images for pair in pairs for images in pair]
-        colour = ", in grey" if spec.grey else ""
-        log.info("Features of %s from %s%s", count(sum(map(len, sets)), "image"), spec.backbone, colour)
-        rows = features(model, "encoder", spec.depths["encoder"], sets)
+    def embed(self, model: Model, sample: Sample) -> Sequence[Features]:
+        return _features(model, sampled(self.sources, sample))
 
-        def of(train: Images, validation: Images) -> Features:
-            both = join([train, validation])
-            z = spec.head.reads(np.stack([rows[digest] for digest in both.digests.tolist()]))
-            passes.require_finite(z, both)
-            labels = np.append(train.labels, validation.labels)
-            return Features(z, labels, both.groups, np.arange(len(both)) >= len(train))
+    def sample(self, model: Model, most: int) -> Sequence[Features]:
+        sources = sampled(self.sources, Sample(most))
+        if len(sources.names) == 1:
+            (own,) = sources.validation
+            copies = shifted(own, sources.image_size, sources.resize)
+            sources = dataclasses.replace(sources, validation=(join([own, copies]),))
+        return _features(model, sources)
 
-        return [of(*pair) for pair in pairs]
+    def image_side(self) -> float:
+        few = sampled(self.sources, Sample(10)).train
+        files = (
+            decode(each.read(i), each.path(i), None, each.pixel_range)
+            for each in few
+            for i in range(len(each))
+        )
+        return float(np.median([max(image.size) for image in files]))
 
     def train(self, algorithm: Algorithm, image_size: int, fold: Fold) -> Model:
         sources = self.sources
@@ -63,16 +65,40 @@ class Bench:
         return self.finish(algorithm, others)
 
 
-def solve(solver: Solver, task: Task, parents: Parents, bench: Bench) -> tuple[Solution, Progress]:
-    start, sources = time.monotonic(), bench.sources
-    solution = solver.solve(task, parents, bench)
+def solve(solver: Solver, task: Task, parents: Parents, ctx: Context) -> tuple[Solution, Progress]:
+    start = time.monotonic()
+    solution = solver.solve(task, parents, ctx)
     model = solution.validated or solution.model
+    sources = sampled(ctx.sources, solution.sample)
     scores = validate(model, sources, cached_reader(model, model.spec.depths, sources.validation))
     progress = Progress(selected_step=0, selected=scores, last=scores, seconds=time.monotonic() - start)
     return solution._replace(model=jax.device_get(solution.model)), progress
 
 
-def _sample(train: Images, validation: Images, most: int | None) -> list[Images]:
+def sampled(sources: Sources, sample: Sample) -> Sources:
     """The images with the least digests, which are the same for every seed and so share the cache."""
-    last = np.sort(np.concatenate([train.digests, validation.digests]))[:most][-1]
-    return [part.take(part.digests <= max(last, part.digests.min())) for part in (train, validation)]
+    train, validation = [], []
+    for own, held in zip(sources.train, sources.validation, strict=True):
+        last = np.sort(np.concatenate([own.digests, held.digests]))[: sample.most][-1]
+        of_rare_classes = rank_in_class(own) < sample.per_class
+        train.append(own.take(of_rare_classes | (own.digests <= max(last, own.digests.min()))))
+        validation.append(held.take(held.digests <= max(last, held.digests.min())))
+    return dataclasses.replace(sources, train=tuple(train), validation=tuple(validation))
+
+
+def _features(model: Model, sources: Sources) -> list[Features]:
+    spec = model.spec
+    sets = [*sources.train, *sources.validation]
+    images = count(sum(map(len, sets)), "image")
+    colour = ", in grey" if spec.grey else ""
+    log.info("Features of %s from %s at %d px%s", images, spec.backbone, spec.image_size, colour)
+    rows = features(model, "encoder", spec.depths["encoder"], sets)
+
+    def of(train: Images, validation: Images) -> Features:
+        both = join([train, validation])
+        z = spec.head.reads(np.stack([rows[digest] for digest in both.digests.tolist()]))
+        passes.require_finite(z, both)
+        labels = np.append(train.labels, validation.labels)
+        return Features(z, labels, both.groups, np.arange(len(both)) >= len(train))
+
+    return [of(*pair) for pair in zip(sources.train, sources.validation, strict=True)]

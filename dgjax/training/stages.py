@@ -11,6 +11,7 @@ from typing import Any
 
 from etils import epath
 
+from dgjax.algorithms.core import cost
 from dgjax.algorithms.core.interface import Algorithm, Captions, Finished, Pretrained, Scores, Task, Weights
 from dgjax.algorithms.core.solver import Solution, Solver, workload_of
 from dgjax.data import Data, Sources
@@ -127,8 +128,8 @@ def _warn_if_long(stages: list[Stage], data: Data) -> None:
     runs += [run for stage in stages for run in workload_of(stage.algorithm, task).runs]
 
     def pixels(algorithm: Algorithm, task: Task) -> int:
-        all_cached = forecast.constant_blocks(algorithm, task).keys() == algorithm.spec(task).depths.keys()
-        return 0 if all_cached else forecast.pixels_seen(algorithm.plan(task), task)
+        all_cached = cost.cached_blocks(algorithm, task).keys() == algorithm.spec(task).depths.keys()
+        return 0 if all_cached else cost.images_drawn(algorithm.plan(task)) * task.image_size**2
 
     if devices.on_cpu() and any(pixels(*run) > LONG_ON_A_CPU for run in runs):
         log.warning(
@@ -145,7 +146,7 @@ def _announce(algorithm: Algorithm, data: Data) -> None:
         log.warning("%s %s.", algorithm.name, warning)
     if workload.encoders:
         targets = {images.name: len(images) for images in data.targets}
-        seconds = sum(forecast.view_passes(algorithm, task, targets).values())
+        seconds = sum(forecast.feature_seconds(algorithm, task, targets).values())
         seconds += forecast.workload_seconds(algorithm, task)
         for line in workload.outline:
             log.info("%s will %s.", algorithm.name, line)
@@ -163,15 +164,16 @@ def _train(stage: Stage, data: Data, weights: dict[Any, Weights], options: Optio
     with memory.explained(algorithm.name):
         if isinstance(algorithm, Solver):
             log.info("%s: working on %s, in %s", algorithm.name, ", ".join(task.sources), folder)
-            bench = solving.Bench(data.sources, functools.partial(_beside, stage, data, options))
-            solution, progress = solving.solve(algorithm, task, parents, bench)
+            ctx = solving.Context(data.sources, functools.partial(_beside, stage, data, options))
+            solution, progress = solving.solve(algorithm, task, parents, ctx)
         else:
             trained, progress = _take_steps(stage, data, parents, options)
             solution = _finished(algorithm, trained, progress, parents, data.sources)
         model = solution.model
         if algorithm.stands_alone:
             cached = cached_blocks(algorithm, task, model)
-            model = references.with_reference(model, data.sources, cached, solution.held_out)
+            sources = solving.sampled(data.sources, solution.sample)
+            model = references.with_reference(model, sources, cached, solution.held_out)
     if devices.is_leader():
         card = card_of(stage, data, progress, parents, model.spec) | dict(solution.card)
         saving.save(dataclasses.replace(model, card=card), folder / "model", overwrite=True)

@@ -1,5 +1,6 @@
 """The recipe on pictures of one colour each, whose features are that colour."""
 
+import collections
 import dataclasses
 import itertools
 import json
@@ -16,8 +17,10 @@ import dgjax
 from dgjax.algorithms import DISPEL, Recipe, ZeroShot
 from dgjax.algorithms.core.folds import Features, folds
 from dgjax.algorithms.core.interface import Task
+from dgjax.algorithms.core.solver import Sample
 from dgjax.errors import ConfigError
 from dgjax.model import linear
+from dgjax.training import solving
 from tests.experiments.records import command
 
 
@@ -139,6 +142,71 @@ def test_with_no_target_it_is_fitted_on_every_image(tmp_path):
         dgjax.fit(DISPEL(base=whole, generator="halves"), data, tmp_path)
 
 
+class MeanColour(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        return self.param("gain", nn.initializers.ones, ()) * x.mean((1, 2))
+
+
+@pytest.fixture
+def embedded(monkeypatch):
+    """The digests of the images that each encoder has been given."""
+    seen, features = collections.defaultdict(set), solving.features
+
+    def noting(model, part, blocks, sets):
+        seen[model.spec.backbone, model.spec.image_size].update(*(each.digests.tolist() for each in sets))
+        return features(model, part, blocks, sets)
+
+    monkeypatch.setattr(solving, "features", noting)
+    return seen
+
+
+def test_a_backbone_that_is_clearly_behind_and_images_that_do_not_help_are_left_out(embedded, tmp_path):
+    dgjax.register_backbone("mean_colour", MeanColour, mean=(0, 0, 0), std=(1, 1, 1))
+    recipe = Recipe(backbone="mean_colour,halves", grey=False, fine_tune=False, sample=40)
+    data = brighter_half()
+    model = dgjax.fit(recipe, data, tmp_path)
+    assert model.spec.backbone == "halves" and dgjax.evaluate(model, data.target)["accuracy"] == 1
+    assert len(embedded["mean_colour", 8]) <= 3 * 11 and len(embedded["halves", 8]) < 3 * 60
+    dgjax.fit(dataclasses.replace(recipe, stop_early=False), data, tmp_path)
+    assert len(embedded["halves", 8]) == 3 * 200
+
+
+def brighter_half():
+    random, labels = np.random.default_rng(0), np.arange(800) % 2
+    images = np.repeat(100 + 40 * np.eye(2)[labels], 4, 1)[..., None, None] + random.integers(
+        0, 30, (800, 8, 8, 3)
+    )
+    return dgjax.load_data(
+        images.astype(np.uint8), labels, np.repeat([*"abcd"], 200), target="d", image_size=8
+    )
+
+
+def test_it_embeds_more_images_for_as_long_as_they_help(embedded, tmp_path):
+    """The class is a faint direction among 192 noisy pixels, which takes hundreds of images to find."""
+    dgjax.register_backbone("pixels", Pixels)
+    random, labels = np.random.default_rng(0), np.arange(960) % 2
+    images = (
+        128
+        + 30 * random.normal(size=(960, 8, 8, 3))
+        + 6 * np.multiply.outer(labels, random.normal(size=(8, 8, 3)))
+    )
+    data = dgjax.load_data(
+        images.clip(0, 255).astype(np.uint8), labels, np.repeat([*"abc"], 320), image_size=8
+    )
+    dgjax.fit(Recipe(backbone="pixels", grey=False, sample=40), data, tmp_path)
+    assert len(embedded["pixels", 8]) >= 3 * 160
+
+
+def test_a_rare_class_is_whole_in_a_sample():
+    random, labels = np.random.default_rng(0), np.arange(500) % 100 == 0
+    data = dgjax.load_data(
+        random.integers(0, 256, (500, 8, 8, 3), np.uint8), labels.astype(int), image_size=8
+    )
+    (sample,) = solving.sampled(data.sources, Sample(20, per_class=10)).train
+    assert sample.labels.sum() == data.sources.train[0].labels.sum() and len(sample) <= 25
+
+
 def patients(seed, count, images, everywhere):
     """Three sources of features that tell the patient, whose label is random. The truth is 50%."""
     random = np.random.default_rng(seed)
@@ -154,7 +222,8 @@ def patients(seed, count, images, everywhere):
 def expected_of(sources):
     recipe = Recipe(backbone="halves", grey=False, decays=(0.1,))
     task = Task(("x", "y"), ("a", "b", "c"), (9, 9, 9), 8)
-    return recipe.solve(task, {}, types.SimpleNamespace(embed=lambda *_: sources)).card["expected"]
+    ctx = types.SimpleNamespace(embed=lambda *_: sources, sample=lambda *_: sources, image_side=lambda: 8)
+    return recipe.solve(task, {}, ctx).card["expected"]
 
 
 def test_patients_who_visit_every_source_are_not_remembered():

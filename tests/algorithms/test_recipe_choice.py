@@ -31,11 +31,11 @@ def trial(*accuracies, images=200, patients=None, seed=0):
 def test_a_trials_loss_is_the_entropy_of_its_accuracy():
     found = trial(0.8, 0.8)
     assert found.loss() == pytest.approx(-0.8 * np.log(0.8) - 0.2 * np.log(0.2), abs=1e-4)
-    assert found.skill == pytest.approx(0.6)
+    assert found.adjusted_accuracy == pytest.approx(0.6)
 
 
 @pytest.mark.parametrize(
-    ("accuracies", "size", "leaves"),
+    ("accuracies", "size", "clear"),
     [
         ((0.9, 0.9), {}, True),
         ((0.71, 0.71), {}, False),
@@ -45,10 +45,18 @@ def test_a_trials_loss_is_the_entropy_of_its_accuracy():
         ((0.8, 0.8), {"images": 1000, "patients": 10}, False),
     ],
 )
-def test_it_leaves_the_preferred_candidate_only_for_a_clear_lead(accuracies, size, leaves):
+def test_a_lead_is_clear_only_over_enough_sources_and_patients(accuracies, size, clear):
     preferred, rival = trial(0.7, 0.7, **size), trial(*accuracies, **size, seed=1)
     assert rival.loss() < preferred.loss()
-    assert choose([preferred, rival]) is (rival if leaves else preferred)
+    assert rival.leads(preferred) == clear
+
+
+def test_the_preferred_candidate_stays_unless_it_is_behind_on_every_measure():
+    preferred = trial(0.7, 0.7)
+    more_accurate = trial(0.71, 0.71, seed=1)
+    assert choose([preferred, more_accurate]) is more_accurate
+    sharper = dataclasses.replace(preferred, scored=[(i, t.scaled(1 + i)) for i, t in trial(0.6, 0.8).scored])
+    assert sharper.loss() < preferred.loss() and choose([preferred, sharper]) is preferred
 
 
 def test_the_estimate_is_not_the_winners_own_score():
@@ -82,22 +90,22 @@ def test_a_networks_cost_is_near_torchvisions_count_of_multiplications(backbone,
 @given(st.integers(100, 3000), st.integers(1, 6), st.floats(6, 300), st.booleans())
 def test_the_work_fits_the_minutes_and_more_minutes_never_give_less(images, sources, minutes, lora):
     recipe, task = Recipe(minutes=minutes, low_rank=LowRank() if lora else None), task_of(images, sources)
-    planned = recipe.work(task).minutes(recipe.gflops)
+    planned = recipe.budget(task).minutes(recipe.gflops)
     assert planned <= minutes
-    assert dataclasses.replace(recipe, minutes=2 * minutes).work(task).minutes(recipe.gflops) >= planned
+    assert dataclasses.replace(recipe, minutes=2 * minutes).budget(task).minutes(recipe.gflops) >= planned
 
 
 def test_what_does_not_fit_is_not_fetched_and_too_little_time_is_refused():
     task = task_of(1000)
     assert {"tuning", "siglip_b16"} <= Recipe(minutes=60).parents(task).keys()
     assert [*Recipe(minutes=2).parents(task)] == ["dinov2_small_concat"]
-    with pytest.raises(ConfigError, match="needs minutes of at least 2 "):
+    with pytest.raises(ConfigError, match="Set minutes to at least 2,"):
         Recipe(minutes=0.5).check(task)
 
 
 @pytest.mark.parametrize(("images", "steps"), [(100, 300), (1000, 300), (4000, 600), (100_000, 900)])
 def test_a_larger_set_is_fine_tuned_for_longer(images, steps):
-    assert Recipe().work(task_of(images)).small[0].steps == steps
+    assert Recipe().budget(task_of(images)).tunings[0].steps == steps
 
 
 def test_images_too_small_for_the_network_are_enlarged_for_it():

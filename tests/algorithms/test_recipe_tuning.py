@@ -18,7 +18,7 @@ from dgjax.experiments.run import run
 from dgjax.nets import backbones
 from dgjax.nets.families import Design
 from dgjax.nets.vit import ViT
-from dgjax.training.solving import Bench
+from dgjax.training.solving import Context
 
 
 class Red(nn.Module):
@@ -33,6 +33,12 @@ class Colour(nn.Module):
         return nn.Dense(4)(x.mean((1, 2)))
 
 
+class Green(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        return nn.Dense(4)(x[..., 1:2].mean((1, 2)))
+
+
 dgjax.register_backbone("red", Red)
 dgjax.register_backbone("any_colour", Colour)
 TUNING = Tuning(backbone="any_colour", steps=150, batch_size=16, lr=0.05, head_rate=1.0)
@@ -45,7 +51,8 @@ def coloured(red, green, domains="abcd"):
     """`red` and `green` are the shares of images in which that channel tells the class."""
     random, names = np.random.default_rng(0), np.repeat([*domains], 100)
     labels = np.arange(len(names)) % 2
-    channels = [labels ^ (random.random(len(labels)) > share) for share in (red, green, 0.5)]
+    ranks = (np.concatenate([random.permutation(100) for _ in domains]) for _ in range(3))
+    channels = [labels ^ (rank >= 100 * share) for rank, share in zip(ranks, (red, green, 0.5), strict=True)]
     images = 60 + 100 * np.stack(channels, 1)[:, None, None] + random.integers(0, 30, (len(names), 12, 12, 3))
     return dgjax.load_data(images.astype(np.uint8), labels, names, target="d", image_size=12)
 
@@ -86,9 +93,11 @@ def test_a_rival_that_trails_a_good_head_is_dropped_after_one_fold(tmp_path):
 
 
 def test_the_average_of_two_runs_can_win(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        Trial, "leads", lambda _, other, *__: other.description.get("training") == "whole, with none"
-    )
+    def leads(_, other, *__):
+        return other.description.get("training") in ("fine-tuned, with none", "a head alone")
+
+    monkeypatch.setattr(Trial, "leads", leads)
+    monkeypatch.setattr(Trial, "dominates", lambda *_: False)
     data, kinds = coloured(red=0.5, green=0.85, domains="abd"), ("none", "stain")
     model = dgjax.fit(dataclasses.replace(RECIPE, augmentations=kinds), data, tmp_path)
     small = dataclasses.replace(data, sources=dataclasses.replace(data.sources, image_size=8))
@@ -96,6 +105,29 @@ def test_the_average_of_two_runs_can_win(tmp_path, monkeypatch):
     mean = np.mean([dgjax.embed(member, data.target)["logits"] for member in members], 0)
     found = dgjax.embed(model, data.target)["logits"] * model.card["chosen"]["temperature"]
     np.testing.assert_allclose(found, mean, atol=1e-5)
+
+
+def test_finalists_that_cannot_be_told_apart_are_averaged(tmp_path):
+    """The head sees red alone and the network green alone, and each is right about as often."""
+    dgjax.register_backbone("green", Green)
+    recipe = dataclasses.replace(RECIPE, tuning=dataclasses.replace(TUNING, backbone="green"), tuning_size=8)
+    data = coloured(red=0.8, green=0.8)
+    model = dgjax.fit(recipe, data, tmp_path)
+    assert model.card["chosen"]["backbone"] == "red + green"
+    *_, last = model.card["tables"].values()
+    assert last[1][0] == "red + green"  # it has the least loss, since their mistakes are independent
+
+    head = dgjax.fit(dataclasses.replace(recipe, fine_tune=False), data, tmp_path)
+    small = dataclasses.replace(data, sources=dataclasses.replace(data.sources, image_size=8))
+    network = dgjax.fit(dataclasses.replace(recipe.tuning, augmentation="none"), small, tmp_path)
+    both, *each = (np.diff(dgjax.embed(m, data.target)["logits"])[:, 0] for m in (model, head, network))
+    shares, error, *_ = np.linalg.lstsq(np.transpose(each), both)
+    assert all(shares > 0) and error < 1e-3 * both @ both
+
+    dgjax.save(model, tmp_path / "saved")
+    images = np.stack([cache.plain(data.target, i, 12, "squash") for i in range(4)])
+    again = dgjax.load(tmp_path / "saved")({"image": images}).logits
+    np.testing.assert_allclose(np.diff(again)[:, 0], both[:4], atol=1e-4)
 
 
 def test_with_one_source_the_run_that_was_judged_is_the_model(tmp_path):
@@ -107,7 +139,7 @@ def test_with_one_source_the_run_that_was_judged_is_the_model(tmp_path):
 def test_a_run_on_a_fold_meets_none_of_its_sources_or_groups():
     sources = coloured(1, 1).sources
     shared = sources.train[0].groups[:30]
-    given = Bench(sources, lambda algorithm, part: part).train(TUNING, 8, Fold((1,), shared))
+    given = Context(sources, lambda algorithm, part: part).train(TUNING, 8, Fold((1,), shared))
     assert given.names == ("a", "c")
     assert set(given.train[0].groups) == set(sources.train[0].groups) - set(shared)
 
@@ -132,5 +164,5 @@ def test_lora_is_tried_on_the_best_frozen_transformer(tmp_path):
     assert finalists == {
         ("toy_vit", "a head alone"),
         ("toy_vit", "LoRA, with none"),
-        ("any_colour", "whole, with none"),
+        ("any_colour", "fine-tuned, with none"),
     }

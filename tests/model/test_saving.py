@@ -53,7 +53,7 @@ def test_a_class_that_one_source_has_gets_its_mean_from_a_small_sample(erm, data
 
 def test_saving_over_a_model_leaves_nothing_of_it(erm, tmp_path):
     dgjax.save(erm, tmp_path)
-    assert json.loads((tmp_path / "spec.json").read_text())["version"] == 2
+    assert json.loads((tmp_path / "spec.json").read_text())["version"] == 3
     storage.write_record(tmp_path / "analysis/analysis.json", "analysis", 1, {"results": {"mapped": {}}})
     for name in ("analysis/mapped.png", "analysis/mine.png", "notes.txt"):
         (tmp_path / name).write_text("something")

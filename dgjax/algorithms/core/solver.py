@@ -13,24 +13,35 @@ from dgjax.runtime import resizing
 from dgjax.scoring.predictions import Predictions
 
 
-class Workbench(Protocol):
-    """What a solver may ask for while it works. Both are cached."""
+class Sample(NamedTuple):
+    """Some images of each source: about `most`, and more to train on of a class with under `per_class`."""
 
-    def embed(self, model: Model, most: int | None = None) -> Sequence[Features]:
-        """Each source's features under a model's encoder, or those of about `most` of its images.
+    most: int | None = None  # None is all
+    per_class: int = 0
 
-        A lone source's sample also has a copy of each validation image, under a synthetic shift.
-        """
+
+class SolverContext(Protocol):
+    """What a solver may ask for while it works. Features and stages are cached."""
+
+    def embed(self, model: Model, sample: Sample) -> Sequence[Features]:
+        """Each source's features under a model's encoder."""
+
+    def sample(self, model: Model, most: int) -> Sequence[Features]:
+        """As `embed`, to compare candidates on. A lone source adds shifted copies of some images."""
 
     def train(self, algorithm: Algorithm, image_size: int, fold: Fold) -> Model:
         """The model of an ordinary stage, on the training images that the fold leaves."""
+
+    def image_side(self) -> float:
+        """The longer side of a typical file, in pixels."""
 
 
 class Solution(NamedTuple):
     model: Model
     card: Mapping[str, Any] = {}  # what to add to the model's card
     held_out: Predictions | None = None  # of the same method, on sources that it was not fitted on
-    validated: Model | None = None  # if `model` has seen the validation images, its twin that has not
+    validated: Model | None = None  # if `model` has seen the validation images, a copy fitted without them
+    sample: Sample = Sample()  # the images that it read, which also validate it and make its reference
 
 
 class Workload(NamedTuple):
@@ -44,7 +55,7 @@ class Workload(NamedTuple):
 
 
 class Solver(Algorithm):
-    def solve(self, task: Task, parents: Parents, bench: Workbench) -> Solution:
+    def solve(self, task: Task, parents: Parents, ctx: SolverContext) -> Solution:
         raise NotImplementedError
 
     def plan(self, task: Task) -> None:
@@ -68,7 +79,7 @@ class Combination(Solver):
     def combine(self, parents: Parents) -> Model:
         raise NotImplementedError
 
-    def solve(self, task: Task, parents: Parents, bench: Workbench) -> Solution:
+    def solve(self, task: Task, parents: Parents, ctx: SolverContext) -> Solution:
         return Solution(self.combine(parents))
 
 
@@ -79,7 +90,7 @@ class FrozenEncoder(Solver):
 
     own_resize: bool = False  # crop as each backbone did in pretraining, where the data would squash
 
-    def view(self, task: Task, backbone: str) -> Spec:
+    def encoder(self, task: Task, backbone: str) -> Spec:
         """A squashed image keeps its edges, and is interpolated as in the backbone's pretraining."""
         resize = task.resize
         own = get_backbone(backbone).resize
@@ -92,5 +103,5 @@ class FrozenEncoder(Solver):
         return next(iter(self.workload(task).encoders))
 
     def check(self, task: Task) -> None:
-        for view in self.workload(task).encoders:
-            checks.image_size(self, task, view.backbone)
+        for spec in self.workload(task).encoders:
+            checks.image_size(self, task, spec.backbone)

@@ -1,30 +1,31 @@
 """The recommended recipe: the best of a few frozen and fine-tuned networks, by held-out sources.
 
-1. Linear heads on frozen backbones are tried, with each source held out in turn.
-2. Unless the chosen head is nearly perfect, it meets fine-tuned networks on a few folds.
-3. The winner is made from all sources, at the temperature that its held-out scores call for.
+1. Linear heads on frozen backbones are tried, with each source held out in turn (heads.py).
+2. Unless the best is nearly perfect, it is compared with fine-tuned networks (finalists.py).
+   If neither is clearly better, they are averaged.
+3. The winner is made from all sources, and calibrated on its held-out predictions.
 
-`trials.py` has the rule that chooses, and `work.py` the time limit.
+trials.py has the rule that chooses, and budget.py the time limit.
 """
 
 import dataclasses
-import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
-from dgjax.algorithms.core import checks
-from dgjax.algorithms.core.folds import Fold, folds, held_sources
+from dgjax.algorithms.core import checks, cost
+from dgjax.algorithms.core.folds import Fold, held_sources
 from dgjax.algorithms.core.gradient import Augmentation, initial_backbone, pretrained
 from dgjax.algorithms.core.interface import Parents, Task
-from dgjax.algorithms.core.solver import FrozenEncoder, Solution, Workbench, Workload
-from dgjax.algorithms.recipe.candidates import Frozen, Run, Tuned
-from dgjax.algorithms.recipe.trials import Trial, choose, expected, ranking
+from dgjax.algorithms.core.solver import FrozenEncoder, Sample, Solution, SolverContext, Workload
+from dgjax.algorithms.recipe import heads
+from dgjax.algorithms.recipe.budget import Budget
+from dgjax.algorithms.recipe.finalists import averaged, final_round, scaled
+from dgjax.algorithms.recipe.heads import Head
+from dgjax.algorithms.recipe.trials import Trial, choose, expected, mean_of, ranking
 from dgjax.algorithms.recipe.tuning import LowRank, Tuning
-from dgjax.algorithms.recipe.work import Work
 from dgjax.algorithms.zero_shot import Prompted
 from dgjax.model import Model
 from dgjax.nets.backbones import get_backbone
@@ -32,14 +33,15 @@ from dgjax.runtime.settings import Count, Positive, WeightsSource
 from dgjax.runtime.words import listed
 from dgjax.scoring.predictions import concatenate
 
-HEAD_FOLDS = 8
-# Of `Trial.skill`. Above the first nothing is fine-tuned, and below the second fine-tuning is preferred.
-NEARLY_PERFECT, WEAK = 0.9, 0.5
+# Of a head's balanced accuracy, adjusted for chance.
+NEARLY_PERFECT = 0.9
+WEAK = 0.5
+SMALL_IMAGE = 0.6  # of the image size. Smaller images are also tried at half that size
 
 
 class Recipe(Prompted, FrozenEncoder):
     name = "recipe"
-    revision = 3
+    revision = 4
 
     backbone: str = "dinov2_small_concat,siglip_b16"  # the frozen ones to choose among
     weights: WeightsSource = "default"  # others are the first backbone's, which is then the only one
@@ -47,146 +49,147 @@ class Recipe(Prompted, FrozenEncoder):
     decays: tuple[Positive, ...] = (0.1, 1.0, 10.0)
     balance: bool = True
     sample: Count = 400  # images of each source to choose on
+    stop_early: bool = True  # embed no more images once twice as many have not helped
     all_images: bool | None = None  # fit a head on the validation images too. By default, with no target
 
     fine_tune: bool | None = None  # by default, unless it was given one backbone, or weights
     tuning: Tuning = Tuning()
     tuning_size: Count = 112  # or the data's, if that is less and the network takes it
     low_rank: LowRank | None = None  # on the best frozen backbone
-    augmentations: tuple[Augmentation, ...] = ("stain_zoom", "stain")  # each network gets a run with each
+    augmentations: tuple[Augmentation, ...] = ("stain_zoom",)  # each network gets a run with each
     folds: Count = 2  # for fine-tuned candidates
 
     minutes: Positive | None = None
     gflops: Positive = 150.0  # the speed that `minutes` assumes: about that of two cores
 
-    def solve(self, task: Task, parents: Parents, bench: Workbench) -> Solution:
-        work = self.work(task)
-        heads = self.heads(work, parents, bench)
-        parts = [part for fold in folds(heads[0].sample, HEAD_FOLDS) for part in fold]
-        first = {self.trial(head, head.describe(), parts): head for head in heads}
-        trial = choose([*first])
-        head = first[trial]
-        final = self.final_round(work, head, trial.skill, bench) if trial.skill < NEARLY_PERFECT else {}
+    def solve(self, task: Task, parents: Parents, ctx: SolverContext) -> Solution:
+        budget = self.budget(task)
+        sample = max(budget.encoders.values())
+        contenders = heads.contenders(self.heads(budget, parents, ctx.image_side()), sample, ctx)
+        trials = heads.tried(contenders, sample, ctx)
+        best = choose([*trials])
+        head = trials[best]
         where = "held-out sources" if len(task.sources) > 1 else "validation images and shifted copies"
-        rounds = {f"Heads on {where}": [*first], f"Finalists on {where}": [*final]}
-        card: dict[str, Any] = {"tables": {name: ranking(each) for name, each in rounds.items() if each}}
+        tables = {f"Heads on {where}": ranking([*trials])}
 
-        rivals, validated = [*first], None
-        winner = choose([*final]) if final else trial
-        if isinstance(tuned := final.get(winner), Tuned):
-            rivals, trial = [*final], winner
-            model = _tempered(tuned.model(), trial.scale)
-        else:
-            sources = bench.embed(head.encoder)
-            model = _tempered(head.model(Fold().train(sources)), trial.scale)
-            if self.all_images:
-                validated, model = model, _tempered(head.model(sources), trial.scale)
+        def finished(solution: Solution, winner: Trial, rivals: Sequence[Trial]) -> Solution:
+            inputs = {"image_size": solution.model.spec.image_size, "resize": solution.model.spec.resize}
+            chosen = {**winner.description, **inputs, "temperature": 1 / winner.scale}
+            card = {"tables": tables, "chosen": chosen, "expected": expected(task.sources, rivals)}
+            if solution.validated:
                 card["trained_on_validation"] = True
-        inputs = {"image_size": model.spec.image_size, "resize": model.spec.resize}
-        card["chosen"] = {**trial.description, **inputs, "temperature": 1 / trial.scale}
-        card["expected"] = expected(task.sources, rivals)
-        unseen = concatenate([*trial.tables.values()]) if len(task.sources) > 1 else None
-        return Solution(model, card, unseen, validated)
+            held_out = concatenate([*winner.tables.values()]) if len(task.sources) > 1 else None
+            return _mapped(solution, lambda model: scaled(model, winner.scale))._replace(
+                card=card, held_out=held_out
+            )
 
-    def heads(self, work: Work, parents: Parents, bench: Workbench) -> list[Frozen]:
-        """In the order of preference: a backbone that reads text first, and then as they were given."""
+        if best.adjusted_accuracy >= NEARLY_PERFECT or not budget.fine_tunings(head.encoder.spec):
+            return finished(self.fitted(head, sample, task, ctx), best, [*trials])
+        frozen, rivals = final_round(head, best.adjusted_accuracy < WEAK, budget, sample, ctx)
+        tuned = choose([*rivals])
+        tables[f"Finalists on {where}"] = ranking([frozen, *rivals])
+        if frozen.leads(tuned):
+            return finished(self.fitted(head, sample, task, ctx), best, [*trials])
+        network = rivals[tuned].model()
+        if tuned.leads(frozen):
+            return finished(Solution(network), tuned, [frozen, *rivals])
+        both = mean_of(frozen, tuned)
+        tables[f"Finalists on {where}"] = ranking([frozen, *rivals, both])
+        network = scaled(network, tuned.scale)
+        solution = self.fitted(head, sample, task, ctx)
+        solution = _mapped(solution, lambda model: averaged(scaled(model, frozen.scale), network))
+        return finished(solution, both, [both])
+
+    def heads(self, budget: Budget, parents: Parents, image_side: float) -> list[Head]:
+        """In the order of preference: a backbone that reads text first, and then the smaller image size."""
+        task = budget.task
+        half = task.image_size // 2
         found = []
-        for view, most in work.views.items():
-            start = initial_backbone(jax.random.key(0), view.backbone, work.task, parents.get(view.backbone))
-            encoder = Model(view, {"encoder": start.params}, {"encoder": start.stats})
-            sample, text = bench.embed(encoder, most), parents.get(f"text of {view.backbone}")
-            for anchor in (text.params["kernel"], None) if text else (None,):
-                found += [Frozen(encoder, sample, decay, anchor, self.balance) for decay in self.decays]
+        for spec in budget.encoders:
+            backbone = get_backbone(spec.backbone)
+            weights = initial_backbone(jax.random.key(0), spec.backbone, task, parents.get(spec.backbone))
+            text = parents.get(f"text of {spec.backbone}")
+            anchors = (text.params["kernel"], None) if text else (None,)
+            halves = (
+                image_side <= SMALL_IMAGE * task.image_size and backbone.patch > 1 and backbone.takes(half)
+            )
+            for size in (half, task.image_size) if halves else (task.image_size,):
+                sized = dataclasses.replace(spec, image_size=size)
+                encoder = Model(sized, {"encoder": weights.params}, {"encoder": weights.stats})
+                found += [
+                    Head(encoder, decay, anchor, self.balance) for anchor in anchors for decay in self.decays
+                ]
         return sorted(found, key=lambda head: not get_backbone(head.encoder.spec.backbone).reads_text)
 
-    def final_round(
-        self, work: Work, head: Frozen, skill: float, bench: Workbench
-    ) -> dict[Trial, Frozen | Tuned]:
-        """The head and the fine-tuned candidates on the same folds, in the order of preference."""
-        view = head.encoder.spec
-        families = [
-            [Tuned((Run(run, size, len(view.sources), work.views[view], bench),)) for run in runs]
-            for runs, size in work.on(view)
-        ]
-        if not families:
-            return {}
-        parts = [first for first, *_ in folds(head.sample, self.folds)]
+    def fitted(self, head: Head, sample: int, task: Task, ctx: SolverContext) -> Solution:
+        """The head on all sources. A rare class brings its share of the images, where it has so many."""
+        sizes = cost.whole_sources(task)
+        most = heads.enough_images(head, sample, sizes, ctx) if self.stop_early else None
+        per_class = most // len(task.classes) if most and self.balance else heads.LEAST_PER_CLASS
+        images = Sample(most, per_class)
+        sources = ctx.embed(head.encoder, images)
+        on_training_part = head.fit(Fold().train(sources))
+        if self.all_images:
+            return Solution(head.fit(sources), validated=on_training_part, sample=images)
+        return Solution(on_training_part, sample=images)
 
-        def tried(candidates: Sequence[Frozen | Tuned], parts: Sequence[Fold]) -> dict[Trial, Frozen | Tuned]:
-            frozen = {"backbone": view.backbone, "training": "a head alone"}
-            return {self.trial(c, frozen if c is head else c.describe(), parts): c for c in candidates}
-
-        if skill >= WEAK:
-            ahead, *others = opening = tried([head, *itertools.chain(*families)], parts[:1])
-            if all(map(ahead.leads, others)):
-                return opening
-        found: list[Frozen | Tuned] = []
-        for family in families:
-            losses = [trial.loss() for trial in tried(family, parts)]
-            best_two = tuple(family[i].runs[0] for i in sorted(np.argsort(losses)[:2]))
-            average = [Tuned(best_two)] if len(family) > 1 else []
-            found += [family[0], *average, *family[1:]]
-        return tried([head, *found] if skill >= WEAK else [*found, head], parts)
-
-    def trial(self, candidate: Frozen | Tuned, about: Mapping[str, Any], parts: Sequence[Fold]) -> Trial:
-        return Trial(about, [each for fold in parts for each in candidate.score(fold)], self.balance)
-
-    def work(self, task: Task) -> Work:
+    def budget(self, task: Task) -> Budget:
         """With many sources each gives fewer images to choose on, and with many classes more."""
-        views = [self.view(task, name) for name in self.backbones(task)]
+        encoders = [self.encoder(task, name) for name in self.backbones(task)]
         if self.grey:
-            views.append(dataclasses.replace(views[0], grey=True))
-        sample = max(self.sample * 5 // max(len(task.sources), 5), 5 * len(task.classes))
+            encoders.append(dataclasses.replace(encoders[0], grey=True))
+        sample = max(self.sample * 5 // max(len(task.sources), 5), heads.LEAST_PER_CLASS * len(task.classes))
         low_rank = self.low_rank and dataclasses.replace(self.low_rank, weights=self.weights)
         size = min(self.tuning_size, max(task.image_size, get_backbone(self.tuning.backbone).min_size))
-        small, adapters = self.runs(self.tuning, task), self.runs(low_rank, task)
-        most = Work(task, dict.fromkeys(views, sample), small, size, adapters, self.folds)
+        tunings = self.runs(self.tuning, task)
+        most = Budget(
+            task, dict.fromkeys(encoders, sample), tunings, size, self.runs(low_rank, task), self.folds
+        )
         if self.minutes is None:
             return most
-        *_, least = choices = [*most.shrinking()]
-        needed = math.ceil(least.minutes(self.gflops))
-        fitting = [work for work in choices if work.minutes(self.gflops) <= self.minutes]
+        budgets = [*most.shrinking()]
+        fitting = [budget for budget in budgets if budget.minutes(self.gflops) <= self.minutes]
         self.require(
             bool(fitting),
-            f"needs minutes of at least {needed} for these images. On a machine that is quicker than "
-            f"{self.gflops:g} GFLOP/s, raise gflops",
+            f"needs more time for these images. Set minutes to at least "
+            f"{math.ceil(budgets[-1].minutes(self.gflops))}, or raise gflops on a machine that is quicker "
+            f"than {self.gflops:g} GFLOP/s",
         )
         return fitting[0]
 
     def runs(self, tuning: Tuning | None, task: Task) -> tuple[Tuning, ...]:
-        free = len(self.named) > 1 and self.weights == "default"
-        if tuning is None or not (free if self.fine_tune is None else self.fine_tune):
+        """One for each augmentation, or none if nothing is to be fine-tuned."""
+        free_to_choose = len(self.named) > 1 and self.weights == "default"
+        if tuning is None or not (free_to_choose if self.fine_tune is None else self.fine_tune):
             return ()
-        run = dataclasses.replace(
-            tuning.sized(task), balanced_batches=self.balance and tuning.balanced_batches
-        )
-        return tuple(
-            dataclasses.replace(run, augmentation=kind) for kind in dict.fromkeys(self.augmentations)
-        )
+        balanced = self.balance and tuning.balanced_batches
+        run = dataclasses.replace(tuning.sized(task), balanced_batches=balanced)
+        kinds = dict.fromkeys(self.augmentations)
+        return tuple(dataclasses.replace(run, augmentation=kind) for kind in kinds)
 
     def workload(self, task: Task) -> Workload:
-        work, sources = self.work(task), len(task.sources)
-        fits = [(sum(task.sizes), max(view.width for view in work.views))]
-        for view, most in work.views.items():
-            heads = len(self.decays) * (1 + self.reads_text(view.backbone, task))
-            for held in held_sources(sources, HEAD_FOLDS):
+        budget = self.budget(task)
+        fits = [(sum(task.sizes), max(spec.width for spec in budget.encoders))]
+        for spec, most in budget.encoders.items():
+            count = len(self.decays) * (2 if self.reads_text(spec.backbone, task) else 1)
+            for held in held_sources(len(task.sources), heads.MOST_FOLDS):
                 examples = sum(min(size, most) for i, size in enumerate(task.sizes) if i not in held)
-                fits += [(examples, view.width)] * heads
-        return Workload(work.views, work.runs(), fits, work.outline(), self.remarks(task))
+                fits += [(examples, spec.width)] * count
+        return Workload(budget.encoders, budget.runs(), fits, budget.outline(), self.warnings(task))
 
     def for_deployment(self) -> "Recipe":
         return dataclasses.replace(self, all_images=True) if self.all_images is None else self
 
-    def remarks(self, task: Task) -> Sequence[str]:
+    def warnings(self, task: Task) -> Sequence[str]:
         kept = self.backbones(task)
         why = "its patches do not divide the image" if self.weights == "default" else "weights were given"
-        remarks = [f"leaves out {name}, as {why}" for name in self.named if name not in kept]
+        warnings = [f"leaves out {name}, as {why}" for name in self.named if name not in kept]
         if self.nameless(task) and any(get_backbone(name).reads_text for name in kept):
-            remarks.append(
+            warnings.append(
                 f"leaves out its zero-shot candidates, as the classes {listed(self.nameless(task))} tell a "
                 "text model nothing. To try them, give algorithm.descriptions"
             )
-        return remarks
+        return warnings
 
     @property
     def named(self) -> list[str]:
@@ -202,12 +205,15 @@ class Recipe(Prompted, FrozenEncoder):
 
     def parents(self, task: Task) -> Mapping[str, Any]:
         """With the small network's weights, which are then fetched first and count in the stage's key."""
-        work, found = self.work(task), dict[str, Any]()
-        for name in dict.fromkeys(view.backbone for view in work.views):
+        budget = self.budget(task)
+        found: dict[str, Any] = {}
+        for name in dict.fromkeys(spec.backbone for spec in budget.encoders):
             found |= pretrained(name, name, self.weights)
             if self.reads_text(name, task):
                 found[f"text of {name}"] = self.captions(task, name, self.weights)
-        return found | (pretrained("tuning", self.tuning.backbone, self.tuning.weights) if work.small else {})
+        if budget.tunings:
+            found |= pretrained("tuning", self.tuning.backbone, self.tuning.weights)
+        return found
 
     def check(self, task: Task) -> None:
         checks.image_size(self, task, self.backbones(task)[0])
@@ -219,10 +225,10 @@ class Recipe(Prompted, FrozenEncoder):
                 tuning.augmentation == Tuning.augmentation,
                 f"takes {tuning.name}'s augmentation from its own setting, augmentations",
             )
-        for run, part in self.work(task).runs():
-            run.check(part)
+        for run, its_task in self.budget(task).runs():
+            run.check(its_task)
 
 
-def _tempered(model: Model, scale: float) -> Model:
-    head = jax.tree.map(lambda array: np.float32(scale) * array, model.params["head"])
-    return Model(model.spec, model.params | {"head": head}, model.stats)
+def _mapped(solution: Solution, change: Callable[[Model], Model]) -> Solution:
+    validated = solution.validated and change(solution.validated)
+    return solution._replace(model=change(solution.model), validated=validated)

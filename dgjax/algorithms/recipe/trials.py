@@ -1,7 +1,7 @@
 """Candidates' predictions on held-out sources: which to take, and what they say of a new domain.
 
-Trials come in an order of preference. A few sources or images cannot tell close candidates apart, so the
-first is taken that the best does not clearly lead, as in the one-standard-error rule (Breiman et al., 1984).
+A few sources cannot tell close candidates apart. So the simpler one is preferred, unless another has a
+clearly lower loss, as in the one-standard-error rule (Breiman et al., 1984), or is ahead on every measure.
 """
 
 import dataclasses
@@ -13,12 +13,33 @@ from typing import Any
 
 import numpy as np
 
-from dgjax.model import linear
+from dgjax.algorithms.core.folds import Features, Fold
+from dgjax.model import Model, linear
 from dgjax.scoring import metrics, paired
 from dgjax.scoring.predictions import Predictions, concatenate
 
 MEANS = ("accuracy", "balanced_accuracy", "guessing_accuracy")
 CLEAR = 0.85  # the one-sided confidence of a clear lead: about a standard error, and two with two sources
+Scored = list[tuple[int, Predictions]]  # held-out sources, each with its predictions
+
+
+def held_out(model: Model, sample: Sequence[Features], fold: Fold) -> Scored:
+    """The predictions of a model's head on the features that the fold holds out."""
+    classes = model.spec.classes
+
+    def table(source: Features) -> Predictions:
+        logits = linear.logits(model.params["head"], source.z)
+        return Predictions.of(classes, logits, groups=source.groups, labels=np.array(classes)[source.labels])
+
+    return [(i, table(source)) for i, source in fold.scored(sample).items()]
+
+
+def mean_logits(models: Sequence[Scored]) -> Scored:
+    """The predictions of an ensemble, from those of its members on the same images."""
+    return [
+        (source, dataclasses.replace(table, logits=np.mean([each[row][1].logits for each in models], 0)))
+        for row, (source, table) in enumerate(models[0])
+    ]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,7 +47,7 @@ class Trial:
     """Trials that are compared hold the same images, in the same order."""
 
     description: Mapping[str, Any]
-    scored: Sequence[tuple[int, Predictions]]  # a source, and some of its images
+    scored: Scored
     balance: bool = True
 
     @functools.cached_property
@@ -48,15 +69,26 @@ class Trial:
     def loss(self, sources: Iterable[int] | None = None) -> float:
         return fmean(self.weights[i] @ self.tables[i].losses for i in sources or self.tables)
 
-    @property
-    def balanced_accuracy(self) -> float:
-        return fmean(metrics.balanced_accuracy(t.labels, t.predicted) for t in self.tables.values())
+    def accuracy(self, sources: Iterable[int] | None = None) -> float:
+        return fmean(self.tables[i].correct.mean() for i in sources or self.tables)
+
+    def balanced_accuracy(self, sources: Iterable[int] | None = None) -> float:
+        tables = (self.tables[i] for i in sources or self.tables)
+        return fmean(metrics.balanced_accuracy(table.labels, table.predicted) for table in tables)
 
     @property
-    def skill(self) -> float:
-        """Its balanced accuracy, on a scale from 0 for guessing to 1 for no mistake."""
+    def adjusted_accuracy(self) -> float:
+        """Its balanced accuracy, adjusted for chance: 0 for guessing, and 1 for no mistake."""
         chance = 1 / len(self.scored[0][1].classes)
-        return (self.balanced_accuracy - chance) / (1 - chance)
+        return (self.balanced_accuracy() - chance) / (1 - chance)
+
+    def dominates(self, other: "Trial", sources: Collection[int] | None = None) -> bool:
+        """Whether it is ahead in accuracy, in balanced accuracy and in loss."""
+        return (
+            self.accuracy(sources) > other.accuracy(sources)
+            and self.balanced_accuracy(sources) > other.balanced_accuracy(sources)
+            and self.loss(sources) < other.loss(sources)
+        )
 
     def leads(self, other: "Trial", sources: Collection[int] | None = None) -> bool:
         """Whether its loss is clearly lower, both over groups of images and over sources."""
@@ -72,13 +104,20 @@ class Trial:
         return {source: concatenate(parts[source]) for source in sorted(parts)}
 
 
+def mean_of(first: Trial, second: Trial) -> Trial:
+    """The trial of the mean of two candidates' logits, each at its own temperature."""
+    description = {name: f"{value} + {second.description[name]}" for name, value in first.description.items()}
+    return Trial(description, mean_logits([[*first.tables.items()], [*second.tables.items()]]), first.balance)
+
+
 def choose(trials: Sequence[Trial], sources: Collection[int] | None = None) -> Trial:
+    """`trials` come in the order of preference."""
     best = min(trials, key=lambda trial: trial.loss(sources))
-    return next(trial for trial in trials if not best.leads(trial, sources))
+    return next(t for t in trials if not best.leads(t, sources) and not best.dominates(t, sources))
 
 
 def expected(names: Sequence[str], trials: Sequence[Trial]) -> dict[str, Any] | None:
-    """The winner's own scores would flatter it, so each source scores the trial that the others choose."""
+    """Each source is scored by the trial that the others choose. The winner's own scores would flatter it."""
     if len(names) == 1:
         return None
     held = trials[0].tables.keys()
@@ -97,8 +136,8 @@ def expected(names: Sequence[str], trials: Sequence[Trial]) -> dict[str, Any] | 
 
 def ranking(trials: Sequence[Trial]) -> list[list[Any]]:
     """A table for the card, with the least loss first."""
-    rows = []
-    for trial in sorted(trials, key=Trial.loss):
-        accuracy = fmean(table.correct.mean() for table in trial.tables.values())
-        rows.append([*trial.description.values(), accuracy, trial.balanced_accuracy, trial.loss()])
+    rows = [
+        [*trial.description.values(), trial.accuracy(), trial.balanced_accuracy(), trial.loss()]
+        for trial in sorted(trials, key=Trial.loss)
+    ]
     return [[*trials[0].description, "accuracy", "balanced", "loss"], *rows]
