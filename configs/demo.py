@@ -17,7 +17,7 @@ def get_config(text: str = "") -> ConfigDict:
         steps=STEPS, eval_every=100, optimizer="adam", lr=3e-3, weight_decay=0.0, schedule="cosine"
     )
     methods = presets.short_run(STEPS) | {
-        "dispel": dict(generator="small") | presets.cached_dispel(200) | dict(batch_size=32),
+        "dispel": presets.frozen_dispel(STEPS) | dict(generator="small", generator_weights="demo", lr=1e-2),
         "probe": dict(lr=0.1, weight_decay=0.0),  # its frozen backbone is random, so the signal is faint
         "da_erm": dict(hidden=128, embedder=start | dict(steps=30, prototype_steps=20, lr=1e-3)),
         **presets.earlier_stages(shared),

@@ -279,6 +279,6 @@ def lrdg_paper(dataset: str, target: str, backbone: str, protocol: str) -> Calla
         data = {"name": dataset, "target": target, "protocol": protocol, "image_size": 224, "resize": "crop"}
         if choice.short:
             return _short(choice, data)
-        return _full_size(choice, data, LIKE_LRDG, {"lrdg": dict(specific={"backbone": choice.backbone})})
+        return _full_size(choice, data, LIKE_LRDG, {})
 
     return get_config

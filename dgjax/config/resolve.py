@@ -1,7 +1,7 @@
 """The one resolver: an algorithm's defaults, then a config's settings, then flags.
 
-A method is a chain of names, outermost first: DISPEL on CORAL is `("dispel", "coral")`. A setting goes to the
-outermost link that has it, and `base.` before its name skips a link.
+A method and its bases form a chain of names, outermost first: DISPEL on CORAL is `("dispel", "coral")`.
+A setting goes to the outermost method that has it, and `base.` before its name skips one.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 Chain = tuple[str, ...]
 LENGTHS = ("steps", "epochs")
+KEYWORDS = {"true": True, "1": True, "false": False, "0": False}
 
 
 class Text(str):
@@ -44,7 +45,7 @@ def chain_of(options: Mapping[str, Any]) -> Chain:
 
 
 def place(chain: Chain, name: str) -> str | None:
-    """The full dotted name of a setting, if any link has it."""
+    """The full dotted name of a setting, if any method in the chain has it."""
     first, _, rest = name.partition(".")
     if not chain:
         return None
@@ -57,10 +58,10 @@ def place(chain: Chain, name: str) -> str | None:
 def resolve(preset: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     """The nested settings to `build` from. What neither names keeps its class's default."""
     chain = chain_of(_merged(preset, flags))
-    return _merged(_placed(preset, chain), _placed(flags, chain))
+    return _merged(_routed(preset, chain), _routed(flags, chain))
 
 
-def _placed(options: Mapping[str, Any], chain: Chain) -> dict[str, Any]:
+def _routed(options: Mapping[str, Any], chain: Chain) -> dict[str, Any]:
     """Moves each setting that only a base has into that base's group."""
     base = options.get("base") or {}
     if len(chain) == 1 or not isinstance(base, dict):
@@ -69,7 +70,7 @@ def _placed(options: Mapping[str, Any], chain: Chain) -> dict[str, Any]:
     own = {name: value for name, value in options.items() if name not in inner}
     if not base and not inner:
         return own
-    return own | {"base": _placed(_merged(base, inner), chain[1:])}
+    return own | {"base": _routed(_merged(base, inner), chain[1:])}
 
 
 def _merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
@@ -99,7 +100,7 @@ def build(
 
 def _unknown_setting(cls: type[Algorithm], chain: Chain, name: str) -> str:
     known = [setting.name for setting in dataclasses.fields(cls)]
-    known += [each for link in chain[1:] for each in names_of(link) if each not in known]
+    known += [each for base in chain[1:] for each in names_of(base) if each not in known]
     message = unknown(f"{cls.name} setting", name, known)
     if chain and not cls.fine_tunes and name in names_of("probe"):
         message += " For a head that trains by steps, add algorithm=probe after the config's colon."
@@ -120,6 +121,8 @@ def _setting(flag: str, value: Any, kind: Any) -> Any:
         )
     if inner and isinstance(value, str) and value == getattr(inner, "name", None):
         return inner()
+    if type(None) in choices and isinstance(value, str) and value.lower() in ("none", "off"):
+        return None
     if Model in choices and isinstance(value, str):
         return load(value)
     if tuple[Model, ...] in choices and isinstance(value, str | list):
@@ -128,16 +131,26 @@ def _setting(flag: str, value: Any, kind: Any) -> Any:
 
 
 def typed(flag: str, value: Any, kind: Any) -> Any:
-    return settings.check(flag, _parse(value, kind) if isinstance(value, Text) else value, kind)
+    """A flag's text is taken in the first of its readings that is of this kind."""
+    refusals = []
+    for reading in _readings(value, kind) if isinstance(value, Text) else [value]:
+        try:
+            return settings.check(flag, reading, kind)
+        except ConfigError as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
 
 
-def _parse(text: Text, kind: Any) -> Any:
+def _readings(text: Text, kind: Any) -> list[Any]:
     plain = typing.get_args(kind)[0] if typing.get_origin(kind) is typing.Annotated else kind
-    if plain in (str, Any) or typing.get_origin(plain) is typing.Literal:
-        return str(text)
-    if plain is bool:
-        return {"true": True, "1": True, "false": False, "0": False}.get(text.lower(), str(text))
+    if plain in (str, Any):
+        return [str(text)]
     try:
-        return ast.literal_eval(text)
+        literal = [ast.literal_eval(text)]
     except (ValueError, SyntaxError):
-        return str(text)
+        literal = []
+    words = tuple(word.strip() for word in text.strip("()[]").split(",") if word.strip())
+    keyword = [KEYWORDS[text.lower()]] if text.lower() in KEYWORDS else []
+    if typing.get_origin(plain) is typing.Literal:
+        return [str(text), *literal]
+    return [*literal, *keyword, words if len(words) > 1 else str(text), str(text), words]

@@ -22,6 +22,7 @@ from dgjax.nets.backbones import REGISTERED, get_backbone
 from dgjax.runtime import devices, hub, resizing, storage
 from dgjax.runtime.console import duration, log, show_logs
 from dgjax.training import forecast, solving
+from dgjax.training.demo_weights import DEMO_WEIGHTS, demo_pretraining
 from dgjax.training.feeding.feed import validate
 from dgjax.training.folder import locks, references
 from dgjax.training.folder.cards import card_of, precision_of
@@ -79,6 +80,9 @@ def finish(last: Stage, data: Data, options: Options) -> Model:
 def load_pretrained(parent: Pretrained) -> Weights:
     if isinstance(parent, Captions):
         return Weights({"kernel": text.class_directions(parent.backbone, parent.source, parent.texts)}, {})
+    if parent.source == DEMO_WEIGHTS:
+        model = fit(*demo_pretraining(parent.backbone), storage.cache_dir("demo"))
+        return Weights(model.params["encoder"], model.stats.get("encoder", {}))
     if parent.source == REGISTERED:
         return Weights(*registered.weights(parent.backbone))
     if hub.is_id(parent.backbone):

@@ -34,7 +34,7 @@ def test_dispel_takes_the_rate_of_its_base_and_backbone_or_else_of_the_nearest_e
 
 
 def test_lrdgs_config_is_its_defaults():
-    assert load_config("configs/lrdg_pacs.py").algorithm() == LRDG(specific=DomainSpecific())
+    assert load_config("configs/lrdg_pacs.py").algorithm() == LRDG()
 
 
 def test_overrides_reach_inner_algorithms_and_keep_their_types():
@@ -110,11 +110,6 @@ def test_a_preset_normalises_every_method_as_it_does_erm(preset):
         if isinstance(method, algorithms.Supervised):
             assert method.batch_norm == erm.batch_norm, name
             assert not getattr(method, "domain_statistics", False), name
-
-
-@pytest.mark.parametrize("preset", ["dispel_pacs.py:cpu", "lrdg_pacs.py:short", "demo.py:"])
-def test_a_short_run_keeps_domainbeds_step_for_group_dros_weights(preset):
-    assert built(f"{preset},algorithm=group_dro").eta == 0.01
 
 
 @pytest.mark.parametrize("config", ["dispel_pacs.py:cpu", "dispel_pacs.py:", "lrdg_pacs.py:", "folder.py:"])

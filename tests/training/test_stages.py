@@ -8,6 +8,7 @@ import pytest
 
 import dgjax
 from dgjax.algorithms import DISPEL, ERM
+from dgjax.algorithms.core import cost
 from dgjax.errors import StorageError, TrainingError, WeightsError
 from dgjax.training import forecast
 from dgjax.training.keys.graph import stage_of
@@ -186,7 +187,7 @@ def test_a_long_run_on_a_cpu_says_so_first(data, tmp_path, monkeypatch):
         "dgjax.training.stages.log.warning", lambda text, *values: warnings.append(text % values)
     )
     monkeypatch.setattr(forecast, "_timing", lambda network, size: forecast.Timing(0.01, 0.0))
-    monkeypatch.setattr(forecast, "PASSES_PER_UPDATE", 3)
+    monkeypatch.setattr(cost, "PASSES_PER_UPDATE", 3)
     monkeypatch.setattr("dgjax.training.stages._train", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         dgjax.fit(ERM(**QUICK | dict(steps=10**6, eval_every=10**6)), data, tmp_path)

@@ -18,6 +18,7 @@ from dgjax.model.saving import fingerprint
 from dgjax.nets.backbones import REGISTERED
 from dgjax.runtime import storage
 from dgjax.runtime.settings import WeightsSource
+from dgjax.training.demo_weights import DEMO_WEIGHTS, demo_pretraining
 from dgjax.training.folder import integrity
 from dgjax.training.keys import given
 from dgjax.training.step.steps import check_divisible
@@ -180,6 +181,8 @@ def _identity(parent: "Stage | Pretrained | Model") -> str:
         return parent.key
     if isinstance(parent, Captions):
         return f"{parent.backbone} {weights_identity(parent.source)} text {TEXT_REVISION}"
+    if isinstance(parent, Pretrained) and parent.source == DEMO_WEIGHTS:
+        return stage_of(*demo_pretraining(parent.backbone), "").key
     if isinstance(parent, Pretrained) and parent.source == REGISTERED:
         return f"{parent.backbone} {fingerprint(registered.weights(parent.backbone))}"
     if isinstance(parent, Pretrained):
