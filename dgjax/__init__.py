@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dgjax.analysis.run import analyze
     from dgjax.data import load_data
+    from dgjax.distilling.distill import distill
     from dgjax.errors import DgjaxError
     from dgjax.inference.evaluation import evaluate
     from dgjax.inference.exporting import export
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from dgjax.model.saving import load, save
     from dgjax.nets.backbones import register_backbone
     from dgjax.site.adapting import adapt
+    from dgjax.site.monitoring import monitor
     from dgjax.site.picking import pick
     from dgjax.training.stages import fit
 
@@ -27,6 +29,7 @@ __all__ = [
     "Model",
     "adapt",
     "analyze",
+    "distill",
     "embed",
     "evaluate",
     "export",
@@ -34,6 +37,7 @@ __all__ = [
     "import_model",
     "load",
     "load_data",
+    "monitor",
     "pick",
     "predict",
     "register_backbone",
@@ -45,6 +49,7 @@ _MODULES = {
     "Model": "model",
     "adapt": "site.adapting",
     "analyze": "analysis.run",
+    "distill": "distilling.distill",
     "embed": "inference.prediction",
     "evaluate": "inference.evaluation",
     "export": "inference.exporting",
@@ -52,6 +57,7 @@ _MODULES = {
     "import_model": "inference.importing",
     "load": "model.saving",
     "load_data": "data",
+    "monitor": "site.monitoring",
     "pick": "site.picking",
     "predict": "inference.prediction",
     "register_backbone": "nets.backbones",

@@ -29,6 +29,8 @@ VERBS = {
     "evaluate": "score a saved model on labelled images",
     "pick": "choose images of a new site to label",
     "adapt": "measure a model at a new site, and adapt it there",
+    "monitor": "test whether a site's images have drifted",
+    "distill": "train a small, quick model that answers as a saved one does",
     "analyze": "figures of a saved model's features, masks and mistakes",
     "import": "make a model from a classifier that PyTorch trained",
     "export": "write a model that runs without dgjax",

@@ -14,7 +14,7 @@ from dgjax.analysis.study import Finding, NotApplicableError, Study, sample
 from dgjax.data import Data, Images
 from dgjax.data.images import join
 from dgjax.errors import ConfigError, DataError, unknown
-from dgjax.inference.evaluation import Labelled, as_domains, check_classes
+from dgjax.inference.evaluation import Labelled, check_classes, read_labelled
 from dgjax.model import Model, saving
 from dgjax.runtime import outputs, storage
 from dgjax.runtime.console import log, show_logs
@@ -150,7 +150,7 @@ def _chosen(only: str | Sequence[str] | None) -> list[str]:
 
 def _domains(model: Model, images: Data | Labelled) -> list[Images]:
     """Whole domains in the order of their names, so that a `Data` and its path give the same analysis."""
-    domains = _unsplit(images) if isinstance(images, Data) else as_domains(images, model.spec.pixel_range)
+    domains = _unsplit(images) if isinstance(images, Data) else read_labelled(model, images)
     if not domains or not all(isinstance(each, Images) and len(each) for each in domains):
         raise DataError("Give one path, what load_data returns, or sets of images of which none is empty.")
     if len({each.name for each in domains}) < len(domains):

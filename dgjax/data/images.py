@@ -180,6 +180,7 @@ class Sources:
     labelled_domains: bool = True  # if not, there is one source that holds everything
     image_size: int = 224
     resize: str = "squash"  # or "crop": the shorter side to `image_size`, then the centre
+    soft_labels: Mapping[int, np.ndarray] | None = None  # a probability for each class, by the image's digest
 
     @property
     def pixel_range(self) -> str | None:
@@ -191,6 +192,8 @@ class Sources:
         # Without domain labels, the one source is named after its folder, and a path must not count.
         names = self.names if self.labelled_domains else None
         parts = [[images.fingerprint for images in part] for part in (self.train, self.validation)]
+        if self.soft_labels:
+            parts.append([str(hash_bytes(np.stack([*self.soft_labels.values()]).tobytes()))])
         return digest([self.classes, names, self.protocol, parts])
 
 

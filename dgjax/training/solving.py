@@ -43,13 +43,7 @@ class Context:
         return _features(model, sources)
 
     def image_side(self) -> float:
-        few = sampled(self.sources, Sample(10)).train
-        files = (
-            decode(each.read(i), each.path(i), None, each.pixel_range)
-            for each in few
-            for i in range(len(each))
-        )
-        return float(np.median([max(image.size) for image in files]))
+        return image_side(self.sources.train)
 
     def train(self, algorithm: Algorithm, image_size: int, fold: Fold) -> Model:
         sources = self.sources
@@ -73,6 +67,13 @@ def solve(solver: Solver, task: Task, parents: Parents, ctx: Context) -> tuple[S
     scores = validate(model, sources, cached_reader(model, model.spec.depths, sources.validation))
     progress = Progress(selected_step=0, selected=scores, last=scores, seconds=time.monotonic() - start)
     return solution._replace(model=jax.device_get(solution.model)), progress
+
+
+def image_side(sets: Sequence[Images]) -> float:
+    """The longer side of a typical file."""
+    few = join([each.take(np.argsort(each.digests)[:8]) for each in sets])
+    files = (decode(few.read(i), few.path(i), None, few.pixel_range) for i in range(len(few)))
+    return float(np.median([max(image.size) for image in files]))
 
 
 def sampled(sources: Sources, sample: Sample) -> Sources:

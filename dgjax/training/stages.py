@@ -177,7 +177,7 @@ def _train(stage: Stage, data: Data, weights: dict[Any, Weights], options: Optio
         if algorithm.stands_alone:
             cached = cached_blocks(algorithm, task, model)
             sources = solving.sampled(data.sources, solution.sample)
-            model = references.with_reference(model, sources, cached, solution.held_out)
+            model = references.with_reference(model, sources, cached, solution.held_out, solution.validated)
     if devices.is_leader():
         card = card_of(stage, data, progress, parents, model.spec) | dict(solution.card)
         saving.save(dataclasses.replace(model, card=card), folder / "model", overwrite=True)

@@ -42,7 +42,11 @@ class Feed:
 
     @property
     def training_reader(self) -> Reader:
-        return dataclasses.replace(self.reader, augmentation=AUGMENTATIONS[self.plan.augmentation])
+        soft = {"soft_label": self.sources.soft_labels} if self.sources.soft_labels else {}
+        augmentation = AUGMENTATIONS[self.plan.augmentation]
+        return dataclasses.replace(
+            self.reader, augmentation=augmentation, cached={**self.reader.cached, **soft}
+        )
 
     def batches(self, start: int) -> Iterator[Rows]:
         """Read by threads on the host. They also start each transfer, so it overlaps the steps before it."""

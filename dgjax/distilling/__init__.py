@@ -1,0 +1,1 @@
+"""A small, quick model that answers as a large one does."""
