@@ -97,51 +97,59 @@ def _join(cluster: str) -> None:
         log.setLevel("WARNING")
 
 
-_TABLE_OPTIONS = {
+_READING = {
+    "lists": ("PATH", "a list or table, or a folder of them, that says which images to use"),
+    "class_map": (
+        "OLD=NEW,…",
+        "rename, merge or drop classes, as in Grass=grassland,Other= (or a file of pairs)",
+    ),
+    "group_pattern": ("REGEX", "what captures the patient or clip in an image's name or path, or none"),
     "path_column": ("NAME", "the column of paths, or a pattern of columns such as {site}/{number}.png"),
     "label_column": ("NAME", "the column of labels, or none if the folders give the classes"),
     "domain_column": ("NAME", "the column of domains, or none"),
     "split_column": ("NAME", "the column of the data's own split, or none"),
-    "group_column": ("NAME", "the column of patients or objects, which no split divides, or none"),
+    "group_column": ("NAME", "the column of patients or objects, a pattern such as {farm}_{animal}, or none"),
     "split_names": ("VALUE=PART,…", "what the split's values mean, such as 0=train,1=val,2=test,3=skip"),
     "encoding": ("NAME", "the encoding of the text, such as cp932 (default: UTF-8, or UTF-16 with its mark)"),
 }
-
-
-def add_tables(parser: argparse.ArgumentParser, lists: bool = True) -> None:
-    group = parser.add_argument_group("tables and lists")
-    if lists:
-        text = "a list or table, or a folder of them, that says which images to use"
-        group.add_argument("--lists", metavar="PATH", help=text)
-    for name, (metavar, text) in _TABLE_OPTIONS.items():
-        group.add_argument(f"--{name.replace('_', '-')}", default="", metavar=metavar, help=text)
-
-
-def table_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in _TABLE_OPTIONS}
+_SWITCHES = {
+    "--skip-unreadable": ("skip_unreadable", True, "leave out files that cannot be read"),
+    "--groups-per-domain": ("groups_per_domain", True, "patient 1 of one domain is not that of another"),
+    "--no-find-copies": ("find_copies", False, "take only files with the same bytes for copies"),
+}
 
 
 def add_reading(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--skip-unreadable", action="store_true", help="leave out files that cannot be read")
-    add_tables(parser)
+    group = parser.add_argument_group("reading the data")
+    for name, (metavar, text) in _READING.items():
+        group.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
+    for flag, (name, value, text) in _SWITCHES.items():
+        group.add_argument(flag, dest=name, action="store_const", const=value, help=text)
+
+
+def add_tables(parser: argparse.ArgumentParser) -> None:
+    parser.conflict_handler = "resolve"
+    add_reading(parser)
 
 
 def reading_options(args: argparse.Namespace) -> dict[str, Any]:
     """Those that were given."""
-    names = ["lists", "skip_unreadable", *_TABLE_OPTIONS]
-    return {name: getattr(args, name) for name in names if getattr(args, name)}
+    names = [*_READING, *(name for name, _, _ in _SWITCHES.values())]
+    return {name: getattr(args, name) for name in names if getattr(args, name) not in (None, "")}
+
+
+def reading_flags(args: argparse.Namespace) -> list[str]:
+    """The same, as the next command takes them."""
+    given = reading_options(args)
+    switches = [flag for flag, (name, _, _) in _SWITCHES.items() if name in given]
+    return [f"--{name.replace('_', '-')}={given[name]}" for name in _READING if name in given] + switches
 
 
 def load_labelled(args: argparse.Namespace, model: Model) -> tuple[Images, ...]:
     from dgjax.data import load_images
 
-    return load_images(
-        args.path,
-        skip_unreadable=args.skip_unreadable,
-        lists=args.lists,
-        pixel_range=model.spec.pixel_range,
-        **table_options(args),
-    )
+    spec = model.spec
+    return load_images(args.path, classes=spec.classes, pixel_range=spec.pixel_range, **reading_options(args))
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

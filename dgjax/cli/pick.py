@@ -22,8 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, metavar="FILE.csv", help="the sheet goes to FILE.png")
     parser.add_argument("--seed", type=int, default=0, help="seeds the choice (default: 0)")
     parser.add_argument("--overwrite", action="store_true", help="let --out replace another kind of file")
-    parser.add_argument("--skip-unreadable", action="store_true", help="leave out files that cannot be read")
-    options.add_tables(parser, lists=False)
+    options.add_reading(parser)
 
 
 def run(args: argparse.Namespace) -> tuple[Any, str]:
@@ -39,11 +38,11 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
         labelled=args.tables,
         seed=args.seed,
         overwrite=args.overwrite,
-        skip_unreadable=args.skip_unreadable,
-        **options.table_options(args),
+        **options.reading_options(args),
     )
     sheet = sheet_of(args.out)
     command = ["dgjax", "adapt", f"--model={args.model}", args.path, *args.tables, args.out]
+    command += options.reading_flags(args)
     lines = [
         f"Picked {count(len(rows), 'image')}. Their pictures are in {sheet}.",
         f"In {args.out}, fill in the label column from the top, with {listed(model.spec.classes, 12)}. Then:",

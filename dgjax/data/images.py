@@ -12,17 +12,12 @@ import numpy.typing as npt
 from dgjax.errors import DataError
 from dgjax.runtime.storage import digest
 
+_COLUMNS = ("labels", "digests", "groups", "pictures", "rows")
+
 
 def hash_bytes(content: bytes) -> int:
     """64 bits of SHA-256, which processors compute faster than disks read."""
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
-
-
-def has_changed(path: str) -> DataError:
-    return DataError(
-        f"{path} has changed since the data was checked. Run the command again, and leave the images as "
-        "they are while it runs."
-    )
 
 
 def range_mark(pixel_range: str | None) -> np.uint64:
@@ -40,7 +35,7 @@ class Images:
     digests: np.ndarray  # uint64 hash of each file's bytes, and of `pixel_range`
     groups: np.ndarray  # uint64, equal for images that stay on one side of any split and count once
     pictures: np.ndarray  # uint64, equal for copies of one picture
-    _rows: np.ndarray  # what `_read` and `_path` call each image
+    rows: np.ndarray  # where each image is in its catalog
     _read: Callable[[int], bytes]
     _path: Callable[[int], str]
     pixel_range: str | None = None  # change it through `with_range`
@@ -65,25 +60,6 @@ class Images:
         path = paths.__getitem__ if paths else lambda i: f"{name}/{i}"
         return cls(name, tuple(classes), labels, digests, digests, digests, rows, blobs.__getitem__, path)
 
-    @classmethod
-    def unlabelled(
-        cls, name: str, paths: Sequence[str], readers: Sequence[Callable[[], bytes]], digests: Sequence[int]
-    ) -> "Images":
-        """A set that keeps no bytes, with one class that means nothing.
-
-        Each reader returns a file's content whenever it is needed. `digests` has the `hash_bytes` of each.
-        """
-        ids = np.array(digests, np.uint64)
-
-        def read(i: int) -> bytes:
-            content = readers[i]()
-            if hash_bytes(content) != int(ids[i]):
-                raise has_changed(paths[i])
-            return content
-
-        labels = np.zeros(len(ids), np.int32)
-        return cls(name, ("unknown",), labels, ids, ids, ids, np.arange(len(ids)), read, paths.__getitem__)
-
     def named(self, name: str) -> "Images":
         return dataclasses.replace(self, name=name)
 
@@ -95,7 +71,7 @@ class Images:
 
     def path(self, i: int) -> str:
         """Where image `i` comes from, for display."""
-        return self._path(int(self._rows[i]))
+        return self._path(int(self.rows[i]))
 
     def group_name(self, i: int) -> str:
         """The patient, slide or clip of image `i`, or "" if its group is only a picture."""
@@ -103,20 +79,13 @@ class Images:
 
     def read(self, i: int) -> bytes:
         """The file of image `i`. Any thread may call this."""
-        return self._read(int(self._rows[i]))
+        return self._read(int(self.rows[i]))
 
     def take(self, indices: npt.ArrayLike | slice) -> "Images":
         """The images at `indices` (or under a mask), in that order, with the same table of classes."""
         at: Any = indices if isinstance(indices, slice) else np.asarray(indices)
         at = at if isinstance(at, slice) or at.size else slice(0)
-        return dataclasses.replace(
-            self,
-            labels=self.labels[at],
-            digests=self.digests[at],
-            groups=self.groups[at],
-            pictures=self.pictures[at],
-            _rows=self._rows[at],
-        )
+        return dataclasses.replace(self, **{name: getattr(self, name)[at] for name in _COLUMNS})
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -149,22 +118,21 @@ def join(sets: Sequence[Images]) -> Images:
     """Several sets as one, in order, with classes matched by name. The first set's keep their places."""
     if len(sets) == 1:
         return sets[0]
-    sets = [with_range(images, sets[0].pixel_range) for images in sets]
     classes = tuple(dict.fromkeys(name for images in sets for name in images.classes))
+    sets = [relabel(with_range(images, sets[0].pixel_range), classes) for images in sets]
+    columns: dict[str, Any] = {
+        name: np.concatenate([getattr(images, name) for images in sets]) for name in _COLUMNS
+    }
+    joined = dataclasses.replace(sets[0], name="+".join(images.name for images in sets), **columns)
+    if all(images._read is joined._read for images in sets):  # of one catalog
+        return joined
     owner = np.repeat(np.arange(len(sets)), [len(images) for images in sets])
-    within = np.concatenate([np.arange(len(images)) for images in sets])
-    return Images(
-        "+".join(images.name for images in sets),
-        classes,
-        np.concatenate([relabel(images, classes).labels for images in sets]),
-        np.concatenate([images.digests for images in sets]),
-        np.concatenate([images.groups for images in sets]),
-        np.concatenate([images.pictures for images in sets]),
-        np.arange(len(owner)),
-        lambda i: sets[owner[i]].read(within[i]),
-        lambda i: sets[owner[i]].path(within[i]),
-        sets[0].pixel_range,
-        {value: name for images in sets for value, name in images.group_names.items()},
+    return dataclasses.replace(
+        joined,
+        rows=np.arange(len(owner)),
+        _read=lambda i: sets[owner[i]]._read(int(joined.rows[i])),
+        _path=lambda i: sets[owner[i]]._path(int(joined.rows[i])),
+        group_names={value: name for images in sets for value, name in images.group_names.items()},
     )
 
 

@@ -1,26 +1,30 @@
-"""From a name or a path to the sources and targets of one run."""
+"""From a name, a path or images to the sources and targets of one run, or to whole sets of images."""
 
+import dataclasses
 import logging
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from dgjax.data import arrays
+from dgjax.data import arrays, benchmarks
 from dgjax.data.benchmarks import Benchmark
-from dgjax.data.checking import blanks, checks
+from dgjax.data.checking import blanks, catalog, checks, opening
+from dgjax.data.checking import classes as class_rules
 from dgjax.data.checking.catalog import Catalog
-from dgjax.data.checking.classes import unify
-from dgjax.data.checking.opening import open_arrays, open_catalog
-from dgjax.data.images import Data, Images, Sources, present_classes
-from dgjax.data.readers.columns import TableOptions
-from dgjax.data.splitting import divide
+from dgjax.data.images import Data, Images, Sources, present_classes, relabel
+from dgjax.data.manifest import Manifest, strings
+from dgjax.data.names import guarded, is_number, unguarded
+from dgjax.data.readers import memory
+from dgjax.data.request import Options, Request
+from dgjax.data.splitting import copies, divide
 from dgjax.data.splitting.domains import Names, choose, with_named_parts
-from dgjax.data.splitting.groups import linked
 from dgjax.data.splitting.splits import PROTOCOLS
 from dgjax.errors import ConfigError, DataError, unknown
-from dgjax.runtime import ranges, resizing
+from dgjax.runtime import resizing
 from dgjax.runtime.storage import PathLike
+from dgjax.runtime.words import listed
 
 
 def load_data(
@@ -47,6 +51,9 @@ def load_data(
     groups_per_domain: bool = False,
     split_names: str = "",
     encoding: str = "",
+    class_map: Any = None,
+    group_pattern: str = "",
+    find_copies: bool = True,
     pixel_range: str | tuple[float, float] | None = None,
 ) -> Data:
     """Finds, checks and splits a data set.
@@ -66,9 +73,8 @@ def load_data(
             "lrdg" is "official" for data that has a split of its own, and otherwise "official_sizes".
         seed: Seeds the split.
         image_size: The side of the square images that the network sees.
-        resize: How images become square: "squash", or "crop" to keep the centre. "crop:0.875" keeps that
-            share of the shorter side, and ":bicubic" after either replaces bilinear interpolation.
-            docs/images.md has the rest.
+        resize: How images become square: "squash", "crop" to keep the centre, or "pad" to keep the whole
+            picture and its proportions, on black. docs/images.md has the rest.
         lists: A folder of split lists, or one list, that says which images to use.
         skip_unreadable: Leaves out and counts files that cannot be used, instead of stopping.
         path_column: A table's column of paths, or a pattern of columns such as "{site}/{number}.png".
@@ -76,55 +82,39 @@ def load_data(
         domain_column: Its column of domains, or "none" to ignore one that has a usual name.
         split_column: Its column of the data's own split, or "none".
         group_column: Its column of patients or objects, or "none". By default, one that is called patient,
-            subject, case, lesion or slide.
+            subject, lesion, video or the like. A pattern such as "{farm}_{animal}" joins columns.
         groups_per_domain: Each domain has its own ids: patient 1 of one is not patient 1 of another.
         split_names: What the split column's values mean, such as "0=train,1=val,2=test,3=skip".
         encoding: The encoding of tables and lists, such as "cp932". By default, UTF-8 or UTF-16.
+        class_map: Renames, merges and drops classes: "Grass=grassland,Other=", a mapping, or a file of pairs.
+            "x=x" keeps a label that would be questioned, and "none" keeps every label.
+        group_pattern: A regular expression that captures the group in an image's name or path, or "none".
+            By default, the patients, clips, slides and photos that the names plainly state.
+        find_copies: Looks for pictures that were saved again, resized, flipped or turned.
         pixel_range: Black and white in images of more than 8 bits, such as "0,4095", or "image".
             By default it is taken from the sources.
     """
+    given = locals()
+    options = {field.name: given[field.name] for field in dataclasses.fields(Options)}
     _check_options(protocol, seed, image_size, resize)
-    _check_switches(skip_unreadable=skip_unreadable, groups_per_domain=groups_per_domain)
-    pixel_range = ranges.parse(pixel_range)
-    table = TableOptions(
-        path_column, label_column, domain_column, split_column, group_column, split_names, encoding
-    )
-    is_path = source is None or arrays.is_path(source)
-    if is_path and all(each is None for each in (labels, domains, classes, groups)):
-        found, benchmark = open_catalog(
-            source,
-            root=root,
-            lists=lists,
-            official=protocol in ("official", "lrdg"),
-            table=table,
-            pixel_range=pixel_range,
-            groups_per_domain=groups_per_domain,
-        )
-    elif is_path or labels is None or root or lists or table.given:
-        raise ConfigError(
-            "Give either a path, or images in memory with their labels: load_data(images, labels, domains). "
-            "Those take no root, lists or columns, and a path takes no classes or groups."
-        )
-    else:
-        found = open_arrays(source, labels, domains, groups, classes, pixel_range, groups_per_domain)
-        benchmark = None
+    request = Request.of(options, root=os.fspath(root or ""), official=protocol in ("official", "lrdg"))
+    found = _open(source, labels, domains, groups, classes, request)
     found = with_named_parts(found, sources, target)
     checks.say_how_it_was_read(found)
     if protocol == "lrdg":
         protocol = _official_if_possible(found)
-    source_names, target_names = choose(found, benchmark, sources, target)
-    skipped = checks.require_usable(
-        found, source_names + target_names, skip_unreadable, "--config.data.skip_unreadable"
-    )
+    source_names, target_names = choose(found, sources, target)
+    skipped = checks.require_usable(found, source_names + target_names, "--config.data.skip_unreadable")
 
-    used, source_names = divide.without_test_parts(found, source_names, protocol, bool(sources))
-    used = linked(used, source_names)
+    used, source_names = divide.without_test_parts(found, source_names, bool(sources))
+    used = copies.linked(used, source_names)
     used, kept_out = divide.without_shared(used, source_names, target_names)
-    used = _with_range(used, source_names, target_names, pixel_range)
-    seen, unseen = _with_one_class_table(used, source_names, target_names)
+    used = _with_range(used, source_names, target_names)
+    every = used.unified(source_names, target_names)
+    seen, unseen = every[: len(source_names)], every[len(source_names) :]
+    checks.check_labels(used, seen, unseen)
     train, validation = zip(*divide.split_sources(used, seen, protocol, seed), strict=True)
     _require_two_classes(used, seen)
-    checks.warn_of_labels(used, seen, unseen)
     halves = divide.split(used, unseen, protocol, seed) if PROTOCOLS[protocol].splits_target else []
     return Data(
         found.name,
@@ -142,9 +132,27 @@ def load_data(
         targets=tuple([kept for kept, _ in halves] or unseen),
         target_holdouts=tuple(held_out for _, held_out in halves),
         domains=tuple(found.domains),
-        record=_record(found, benchmark, protocol, skipped),
+        record=_record(found, benchmarks.named(source), protocol, skipped),
         kept_out=kept_out,
     )
+
+
+def _open(source: Any, labels: Any, domains: Any, groups: Any, classes: Any, request: Request) -> Catalog:
+    is_path = source is None or arrays.is_path(source)
+    is_described = any(each is not None for each in (labels, domains, groups, classes))
+    if is_described if is_path else labels is None or request.root:
+        raise ConfigError(
+            "Give either a path, or images in memory with their labels: load_data(images, labels, domains). "
+            "Those take no root, lists or columns, and a path takes no classes or groups."
+        )
+    if classes is None:
+        return catalog.check(opening.read(source, request, labels, domains, groups), request)
+    table = memory.class_table(classes, labels)
+    manifest = opening.read(source, request, labels, domains, groups, table)
+    table = tuple(dict.fromkeys(filter(None, (request.renames.get(name, name) for name in table))))
+    if strangers := sorted(set(manifest.distinct("label")) - set(table)):
+        raise DataError(f"labels has {listed(strangers)}, which classes lacks: {listed(table, 20)}.")
+    return dataclasses.replace(catalog.check(manifest, request), given_classes=table)
 
 
 def load_images(
@@ -159,41 +167,73 @@ def load_images(
     lists: PathLike | None = None,
     pixel_range: str | None = None,
     groups_per_domain: bool = False,
-    **table_options: str,
+    **options: Any,
 ) -> tuple[Images, ...]:
-    """The labelled images at `path`, whole: one set per domain, all with one table of classes.
+    """Images, checked and whole: one set for each domain, all with one table of classes.
 
-    The options, with those for tables from `path_column` to `encoding`, are as in `load_data`.
+    `path` is one or more data sets, or the images themselves. The labels must suit `classes`, which are a
+    model's, and are ignored unless `labelled`. The rest is as in `load_data`.
     """
-    table = TableOptions(**table_options)
-    given = [path] if isinstance(path, Images) else list(arrays.items(path))
-    if given and all(isinstance(each, Images) for each in given):
-        return tuple(given)
-    if labels is not None:
-        are_numbers = all(name.removeprefix("-").isdecimal() for name in classes or ())
-        names = arrays.labelled(path, labels, None, None if are_numbers else classes, pixel_range)[0]
-        labels = [names.classes[label] for label in names.labels]
-        found = open_arrays(path, labels, domains, groups, None, pixel_range, groups_per_domain)
-    else:
-        found, _ = open_catalog(
-            path,
-            lists=lists,
-            table=table,
-            pixel_range=pixel_range,
-            groups_per_domain=groups_per_domain,
-            unlabelled=not labelled,
-        )
+    options |= {"skip_unreadable": skip_unreadable, "lists": lists, "pixel_range": pixel_range}
+    options |= {"groups_per_domain": groups_per_domain}
+    request = Request.of(options, labels="needed" if labelled else "ignored", classes=tuple(classes or ()))
+    if loaded := already_loaded(path):
+        return tuple(with_classes(loaded, request) if labelled else loaded)
+    return tuple(whole(read(path, request, labels, domains, groups), request))
+
+
+def already_loaded(given: Any) -> list[Images]:
+    sets = given if isinstance(given, list | tuple) else [given]
+    return list(sets) if all(isinstance(each, Images) for each in sets) else []
+
+
+def with_classes(sets: Sequence[Images], request: Request) -> list[Images]:
+    """Applies the class map and a model's check to sets that have been loaded."""
+    labels = {guarded(name) for each in sets for name in present_classes(each)}
+    spelling = {
+        unguarded(old): new for old, new in class_rules.new_names(sorted(labels), request).items() if new
+    }
+    class_rules.require_the_models(set(spelling.values()), request)
+    if not request.renames:
+        return list(sets)
+    sets = [relabel(each, sorted(set(spelling.values())), spelling) for each in sets]
+    return [each.take(each.labels >= 0) for each in sets]
+
+
+def read(
+    source: Any, request: Request, labels: Any = None, domains: Any = None, groups: Any = None
+) -> Manifest:
+    """For a model: a label that is a number is a place among its classes, unless those are numbers."""
+    places = None if all(map(is_number, request.classes)) else request.classes
+    manifest = opening.read(source, request, labels, domains, groups, places)
+    class_rules.require_the_models(manifest.distinct("label"), request)
+    return manifest
+
+
+def whole(manifest: Manifest, request: Request) -> list[Images]:
+    found = catalog.check(manifest, request)
     checks.say_how_it_was_read(found)
-    checks.require_usable(found, (), skip_unreadable, "--skip-unreadable")
-    checks.warn(found, "", list(blanks.problems(found, checks.require_images(found))))
-    found = linked(found, list(found.domains))
-    return tuple(unify(found, checks.require_images(found)))
+    checks.require_usable(found)
+    usable = checks.require_images(found)
+    checks.warn(found, "", list(blanks.problems(found.traits, usable)))
+    if request.labels == "ignored":  # batches, in the table's order
+        usable.sort(key=lambda images: images.rows[0])
+    names = [images.name for images in usable]
+    return copies.linked(found, names).unified(names)
 
 
 def group_names(paths: Any, **options: Any) -> dict[str, str]:
-    """The patient, slide or clip of each image that has one, by its path."""
-    sets = [each for path in arrays.items(paths) for each in load_images(path, labelled=False, **options)]
-    return {each.path(i): each.group_name(i) for each in sets for i in range(len(each)) if each.group_name(i)}
+    """The patient, slide or clip of each image that has one, by its path. No image is opened."""
+    if loaded := already_loaded(paths):
+        return {
+            each.path(i): name for each in loaded for i in range(len(each)) if (name := each.group_name(i))
+        }
+    given = [each for each in arrays.items(paths) if arrays.is_path(each)]
+    if not given:
+        return {}
+    manifest = opening.read(given, Request.of(options, labels="ignored"))
+    named = manifest.where(manifest.has("group"))
+    return dict(zip(map(named.store.shown, strings(named["path"])), strings(named["group"]), strict=True))
 
 
 def _check_options(protocol: str, seed: int, image_size: int, resize: str) -> None:
@@ -206,14 +246,8 @@ def _check_options(protocol: str, seed: int, image_size: int, resize: str) -> No
             raise ConfigError(f"{name} must be a whole number from {low} to {high}, not {value!r}.")
 
 
-def _check_switches(**switches: Any) -> None:
-    for name, value in switches.items():
-        if not isinstance(value, bool):
-            raise ConfigError(f"data.{name} must be True or False, not {value!r}.")
-
-
 def _official_if_possible(found: Catalog) -> str:
-    if any(np.any(parts != "") for parts in found.parts.values()):
+    if np.any(found.splits != ""):
         return "official"
     checks.say(
         found,
@@ -223,25 +257,18 @@ def _official_if_possible(found: Catalog) -> str:
     return "official_sizes"
 
 
-def _with_range(found: Catalog, sources: Sequence[str], targets: Sequence[str], given: str | None) -> Catalog:
+def _with_range(found: Catalog, sources: Sequence[str], targets: Sequence[str]) -> Catalog:
     """Unless a range was given, the sources alone choose it."""
-    if given is None:
-        chosen = blanks.fitting_range(found, [found.domains[name] for name in sources])
+    if found.request.pixel_range is None:
+        chosen = blanks.fitting_range(found.traits, [found.domains[name] for name in sources])
         found = found.with_range(chosen)
         if chosen:
             checks.say(found, f"data.pixel_range is {chosen}, taken from the sources.", logging.INFO)
         for name in targets:
-            blanks.require_visible(found, found.domains[name])
+            blanks.require_visible(found.traits, found.domains[name])
     used = [found.domains[name] for name in sorted([*sources, *targets])]
-    checks.warn(found, "", list(blanks.problems(found, used)))
+    checks.warn(found, "", list(blanks.problems(found.traits, used)))
     return found
-
-
-def _with_one_class_table(
-    found: Catalog, sources: Sequence[str], targets: Sequence[str]
-) -> tuple[list[Images], list[Images]]:
-    every = unify(found, [found.domains[name] for name in sources], [found.domains[name] for name in targets])
-    return every[: len(sources)], every[len(sources) :]
 
 
 def _require_two_classes(found: Catalog, sources: Sequence[Images]) -> None:
@@ -270,9 +297,9 @@ def _record(found: Catalog, benchmark: Benchmark | None, protocol: str, skipped:
         "differs_from_published": bool(differences) if benchmark else None,
         "fingerprint": found.fingerprint,
     }
-    if found.patients:
-        record["groups"] = len(found.patients)
-    unused = divide.unused_test_images(found, protocol)
+    if found.group_names:
+        record["groups"] = len(found.group_names)
+    unused = divide.unused_test_images(found)
     if unused:
         record["test_images"] = unused
     return record

@@ -1,4 +1,4 @@
-"""Writes any data set as a TensorFlow Datasets folder of ArrayRecord files, without TensorFlow."""
+"""Writes a data set out: as a manifest, or as a TensorFlow Datasets folder of ArrayRecord files."""
 
 import contextlib
 import functools
@@ -12,10 +12,12 @@ from typing import Any
 from etils import epath
 
 from dgjax.data.checking.catalog import Catalog
-from dgjax.data.checking.classes import unify
 from dgjax.data.images import Images
+from dgjax.data.manifest import Files, first_filled, strings, write_csv
 from dgjax.data.names import clean
 from dgjax.data.readers.tfds import INFO_FILE, NAME, VERSION, offline_tfds
+from dgjax.data.readers.walk import absolute
+from dgjax.data.request import ROLES
 from dgjax.errors import DataError
 from dgjax.runtime import storage
 from dgjax.runtime.console import progress
@@ -23,6 +25,23 @@ from dgjax.runtime.console import progress
 _SHARD_BYTES = 2**28  # TFDS holds a shard in memory while it writes it
 
 _Shard = Callable[[], Iterator[tuple[int, dict[str, Any]]]]
+
+
+def write_manifest(found: Catalog, file: str) -> None:
+    """Paths are relative where the images lie below the file. Records are first copied out to the cache."""
+    manifest = found.manifest
+    if not found.labelled_domains:
+        manifest = manifest.replace(domain=first_filled(manifest["domain"], manifest.holder))
+    paths = strings(manifest["path"])
+    if not isinstance(manifest.store, Files):
+        folder = storage.cache_dir("unpacked") / found.fingerprint
+        copies = [str(folder / f"{place:08d}") for place in range(len(paths))]
+        for path, copy in zip(progress(paths, desc="Copying out"), copies, strict=True):
+            storage.write_bytes(copy, manifest.store.read(path))
+        paths = copies
+    start = os.path.dirname(absolute(file)) + "/"
+    columns = [[path.removeprefix(start) for path in paths], *(strings(manifest[role]) for role in ROLES[1:])]
+    write_csv(file, ROLES, zip(*columns, strict=True))
 
 
 def prepare(found: Catalog, destination: str) -> None:
@@ -51,7 +70,7 @@ def _upload(built: pathlib.Path, target: epath.Path) -> None:
 
 
 def _build(found: Catalog, data_dir: str) -> pathlib.Path:
-    domains = unify(found, [images for images in found.domains.values() if len(images)])
+    domains = found.unified([name for name, images in found.domains.items() if len(images)])
     with (
         progress(desc="Preparing", total=sum(map(len, domains)), unit=" images") as bar,
         _quiet(),
@@ -73,7 +92,7 @@ def _builder(tfds: Any, found: Catalog, classes: Sequence[str], splits: dict[str
         "label": tfds.features.ClassLabel(names=classes),
         **{text: tfds.features.Text() for text in ("domain", "part", "file_name")},
     }
-    if found.patients:
+    if found.group_names:
         features["group"] = tfds.features.Text()
 
     class Builder(tfds.core.ShardBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
@@ -102,11 +121,11 @@ def _shards(found: Catalog, images: Images, tick: Callable[[], object]) -> list[
     def examples(positions: range) -> Iterator[tuple[int, dict[str, Any]]]:
         for i in positions:
             texts = {
-                "part": found.parts[images.name][i],
+                "part": found.splits[images.rows[i]],
                 "file_name": clean(os.path.basename(images.path(i))),
             }
-            if found.patients:
-                texts["group"] = found.patients.get(int(images.groups[i]), "")
+            if found.group_names:
+                texts["group"] = images.group_name(i)
             yield i, {"image": images.read(i), "label": images.labels[i], **texts, **shared}
             tick()
 

@@ -36,10 +36,10 @@ def format_for(path: str) -> str:
     return kind
 
 
-def save(sheet: Image.Image, path: str) -> None:
+def save(sheet: Image.Image, path: str, note: str = "") -> None:
     kind = format_for(path)
     text = PngImagePlugin.PngInfo()
-    text.add_text("Comment", _MARK)
+    text.add_text("Comment", f"{_MARK} {note}".strip())
     marks: dict[str, dict[str, Any]] = {
         "PNG": {"pnginfo": text},
         "JPEG": {"comment": _MARK},

@@ -1,13 +1,12 @@
 """`evaluate`: a model's scores on labelled images."""
 
-import pathlib
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dgjax.data import Images, arrays, load_images
+from dgjax.data import Images, load_images
 from dgjax.data.images import join
 from dgjax.errors import ConfigError, DataError, unknown
 from dgjax.inference import answers, doubt, labels_seen, passes
@@ -60,25 +59,7 @@ def check_classes(model: Model, images: Images, *, strict: bool = True) -> None:
 def as_domains(images: Any, pixel_range: str | None = None) -> Sequence[Images]:
     if images is None:
         raise DataError("There are no images to score. Load the data with a target.")
-    if arrays.is_path(images):
-        return load_images(str(images), pixel_range=pixel_range)
-    given: list[Any] = [images] if isinstance(images, Images) else list(arrays.items(images))
-    if all(isinstance(each, Images) for each in given):
-        return given
-    if not all(map(arrays.is_path, given)):
-        raise DataError("Images in memory need their classes: evaluate(model, images, labels).")
-    paths = [pathlib.Path(each).expanduser() for each in given]
-    if all(path.is_dir() for path in paths):
-        return [domain for path in paths for domain in load_images(path, pixel_range=pixel_range)]
-    log.warning("No labels were given, so each file's class is the name of its folder.")
-    return arrays.labelled(given, [path.absolute().parent.name for path in paths])
-
-
-def with_labels(model: Model, images: Any, labels: Any) -> Images:
-    """A label that is a number is a place among the model's classes, unless those are numbers."""
-    spec = model.spec
-    classes = None if all(name.removeprefix("-").isdecimal() for name in spec.classes) else spec.classes
-    return arrays.labelled(images, labels, None, classes, spec.pixel_range)[0]
+    return load_images(images, pixel_range=pixel_range)
 
 
 def read_labelled(model: Model, images: Any, labels: Any = None, **reading: Any) -> Sequence[Images]:

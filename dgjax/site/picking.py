@@ -1,8 +1,8 @@
 """`pick`: which images of a new site to label, so that the same labels can both measure and adapt."""
 
-import csv
-import io
+import hashlib
 import os
+import pathlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,17 +10,17 @@ import numpy as np
 from etils import epath
 
 from dgjax.data import Images, arrays, sheet
-from dgjax.data.images import with_range
+from dgjax.data.images import join
+from dgjax.data.manifest import write_csv
 from dgjax.errors import ConfigError, DataError
 from dgjax.model import Model, linear
 from dgjax.model.heads import unit
 from dgjax.runtime import outputs, settings, storage
-from dgjax.runtime.console import csv_safe, show_logs
-from dgjax.runtime.words import listed
+from dgjax.runtime.console import show_logs
 from dgjax.site import adapting, heads, inputs
 
 COUNT = 60
-MOST = 1000
+COLUMNS = ("number", "path", "label", "suggestion")
 
 
 def pick(
@@ -33,11 +33,12 @@ def pick(
     seed: int = 0,
     overwrite: bool = False,
     skip_unreadable: bool = False,
-    **tables: Any,
+    **options: Any,
 ) -> list[dict[str, Any]]:
     """Chooses images of a site to label: one `{number, path, label, suggestion}` each, with a blank `label`.
 
-    Every image has the same chance, and the rows are in random order, so any first few are a fair sample too.
+    Every distinct picture has the same chance, and the rows are in random order, so any first few are a fair
+    sample too. A picture that makes up 1 / `count` of the site's files is always chosen, at the top.
 
     Args:
         model: The model that will be adapted.
@@ -46,37 +47,37 @@ def pick(
         out: A CSV file for the rows. Their pictures go beside it, in a PNG file of the same name.
         labelled: Earlier tables of the same folder, whose labelled images are not chosen again.
         seed: Seeds the choice.
-        overwrite: Lets `out` replace another file, but never a table that holds labels from `pick`.
+        overwrite: Lets `out` replace another file, but never a table from `pick` that has been edited.
         skip_unreadable: Leaves out files that cannot be read, instead of stopping.
-        **tables: The options for tables, as in `load_data`.
+        **options: How to read the images and tables, as in `load_data`.
     """
     show_logs()
     adapting.check(model, "auto")
-    if isinstance(count, bool) or not isinstance(count, int | np.integer) or not 1 <= count <= MOST:
-        raise ConfigError(f"count must be a whole number from 1 to {MOST:,}, not {count!r}.")
+    if (
+        isinstance(count, bool)
+        or not isinstance(count, int | np.integer)
+        or not 1 <= count <= inputs.MOST_PICKED
+    ):
+        raise ConfigError(f"count must be a whole number from 1 to {inputs.MOST_PICKED:,}, not {count!r}.")
     if settings.check("seed", seed, int) < 0:
         raise ConfigError(f"seed must be 0 or more, not {seed}.")
-    earlier = inputs.table_paths(labelled)
-    if any(tables.values()) and not earlier:
-        unused = listed(name for name, value in tables.items() if value)
-        raise ConfigError(f"There is no earlier table to read, so {unused} would do nothing.")
+    earlier = [pathlib.Path(table) for table in ([labelled] if arrays.is_path(labelled) else labelled)]
     if out is not None:
         given = images if isinstance(images, list | tuple) else [images]
         _check_outputs(os.fspath(out), [*filter(arrays.is_path, given), *earlier], overwrite)
 
-    if earlier:
-        found = inputs.from_tables(model, images, earlier, skip_unreadable, **tables).others
-    else:
-        found = inputs.unlabelled(model, images, skip_unreadable)
-    found = with_range(found, model.spec.pixel_range)
-    found = found.take(np.unique(found.digests, return_index=True)[1])
-    if len(found) < count:
-        raise DataError(
-            f"The site has {len(found):,} unlabelled images that differ. Give a count up to that."
-        )
+    sites = inputs.read_sites(
+        model, images, earlier or None, labelled=bool(earlier), skip_unreadable=skip_unreadable, **options
+    )
+    others = join([site.others for site in sites])
+    others = others.take(~np.isin(others.pictures, join([site.labelled for site in sites]).pictures))
+    _, first, copies = np.unique(others.pictures, return_index=True, return_counts=True)
+    if len(first) < count:
+        raise DataError(f"The site has {len(first):,} distinct unlabelled images. Give a count up to that.")
 
+    found = others.take(first)
     z = adapting.features(model, found)
-    chosen = spread_sample(z, count, np.random.default_rng(seed))
+    chosen = _choose(z, copies, count, np.random.default_rng(seed))
     suggested = linear.logits(heads.of(model), z[chosen]).argmax(1)
     rows = [
         {"number": number, "path": found.path(i), "label": "", "suggestion": model.spec.classes[k]}
@@ -85,6 +86,17 @@ def pick(
     if out is not None:
         _write(rows, found.take(chosen), os.fspath(out))
     return rows
+
+
+def _choose(z: np.ndarray, copies: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
+    is_common = (copies > 1) & (copies * count >= copies.sum())
+    common = np.flatnonzero(is_common)
+    if len(common) == count:
+        return random.permutation(common)
+    rest = np.flatnonzero(~is_common)
+    return np.concatenate(
+        [random.permutation(common), rest[spread_sample(z[rest], count - len(common), random)]]
+    )
 
 
 def spread_sample(z: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
@@ -103,34 +115,32 @@ def sheet_of(out: str) -> str:
 def _check_outputs(out: str, read: Sequence[storage.PathLike], overwrite: bool) -> None:
     if not out.lower().endswith(".csv"):
         raise ConfigError(f"The table {out} must end in .csv.")
-    is_picked = os.path.isfile(out) and inputs.is_from_pick(out)
-    if is_picked and not _is_untouched(storage.resolve(out)):
+    file = storage.resolve(out)
+    if (
+        os.path.isfile(out)
+        and b"suggestion" in outputs.first_bytes(file).replace(b"\0", b"").lower()
+        and not _is_untouched(file)
+    ):
         raise DataError(
-            f"{out} has been edited, and is never replaced. Choose another name. To pick more images, "
+            f"{out} may have been edited, and is never replaced. Choose another name. To pick more images, "
             "give this table after the site's folder."
         )
     outputs.check_output(out, "table", is_own=_is_untouched, inputs=read, overwrite=overwrite)
     outputs.check_output(sheet_of(out), "sheet", is_own=sheet.is_sheet, inputs=read, overwrite=overwrite)
 
 
-def _is_untouched(file: epath.Path) -> bool:
-    """Whether it is a table from `pick` with no label in it."""
-    text = file.read_bytes().decode("utf-8-sig", "replace")
-    if not text.startswith(",".join(inputs.PICK_COLUMNS) + "\n"):
-        return False
-    rows = csv.DictReader(io.StringIO(text))
-    return not any(row["label"] or None in row for row in rows)
+def _is_untouched(table: epath.Path) -> bool:
+    """Whether it is as `pick` wrote it. Its sheet holds its checksum."""
+    picture = storage.resolve(sheet_of(str(table)))
+    return picture.exists() and _checksum(table.read_bytes()).encode() in outputs.first_bytes(picture)
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def _write(rows: Sequence[dict[str, Any]], images: Images, out: str) -> None:
     """The sheet shows no suggestion, since whoever sees one tends to agree with it."""
-    captions = [f"{row['number']}  {os.path.basename(row['path'])}" for row in rows]
-    sheet.save(sheet.draw_grid(images, captions), sheet_of(out))
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(inputs.PICK_COLUMNS)
-    for row in rows:
-        path = row["path"] if csv_safe(row["path"]) == row["path"] else os.path.join(os.curdir, row["path"])
-        writer.writerow([row["number"], path, "", csv_safe(row["suggestion"])])
-    encoding = "utf-8" if text.getvalue().isascii() else "utf-8-sig"  # without the mark, Excel guesses
-    storage.write_bytes(out, text.getvalue().encode(encoding, "backslashreplace"))
+    grid = sheet.draw_grid(images, [f"{row['number']}  {os.path.basename(row['path'])}" for row in rows])
+    content = write_csv(out, COLUMNS, (list(row.values()) for row in rows))
+    sheet.save(grid, sheet_of(out), _checksum(content))

@@ -9,8 +9,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dgjax.data.checking import checks
+from dgjax.data.checking import catalog, checks, opening
+from dgjax.data.request import Request
 from dgjax.runtime.console import log
+
+
+def open_catalog(path, **options):
+    request = Request(**options)
+    return catalog.check(opening.read(path, request), request)
 
 
 class Disk:

@@ -5,8 +5,9 @@ from PIL import Image
 
 from dgjax.data import load_data, load_images
 from dgjax.data.checking import checks
-from dgjax.data.checking.opening import open_catalog
-from dgjax.data.splitting import copies, groups
+from dgjax.data.images import join
+from dgjax.data.splitting import copies
+from tests.data.conftest import open_catalog
 
 
 def scene(seed, kind="PNG", side=96, **options):
@@ -28,7 +29,7 @@ def write_copies(disk):
 def test_copies_saved_again_are_listed(disk):
     root = write_copies(disk)
     for _ in range(2):  # the second time from the cache
-        problems = checks.all_problems(*open_catalog(root))
+        problems = checks.all_problems(open_catalog(root), None)
         assert [(problem.path, problem.reason) for problem in problems] == [
             (f"{root}/b/x/saved.jpg", f"near-duplicate of {root}/a/x/0.png"),
             (f"{root}/b/x/twin.jpg", f"near-duplicate of {root}/b/x/20.png"),
@@ -55,11 +56,11 @@ def test_many_copies_of_a_picture_are_all_one_group():
     saved = [scene(seed, "JPEG", quality=quality) for seed in range(12) for quality in range(40, 100, 2)]
     images = [Image.open(io.BytesIO(content)) for content in saved]
     sources = load_data(images, np.arange(360) // 30 % 2, np.arange(360) % 3).sources
-    assert len(set(groups.of([*sources.train, *sources.validation]))) == 12
+    assert len(set(join([*sources.train, *sources.validation]).groups)) == 12
 
 
 def test_a_shared_hash_is_not_enough(disk):
-    found, _ = open_catalog(write_copies(disk))
+    found = open_catalog(write_copies(disk))
     found.traits["phash"] = 1
     assert len(copies.near(found, [images.take(slice(2, 4)) for images in found.domains.values()])) == 0
 

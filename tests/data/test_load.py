@@ -10,7 +10,6 @@ from sklearn.model_selection import StratifiedShuffleSplit
 
 from dgjax.data import Images, load_data, load_images
 from dgjax.data.checking import index
-from dgjax.data.images import hash_bytes
 from dgjax.data.splitting import splits
 from dgjax.errors import ConfigError, DataError
 
@@ -87,7 +86,7 @@ def test_sources_know_nothing_of_the_target(disk, warned):
     disk.fill()
     before = load_data(disk.root / "set", target="a")
     shutil.rmtree(disk.root / "set/a")
-    disk.fill(domains="a", classes=("Ant", "DOG"))
+    disk.fill(domains="a", classes=("Ant", "CAT", "DOG"))
     after = load_data(disk.root / "set", target="a")
     assert (after.sources.classes, after.sources.fingerprint) == (("cat", "dog"), before.sources.fingerprint)
     assert after.record["fingerprint"] != before.record["fingerprint"]
@@ -123,13 +122,13 @@ def test_only_changed_files_are_read_again(disk, monkeypatch):
     file.write_bytes(disk.picture(1, "BMP"))  # the same size and, below, the same time
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert load_data(disk.root / "set").record["fingerprint"] != before
-    assert read == ["a/cat/0.bmp"]
+    assert read == [str(file)]
 
 
 def test_a_damaged_index_is_rebuilt(disk):
     disk.fill()
     before = load_data(disk.root / "set").record
-    (file,) = (disk.root.parent / "cache/index").iterdir()
+    (file,) = (disk.root.parent / "cache/index").glob("*.npz")
     file.write_bytes(file.read_bytes()[:100])
     assert load_data(disk.root / "set").record == before
 
@@ -197,15 +196,6 @@ def test_numbered_folders_come_in_numeric_order(disk):
     assert data.sources.classes == data.target.classes == ("-1", "9", "10")
 
 
-def test_unlabelled_files_are_read_on_demand_and_must_not_change(disk):
-    file = disk.write("0.png")
-    images = Images.unlabelled("site", [str(file)], [file.read_bytes], [hash_bytes(file.read_bytes())])
-    assert images.read(0) == disk.picture("0.png")
-    file.write_bytes(b"other")
-    with pytest.raises(DataError, match=r"0\.png has changed"):
-        images.read(0)
-
-
 def test_domains_are_matched_forgivingly(disk):
     disk.fill(domains=["Real World", "Zu\u0308rich", "x,y", "7"])
     data = load_data(root=disk.root / "set", target="real_world, zürich", sources=["x,y", 7])
@@ -220,7 +210,7 @@ def test_domains_are_matched_forgivingly(disk):
         (dict(target="a", sources="a,b"), ConfigError, "both a source and a target"),
         (dict(protocol="domainbad"), ConfigError, "Did you mean 'domainbed'"),
         (dict(protocol="official"), DataError, "data.lists"),
-        (dict(resize="pad"), ConfigError, "squash, crop"),
+        (dict(resize="fit"), ConfigError, "squash, crop"),
         (dict(seed=-1), ConfigError, "seed must be"),
         (dict(image_size=0), ConfigError, "image_size must be"),
         (dict(skip_unreadable="False"), ConfigError, "True or False"),

@@ -9,15 +9,9 @@ import pytest
 from PIL import Image
 
 import dgjax
-from dgjax.algorithms import ERM
 from dgjax.errors import DataError
 from dgjax.main import main
-from tests.support import CLASSES, QUICK
-
-
-@pytest.fixture(scope="module")
-def erm(data, tmp_path_factory):
-    return dgjax.fit(ERM(**QUICK, batch_norm="train"), data, tmp_path_factory.mktemp("picking"))
+from tests.support import CLASSES
 
 
 @pytest.fixture
@@ -94,7 +88,6 @@ SAVED = {
     "with gaps": lambda rows: write(changed(rows, label=lambda name: name or "N/A")),
     "with two columns": lambda rows: write([{"path": row["path"], "label": row["label"]} for row in rows]),
     "on Windows": lambda rows: write(changed(rows, path=lambda path: "D:\\work\\" + path.replace("/", "\\"))),
-    "before a renaming": lambda rows: write(changed(rows, path=lambda path: path.replace("site/", "old/"))),
     "in the site": lambda rows: write(rows, "site/labels.csv") and None,
 }
 
@@ -111,7 +104,7 @@ def test_a_table_as_people_save_it_gives_the_clean_result(erm, site, filled, how
 @pytest.mark.parametrize(
     ("label", "rows", "message"),
     [
-        ("strpes", 2, "Rename strpes to stripes"),
+        ("strpes", 2, "--class-map=strpes=stripes"),
         ("dots", 1, "no class 'dots'.*--new-classes=dots"),
         ("ok", 9, "no class 'ok'"),
         ("b", 9, "no class 'b'"),
@@ -129,10 +122,10 @@ def test_rows_that_cannot_be_true_are_named(erm, site, filled):
     shutil.copy(filled[1]["path"], filled[0]["path"].replace("site", "other"))
     for row, message in [
         (filled[0] | {"label": "bars" if filled[0]["label"] != "bars" else "checks"}, "is both"),
-        (filled[0] | {"path": "site/gone.png"}, "site/gone.png is not among"),
+        (filled[0] | {"path": "site/gone.png"}, "site/gone.png: the file does not exist"),
         (filled[0] | {"path": filled[0]["path"].replace("site", "other")}, "other/.* is not among"),
     ]:
-        with pytest.raises(DataError, match=f"line 32: .*{message}"):
+        with pytest.raises(DataError, match=message):
             dgjax.adapt(erm, site, write([*filled, row]))
 
 

@@ -1,11 +1,10 @@
 """The five benchmarks: their names in every layout, and their published counts."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
-from dgjax.data.listing import Listing, Problem
 from dgjax.data.names import loose_key
-from dgjax.runtime.words import count, listed
+from dgjax.runtime.words import count
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +27,22 @@ class Benchmark:
 
     def is_called(self, name: str) -> bool:
         return loose_key(name) in (loose_key(self.name), *self.folders)
+
+    def usual_domains(self, found: Sequence[str], holder: str) -> dict[str, str]:
+        """The usual name of each domain. A whole copy has no others, so those are then left out."""
+        if self.numbered_domains and found == [str(i) for i in range(len(self.counts))]:
+            return dict(zip(found, sorted(self.counts), strict=True))
+        usual = {name: self.domain(name or holder) for name in found}
+        is_whole = set(usual.values()) >= set(self.counts)
+        return {name: usual[name] or name for name in found if usual[name] or not is_whole}
+
+    def usual_classes(self, labels: Sequence[str]) -> dict[str, str]:
+        for base, proof in ((0, 0), (1, len(self.classes))):
+            numbered = {str(number): name for number, name in enumerate(self.classes, base)}
+            if numbered.keys() >= set(labels) and str(proof) in labels:
+                return numbered
+        known = {loose_key(name): name for name in self.classes}
+        return {label: known.get(loose_key(label), label) for label in labels}
 
 
 _LOCATIONS = {"100": 4879, "38": 9767, "43": 4020, "46": 6122}
@@ -79,8 +94,10 @@ DOMAINNET = Benchmark(
 BENCHMARKS = (PACS, VLCS, OFFICE_HOME, TERRA_INCOGNITA, DOMAINNET)
 
 
-def named(name: str) -> Benchmark | None:
+def named(name: object) -> Benchmark | None:
     """The benchmark called `name`. A path, such as `./pacs`, is not a name."""
+    if not isinstance(name, str):
+        return None
     plain = name.replace("_", "").replace("-", "").replace(" ", "").isalnum()
     return next((benchmark for benchmark in BENCHMARKS if plain and benchmark.is_called(name)), None)
 
@@ -92,40 +109,6 @@ def recognise(domains: Iterable[str]) -> Benchmark | None:
         if sorted(benchmark.domain(name) or "" for name in domains) == sorted(benchmark.counts):
             return benchmark
     return None
-
-
-def standardise(listing: Listing, benchmark: Benchmark) -> Listing:
-    """Gives domains and classes their usual names, so that every layout of a benchmark splits alike."""
-    found = sorted({row.domain for row in listing.rows})
-    usual = {name: benchmark.domain(name or listing.holder) for name in found}
-    if benchmark.numbered_domains and found == [str(i) for i in range(len(benchmark.counts))]:
-        usual = dict(zip(found, sorted(benchmark.counts), strict=True))
-    complete = set(usual.values()) >= set(benchmark.counts)
-    domains = {name: usual[name] or name for name in found if usual[name] or not complete}
-    classes = _usual_classes({row.label for row in listing.rows if row.domain in domains}, benchmark)
-    if all(domains.get(name) == name for name in found) and all(old == new for old, new in classes.items()):
-        return listing
-    rows = [
-        row._replace(domain=domains[row.domain], label=classes[row.label])
-        for row in listing.rows
-        if row.domain in domains
-    ]
-    strays = [
-        Problem(name, f"left out: not a domain of {benchmark.name}") for name in found if name not in domains
-    ]
-    pairs = [*domains.items(), *sorted(classes.items())]
-    renamed = [f"{old or listing.holder} is {new}" for old, new in pairs if old != new]
-    lines = [f"Names as in {benchmark.name}: {listed(renamed, 16)}"] if renamed else []
-    return dataclasses.replace(listing, rows=rows).noting(*lines, problems=strays)
-
-
-def _usual_classes(labels: set[str], benchmark: Benchmark) -> dict[str, str]:
-    for base in (0, 1):
-        numbered = {str(i + base): name for i, name in enumerate(benchmark.classes)}
-        if labels <= numbered.keys() and (str(base) in labels if base == 0 else str(len(numbered)) in labels):
-            return {label: numbered[label] for label in labels}
-    known = {loose_key(name): name for name in benchmark.classes}
-    return {label: known.get(loose_key(label), label) for label in labels}
 
 
 def differences(benchmark: Benchmark, counts: Mapping[str, int], classes: int) -> list[str]:

@@ -1,1 +1,1 @@
-"""From a name, a path or arrays to a catalog of usable images, and all that is wrong with it."""
+"""The rules that every manifest passes through, and the catalog of usable images that it becomes."""

@@ -1,13 +1,15 @@
-"""Images in which a network would see little or nothing, and the range of values that avoids it."""
+"""Images in which a network would see little or nothing, and the range of values that avoids it.
+
+`traits` is a catalog's, with a row of `index.TRAITS` for each of its files.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from dgjax.data.checking.catalog import Catalog
 from dgjax.data.images import Images, join
-from dgjax.data.listing import Problem
+from dgjax.data.problems import Problem
 from dgjax.errors import DataError
 from dgjax.runtime import ranges
 from dgjax.runtime.words import count
@@ -17,13 +19,13 @@ DARK = 16  # of 255: what the brightest of 12 bits becomes when it is read as 16
 DIM = 64  # the same for 14 bits
 
 
-def fitting_range(found: Catalog, domains: Sequence[Images]) -> str | None:
+def fitting_range(traits: np.ndarray, domains: Sequence[Images]) -> str | None:
     """The first range in which the deep images of these domains are not dim, nor dark in any one domain.
 
     In order: the usual range of their type, the bits that they use, their lowest to their highest value,
     those two without the most extreme images, which may have a faulty pixel, and each image's own.
     """
-    deep = [own[_is_deep(own)] for own in map(found.traits_of, domains) if _is_deep(own).any()]
+    deep = [own[_is_deep(own)] for own in (traits[each.rows] for each in domains) if _is_deep(own).any()]
     if not deep:
         return None
     pooled = np.concatenate(deep)
@@ -44,9 +46,9 @@ def fitting_range(found: Catalog, domains: Sequence[Images]) -> str | None:
     return ranges.OWN
 
 
-def require_visible(found: Catalog, target: Images) -> None:
+def require_visible(traits: np.ndarray, target: Images) -> None:
     """Refuses a target that is blank only because it was recorded on another scale than the sources."""
-    traits = found.traits_of(target)
+    traits = traits[target.rows]
     deep = traits[_is_deep(traits)]
     deep = deep[deep["low"] < deep["high"]]
     if 2 * len(deep) > len(traits) and _spread(deep, target.pixel_range) <= DARK:
@@ -79,11 +81,11 @@ def _spread(traits: np.ndarray, pixel_range: str | None) -> float:
     return float(np.quantile(high, 0.9, method="lower") - np.quantile(low, 0.1, method="higher"))
 
 
-def problems(found: Catalog, domains: Sequence[Images]) -> Iterator[Problem]:
+def problems(traits: np.ndarray, domains: Sequence[Images]) -> Iterator[Problem]:
     images = join(domains)
     path = images.path
     pixel_range = images.pixel_range
-    traits = found.traits_of(images)
+    traits = traits[images.rows]
     deep = _is_deep(traits)
     low, high = _levels(traits, pixel_range)
     lost = deep & (traits["low"] < traits["high"]) & (high - low <= DARK)

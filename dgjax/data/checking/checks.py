@@ -9,12 +9,11 @@ import numpy as np
 
 from dgjax.data import benchmarks
 from dgjax.data.benchmarks import Benchmark
-from dgjax.data.checking import blanks
+from dgjax.data.checking import blanks, classes
 from dgjax.data.checking.catalog import Catalog
-from dgjax.data.checking.classes import class_problems, unify
 from dgjax.data.images import Images, join, present_classes
-from dgjax.data.listing import Problem, bullets
-from dgjax.data.splitting import copies, groups
+from dgjax.data.problems import Problem, bullets
+from dgjax.data.splitting import copies
 from dgjax.errors import DataError
 from dgjax.runtime.console import log
 from dgjax.runtime.words import count, listed
@@ -38,14 +37,14 @@ def warn(found: Catalog, summary: str, problems: Sequence[Problem]) -> None:
 
 def say_how_it_was_read(found: Catalog) -> None:
     say(found, f"{found.layout}.", logging.INFO)
-    warn(found, "", [problem for problem in found.problems if problem.kind == "note"])
+    warn(found, "", [problem for problem in found.manifest.problems if problem.kind == "note"])
 
 
-def require_usable(found: Catalog, chosen: Sequence[str], skip: bool, option: str) -> int:
+def require_usable(found: Catalog, chosen: Sequence[str] = (), option: str = "--skip-unreadable") -> int:
     """Stops at unusable files, unless they are to be skipped or lie in a domain that is not `chosen`."""
     unused = set(found.domains) - set(chosen or found.domains)
-    unusable = [p for p in found.problems if p.kind == "unusable" and p.domain not in unused]
-    if unusable and not skip:
+    unusable = [p for p in found.manifest.problems if p.kind == "unusable" and p.domain not in unused]
+    if unusable and not found.request.skip_unreadable:
         raise DataError(
             f"{count(len(unusable), 'file')} of {found.name} cannot be used:{bullets(unusable, 20)}\n"
             f"Repair or remove them, or leave them out with {option}. `dgjax data PATH` lists every problem."
@@ -61,15 +60,17 @@ def require_images(found: Catalog) -> list[Images]:
     """The domains that have a usable image, of which there must be one."""
     usable = [images for images in found.domains.values() if len(images)]
     if not usable:
-        raise DataError(f"{found.name} holds no usable image:{bullets(found.problems)}")
+        raise DataError(f"{found.name} holds no usable image:{bullets(found.manifest.problems)}")
     return usable
 
 
-def warn_of_labels(found: Catalog, sources: Sequence[Images], targets: Sequence[Images]) -> None:
+def check_labels(found: Catalog, sources: Sequence[Images], targets: Sequence[Images]) -> None:
     """The sources and targets share a spelling of classes. In `found`, each still has its own."""
     used = sorted([*sources, *targets], key=lambda images: images.name)
+    for problem in _undecided(found, used):
+        raise DataError(f"{found.name}: {problem.reason}.")
     as_spelled = [found.domains[images.name] for images in used]
-    warn(found, "classes differ between domains", list(class_problems(as_spelled)))
+    warn(found, "classes differ between domains", list(classes.differences(as_spelled)))
     learnt = {name for images in sources for name in present_classes(images)}
     for images in targets:
         new = sorted(set(present_classes(images)) - learnt)
@@ -85,8 +86,13 @@ def warn_of_labels(found: Catalog, sources: Sequence[Images], targets: Sequence[
     warn(found, "identical images carry two labels", copies.problems(every, muddled))
 
 
+def _undecided(found: Catalog, domains: Sequence[Images]) -> list[Problem]:
+    is_settled = found.manifest.benchmark or found.given_classes
+    return [] if is_settled else list(classes.undecided(domains, found.request))
+
+
 def class_count(found: Catalog) -> int:
-    return len(unify(found, list(found.domains.values()))[0].classes)
+    return len(found.unified(list(found.domains))[0].classes)
 
 
 def differences(found: Catalog, benchmark: Benchmark | None) -> list[str]:
@@ -98,35 +104,37 @@ def differences(found: Catalog, benchmark: Benchmark | None) -> list[str]:
 def all_problems(found: Catalog, benchmark: Benchmark | None) -> list[Problem]:
     """Everything that is wrong with a data set, whichever domains are chosen."""
     domains = list(found.domains.values())
-    every = join(unify(found, domains))
+    unified = found.unified(list(found.domains))
+    every = join(unified)
     pairs = np.concatenate([copies.identical(every), copies.near(found, domains)])
     return [
-        *found.problems,
-        *blanks.problems(found, domains),
+        *found.manifest.problems,
+        *_undecided(found, unified),
+        *blanks.problems(found.traits, domains),
         *(Problem(found.name, f"not as published: {text}") for text in differences(found, benchmark)),
-        *class_problems(domains),
-        *_groups_in_two_parts(groups.linked(found, list(found.domains))),
-        *_patients_in_two_domains(found),
+        *classes.differences(domains),
+        *_groups_in_two_parts(copies.linked(found, list(found.domains))),
+        *_groups_in_two_domains(found),
         *copies.problems(every, pairs),
     ]
 
 
 def _groups_in_two_parts(found: Catalog) -> Iterator[Problem]:
-    group = groups.of(list(found.domains.values()))
-    part = np.concatenate(list(found.parts.values()))
+    every = join(list(found.domains.values()))
+    part = found.splits[every.rows]
     for one, other in itertools.combinations(("train", "validation", "test"), 2):
-        both = np.intersect1d(group[part == one], group[part == other])
+        both = np.intersect1d(every.groups[part == one], every.groups[part == other])
         where = f"in both {one} and {other} of the data's own split, which leaks"
-        names = groups.patients_among(found, both)
+        names = found.names_of(both)
         if names:
             yield Problem(found.name, f"{_some_groups(found, names)} {where}: {listed(names, 10)}")
         if len(both) > len(names):
             yield Problem(found.name, f"copies of {count(len(both) - len(names), 'picture')} are {where}")
 
 
-def _patients_in_two_domains(found: Catalog) -> Iterator[Problem]:
+def _groups_in_two_domains(found: Catalog) -> Iterator[Problem]:
     domains = collections.Counter(
-        name for images in found.domains.values() for name in groups.patients_among(found, images.groups)
+        name for images in found.domains.values() for name in found.names_of(images.groups)
     )
     names = sorted(name for name, number in domains.items() if number > 1)
     if names:
@@ -139,6 +147,6 @@ def _patients_in_two_domains(found: Catalog) -> Iterator[Problem]:
 
 
 def _some_groups(found: Catalog, names: Sequence[str]) -> str:
-    if len(names) == len(found.patients) > 1:
+    if len(names) == len(found.group_names) > 1:
         return f"all {len(names):,} groups are"
-    return f"{len(names):,} of {count(len(found.patients), 'group')} {'is' if len(names) == 1 else 'are'}"
+    return f"{len(names):,} of {count(len(found.group_names), 'group')} {'is' if len(names) == 1 else 'are'}"

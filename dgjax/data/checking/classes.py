@@ -1,56 +1,222 @@
-"""One table of classes for several domains, and what is amiss with theirs."""
+"""From labels to classes: the class map, placeholders, and one class under two names."""
 
 import collections
-import difflib
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from dgjax.data.checking.catalog import Catalog
+from dgjax.data import class_map
 from dgjax.data.images import Images, present_classes, relabel
-from dgjax.data.listing import Problem
-from dgjax.data.names import class_key, spellings
-from dgjax.runtime.words import listed
+from dgjax.data.manifest import Manifest
+from dgjax.data.names import (
+    cell_key,
+    class_key,
+    is_number,
+    is_placeholder,
+    loose_key,
+    similar,
+    spellings,
+    unguarded,
+)
+from dgjax.data.problems import Problem
+from dgjax.data.request import Request
+from dgjax.errors import DataError, unknown
+from dgjax.runtime.words import count, listed
+
+_NO_ANSWERS = (
+    "",
+    "unsure",
+    "notsure",
+    "unclear",
+    "unknown",
+    "dontknow",
+    "skip",
+)  # in a table filled in at a site
+_MOST_TO_COMPARE = 300  # classes that some domain lacks: every pair of their names is compared
+_IN_TRAINING = "In training, the option is --config.data.class_map"
 
 
-def unify(found: Catalog, deciding: Sequence[Images], others: Sequence[Images] = ()) -> list[Images]:
+def mapped(manifest: Manifest, request: Request) -> Manifest:
+    """Applies the class map. A placeholder becomes no label."""
+    labels = manifest.distinct("label")
+    names = new_names(labels, request)
+    dropped = [label for label in labels if names[label] is None]
+    problems = []
+    for label in (label for label in labels if names[label] == ""):
+        images = count(int(manifest.among("label", [label]).sum()), "image")
+        keep = class_map.flag({label: label})
+        problems.append(
+            Problem(
+                manifest.name, f"{label!r} is taken as no label, on {images}. If it is a class, pass {keep}"
+            )
+        )
+    changes = [
+        f"{label} is {names[label] or 'left out'}" for label in labels if _entry(label, request) is not None
+    ]
+    manifest = manifest.noting(*([f"Class map: {listed(changes, 12)}"] if changes else []), problems=problems)
+    return manifest.where(~manifest.among("label", dropped)).renaming(
+        "label", lambda label: names.get(label) or ""
+    )
+
+
+def new_names(labels: Sequence[str], request: Request) -> dict[str, str | None]:
+    """Each label's class, or "" if it is no label, or None if the map drops it."""
+    _require_entries_in_use(labels, request)
+    names: dict[str, str | None] = {}
+    for label in labels:
+        entry = _entry(label, request)
+        name = _as_the_model_spells(entry or unguarded(label), request.classes)
+        is_void = is_placeholder(label) or (request.labels == "site" and loose_key(label) in _NO_ANSWERS)
+        is_wanted = entry or name in request.classes or request.class_map == class_map.KEEP_ALL
+        names[label] = None if entry == "" else "" if is_void and not is_wanted else name
+    return names
+
+
+def _as_the_model_spells(name: str, classes: Sequence[str]) -> str:
+    return (
+        name
+        if name in classes
+        else next((each for each in classes if cell_key(each) == cell_key(name)), name)
+    )
+
+
+def _entry(label: str, request: Request) -> str | None:
+    name = unguarded(label)
+    return request.renames.get(name, request.renames_by_key.get(cell_key(name)))
+
+
+def _require_entries_in_use(labels: Sequence[str], request: Request) -> None:
+    """A typed map must fit its data set. One in a file, or for a site, may serve others too."""
+    if request.classes or request.labels == "ignored" or class_map.is_file(request.class_map):
+        return
+    keys = {cell_key(name) for name in map(unguarded, labels)}
+    for old in (old for old in request.renames if cell_key(old) not in keys):
+        raise DataError(f"The class map names a label that no image has. {unknown('label', old, labels)}")
+
+
+def is_kept(name: str, request: Request) -> bool:
+    """Whether the user has said that it is a class of its own."""
+    return request.class_map == class_map.KEEP_ALL or class_key(_entry(name, request) or "\0") == class_key(
+        name
+    )
+
+
+def require_the_models(labels: Collection[str], request: Request) -> None:
+    """Refuses labels that the model lacks, if they may be its classes under other names."""
+    strangers = sorted(name for name in labels if name not in request.classes and not is_kept(name, request))
+    absent = [name for name in request.classes if name not in labels]
+    guesses = {name: similar(name, absent) or similar(name, request.classes) for name in strangers}
+    if not (request.classes and strangers) or not (absent or any(guesses.values()) or "-1" in strangers):
+        return
+    raise DataError(
+        f"The model has no class {listed(map(repr, strangers), 12)}"
+        + (f", and no image is labelled {listed(map(repr, absent), 12)}" if absent else "")
+        + f". Its classes are {listed(request.classes, 12)}. {_remedy(guesses, absent, request)}"
+        + (" To adapt without labels, pass --method=unlabelled." if request.labels == "site" else "")
+    )
+
+
+def _remedy(guesses: Mapping[str, str | None], candidates: Sequence[str], request: Request) -> str:
+    """Names that resemble none are paired only if one of each is left."""
+    left = [name for name in candidates if name not in guesses.values()]
+    is_plain = len(left) == 1 == sum(not guess for guess in guesses.values())
+    renames = {name: guess or (left[0] if is_plain else "CLASS") for name, guess in guesses.items()}
+    name = next(iter(guesses))
+    return (
+        f"If they are the same classes under other names, pass {class_map.flag(request.renames | renames)}. "
+        f"In that map, {name}={name} keeps a class of its own, and {name}= leaves its images out."
+    )
+
+
+def undecided(domains: Sequence[Images], request: Request) -> Iterator[Problem]:
+    """What training waits for the class map to decide."""
+    present = {images.name: present_classes(images) for images in domains if len(images)}
+    yield from _minus_one(domains, {name for names in present.values() for name in names}, request)
+    guesses, candidates = _under_two_names(present, request)
+    if guesses:
+        where = (
+            f"{domain} has {listed(own)}"
+            for domain, names in present.items()
+            if (own := sorted({*guesses, *candidates} & set(names)))
+        )
+        reason = (
+            f"some classes seem to have two names: {listed(where, 4, '; ')}. "
+            f"{_remedy(guesses, candidates, request)}"
+        )
+        yield Problem("classes", f"{reason} {_IN_TRAINING}", "undecided")
+
+
+def _minus_one(domains: Sequence[Images], names: set[str], request: Request) -> Iterator[Problem]:
+    """Beside 1 alone it is a class, and so it is on a scale that goes lower."""
+    is_odd = {"0", "1"} <= names or not all(map(is_number, names))
+    if "-1" in names and is_odd and "-2" not in names and not is_kept("-1", request):
+        size = sum(
+            int((each.labels == each.classes.index("-1")).sum()) for each in domains if "-1" in each.classes
+        )
+        reason = (
+            f"-1 beside {listed(sorted(names - {'-1'}), 3)} may mean uncertain or unlabelled. Drop those "
+            f"{count(size, 'row')} with --class-map=-1=, merge them with --class-map=-1=CLASS, or keep them "
+            f"as a class with --class-map=-1=-1. {_IN_TRAINING}"
+        )
+        yield Problem("classes", reason, "undecided")
+
+
+def _under_two_names(
+    present: Mapping[str, Sequence[str]], request: Request
+) -> tuple[dict[str, str | None], list[str]]:
+    """Classes that may be others, each with the one that it resembles, and all those others.
+
+    No domain has both of a pair. Either their names are alike, or one stands in for the other.
+    """
+    holders = collections.defaultdict(set)
+    for domain, names in present.items():
+        for name in names:
+            holders[name].add(domain)
+    partial = [name for name in holders if len(holders[name]) < len(present) and not is_kept(name, request)]
+    partial = sorted(partial, key=lambda name: -len(holders[name]))[:_MOST_TO_COMPARE]
+    sizes = set(map(len, present.values()))
+    guesses: dict[str, str | None] = {}
+    candidates = []
+    for i, name in enumerate(partial):
+        apart = [
+            other
+            for other in partial[:i]
+            if holders[name].isdisjoint(holders[other]) and other not in guesses
+        ]
+        apart = [other for other in apart if not (is_number(name) and is_number(other))]
+        stand_ins = [
+            other for other in apart if len(sizes) == 1 or len(holders[name] | holders[other]) == len(present)
+        ]
+        if (guess := similar(name, apart)) or (stand_ins and min(sizes) > 1):
+            guesses[name] = guess
+            candidates += [guess] if guess else stand_ins
+    return guesses, list(dict.fromkeys(candidates))
+
+
+def unify(deciding: Sequence[Images], others: Sequence[Images] = (), published: bool = False) -> list[Images]:
     """Gives `deciding` one table of classes, and `others` that table plus any classes of their own."""
-    every = [*deciding, *others]
-    if found.given_classes:  # whole, even if one has no image, so that each number keeps its meaning
-        return [relabel(images, found.given_classes) for images in every]
     spelling = spellings(map(present_classes, deciding), map(present_classes, others))
     shared = {spelling[name] for images in deciding for name in present_classes(images)}
-    order = sorted if found.published else in_order
+    order = sorted if published else _in_order
     return [
         relabel(images, order(shared | {spelling[name] for name in present_classes(images)}), spelling)
-        for images in every
+        for images in (*deciding, *others)
     ]
 
 
-def in_order(names: Iterable[str]) -> list[str]:
+def _in_order(names: Iterable[str]) -> list[str]:
     """By value if all are whole numbers, and otherwise as text."""
     as_text = sorted(names)
-    if all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in as_text):
-        return sorted(as_text, key=int)
-    return as_text
+    return (
+        sorted(as_text, key=int) if all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in as_text) else as_text
+    )
 
 
-def class_problems(domains: Sequence[Images]) -> Iterator[Problem]:
+def differences(domains: Sequence[Images]) -> Iterator[Problem]:
     """Classes that some domains spell differently or lack."""
     present = {images.name: present_classes(images) for images in domains}
     spelling = spellings(present.values())
-    holders = collections.Counter(name for own in present.values() for name in {spelling[n] for n in own})
     for domain, names in present.items():
         for name in (name for name in names if spelling[name] != name):
             yield Problem(f"{domain}/{name}", f"taken as another spelling of class {spelling[name]!r}")
-        own = {spelling[name] for name in names}
-        missing = sorted(holders.keys() - own)
-        if missing:
-            only_here = {name for name in own if holders[name] == 1}
-            hints = [_with_hint(name, only_here) for name in missing[:5]]
-            yield Problem(domain, f"has no images of {listed(hints + missing[5:])}")
-
-
-def _with_hint(missing: str, only_here: set[str]) -> str:
-    keys = {class_key(name): name for name in only_here}
-    close = difflib.get_close_matches(class_key(missing), keys, n=1, cutoff=0.7)
-    return repr(missing) + (f" (rename {keys[close[0]]!r} if it is the same class)" if close else "")
+        if missing := set(spelling.values()) - {spelling[name] for name in names}:
+            yield Problem(domain, f"has no images of {listed(map(repr, sorted(missing)))}")

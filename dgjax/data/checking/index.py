@@ -11,19 +11,20 @@ import time
 import zipfile
 from collections.abc import Iterator, Sequence
 
-import imagehash
 import numpy as np
-from PIL import Image
 
+from dgjax.data import sheet
 from dgjax.data.images import hash_bytes
-from dgjax.data.listing import Store
+from dgjax.data.manifest import Store
 from dgjax.data.pixels.decode import END_OF_JPEG, UnreadableError, decode, format_of, is_deep_colour_png
+from dgjax.data.splitting.likeness import perceptual_hash
 from dgjax.errors import StorageError
 from dgjax.runtime import ranges, storage
 from dgjax.runtime.console import progress
 
-VERSION = 3  # of the file, and of what `decode` accepts
+VERSION = 4  # of the file, and of what `decode` accepts
 TRUNCATED = "the JPEG file is truncated"
+SHEET = "it is a contact sheet that dgjax drew"
 # `phash` is the perceptual hash, or 0. `low` and `high` are the extreme values. `black` and `white` are
 # the usual range of an image with more than 8 bits, and 0 for any other.
 TRAITS = np.dtype(
@@ -67,7 +68,11 @@ def distrust(store: Store, name: str) -> None:
 def _file(store: Store) -> pathlib.Path | None:
     """None without a cache, and then every load checks the files again."""
     try:
-        return storage.cache_dir("index") / f"{storage.digest(store.root)}.v{VERSION}.npz"
+        return (
+            storage.cache_dir("index") / f"{storage.digest(store.root)}.v{VERSION}.npz"
+            if store.root
+            else None
+        )
     except StorageError:
         return None
 
@@ -107,18 +112,14 @@ def _inspect_all(
 
 
 def _inspect(store: Store, name: str) -> tuple[Traits | None, str]:
+    """A file's row of `TRAITS`, and the reason why it cannot be used, if there is one."""
     try:
         content = store.read(name)
     except OSError as error:
         return None, _describe(error)
-    return inspect(content)
-
-
-def inspect(content: bytes) -> tuple[Traits, str]:
-    """A file's row of `TRAITS`, and the reason why it cannot be used, if there is one."""
     digest = hash_bytes(content)
     try:
-        return (digest, *_appearance(content)), ""
+        return (digest, *_appearance(content)), SHEET if sheet.has_mark(content) else ""
     except UnreadableError as error:
         reason = error.reason
     if format_of(content) == "JPEG":
@@ -137,15 +138,10 @@ def _appearance(content: bytes) -> tuple[int, float, float, float, float]:
         picture = decode(content, at_least=32)  # its high bytes may fit the memory where all do not
     grey = picture.convert("L")
     low, high = np.array(grey.getextrema()).tolist()
-    phash = 0 if low == high else _perceptual_hash(grey)
+    phash = 0 if low == high else perceptual_hash(grey)
     depth = picture.info.get("depth")
     (low, high), (black, white) = depth or ((low, high), (0, 0))
     return phash, low, high, black, white
-
-
-def _perceptual_hash(grey: Image.Image) -> int:
-    small = grey.resize((32, 32), Image.Resampling.BILINEAR)  # quicker than the library's own filter
-    return int.from_bytes(np.packbits(imagehash.phash(small).hash).tobytes())
 
 
 def _describe(error: Exception) -> str:

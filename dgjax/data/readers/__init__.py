@@ -1,1 +1,1 @@
-"""Folders, lists, tables, archives, TFDS and parquet. Each gives the same rows: see `data/listing.py`."""
+"""Each reader lists one kind of input as a manifest. `find` chooses the reader for a path."""

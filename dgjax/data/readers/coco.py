@@ -1,11 +1,11 @@
-"""Reads COCO Camera Traps files, and builds Terra Incognita from Caltech's as DomainBed does."""
+"""Reads COCO files, and builds Terra Incognita from Caltech Camera Traps as DomainBed does."""
 
 import json
 import os
 from typing import Any
 
 from dgjax.data.benchmarks import TERRA_INCOGNITA
-from dgjax.data.listing import Files, Listing, Row
+from dgjax.data.manifest import Files, Manifest
 from dgjax.data.readers.text import read_text
 from dgjax.data.readers.walk import Tree
 from dgjax.errors import DataError
@@ -16,7 +16,7 @@ _FILES = [f"{part}_annotations.json" for part in ("train", "cis_val", "cis_test"
 
 
 def records(text: str, file: str) -> list[dict[str, Any]]:
-    """A table's row for each image: its species, its location as the domain, and its burst as the group."""
+    """A table's row for each image: its categories and, from a camera trap, its location and its burst."""
     try:
         content = json.loads(text.removeprefix("\ufeff"))
         species = {category["id"]: category["name"] for category in content["categories"]}
@@ -35,37 +35,30 @@ def records(text: str, file: str) -> list[dict[str, Any]]:
         ) from error
 
 
-def is_terra(tree: Tree) -> bool:
-    """Other data sets have a `train_annotations.json` too, so that one does not count."""
-    return any(os.path.basename(path) in _FILES[1:] for path in tree.others)
-
-
-def read_terra(tree: Tree) -> Listing:
-    """An image that shows two species is in both classes. One that shows the same twice is there once."""
-    files = {os.path.basename(path): os.path.join(tree.root, path) for path in tree.others}
-    if missing := [name for name in _FILES if name not in files]:
+def read_terra(tree: Tree, is_named: bool) -> Manifest | None:
+    """None for other data, which may have files of the same names. An image of two species is in both."""
+    files = {os.path.basename(file): file for file in tree.other_files if os.path.basename(file) in _FILES}
+    missing = [name for name in _FILES if name not in files]
+    if is_named and files and (missing or not tree.images):
         raise DataError(
-            f"{tree.root} lacks {listed(missing)}. Unpack all of eccv_18_annotations.tar.gz there."
+            f"{tree.root} lacks {listed(missing) or 'the images'}. Unpack all of eccv_18_annotations.tar.gz "
+            "and eccv_18_all_images_sm.tar.gz there."
         )
-    if not tree.images:
-        raise DataError(
-            f"{tree.root} has annotations and no images. Put eccv_18_all_images_sm.tar.gz there too."
-        )
-    folder = max(tree.images, key=lambda folder: len(tree.images[folder]))
-    labelled = {
-        (f"location_{image.get('domain')}", label, image["path"])
-        for name in _FILES
-        for image in records(read_text(files[name], ""), files[name])
+    if missing or not tree.images:
+        return None
+    folder = os.path.join(tree.root, max(tree.images, key=lambda folder: len(tree.images[folder])))
+    images = [image for file in files.values() for image in records(read_text(file, ""), file)]
+    rows = {
+        (os.path.join(folder, image["path"]), label, f"location_{image.get('domain')}")
+        for image in images
         for label in image["label"]
     }
-    rows = [
-        Row(domain, label, f"{folder}/{name}".lstrip("/"))
-        for domain, label, name in labelled
-        if domain in TERRA_INCOGNITA.counts and label in TERRA_INCOGNITA.classes
-    ]
-    if not rows:
-        raise DataError(
-            f"The annotations in {tree.root} hold none of Terra Incognita's locations and species."
-        )
-    listing = Listing("Caltech Camera Traps annotations", Files(tree.root), rows, tree.problems)
-    return listing.noting("Left out: the locations and species that are not Terra Incognita's")
+    if not {domain for _, _, domain in rows} >= TERRA_INCOGNITA.counts.keys():
+        return None
+    paths, labels, domains = zip(*sorted(rows), strict=True)
+    manifest = Manifest.of(
+        "Caltech Camera Traps annotations", Files(tree.root), paths, label=labels, domain=domains
+    )
+    kept = manifest.among("domain", TERRA_INCOGNITA.counts) & manifest.among("label", TERRA_INCOGNITA.classes)
+    line = "Left out: the locations and species that are not Terra Incognita's"
+    return manifest.where(kept).noting(line, problems=tree.problems) if kept.any() else None

@@ -2,179 +2,208 @@
 
 import collections
 import os
-from collections.abc import Iterable
+
+import numpy as np
 
 from dgjax.data import benchmarks
-from dgjax.data.listing import Listing, Notes, Problem, Row
-from dgjax.data.names import class_key, clean, is_filler, part_of
-from dgjax.data.readers.columns import NONE, TableOptions, option
+from dgjax.data.manifest import Manifest, first_filled, strings
+from dgjax.data.names import class_key, is_filler, part_of, similar
+from dgjax.data.problems import WRITE_A_MANIFEST, LayoutError, NoLabels, Problem, bullets
+from dgjax.data.readers import sides
+from dgjax.data.readers.columns import Table
+from dgjax.data.readers.folders import every_image, read_folders
 from dgjax.data.readers.lists import read_lists
-from dgjax.data.readers.mentions import Mentions, normal
+from dgjax.data.readers.locate import Search
 from dgjax.data.readers.survey import Survey
-from dgjax.data.readers.tables import GUESSED, read_entries
-from dgjax.data.readers.walk import Tree
+from dgjax.data.readers.walk import Tree, unread_pictures
+from dgjax.data.request import NONE, Request, option
 from dgjax.errors import DataError
 from dgjax.runtime.words import count, listed
 
 
-def has_domains(listing: Listing | None) -> bool:
-    return listing is not None and bool(listing.rows[0].domain)
-
-
-def folders_and_tables(folders: Listing, tables: Survey, images: Mentions, options: TableOptions) -> Listing:
-    """A table that knows more, or whose columns were named, gives the labels. It may also add images.
-
-    The folders give them only if no file says otherwise.
-    """
-    tree = images.tree
-    # A table that gives no rows here can still use the options that say how to read its groups.
-    served = {"path_column", "group_column", "encoding"} if tables.grouping or tables.beside else set()
-    if not tables.lists and not served.issuperset(options.given):
-        raise no_table(tree, tables, options)
-    chosen = None
-    if tables.lists and (options.label_column != NONE or options.choose_rows):
-        chosen = _with_tables(folders, tables, tree, options)
-    if chosen and chosen.store is not folders.store:
-        return chosen.noting(problems=tables.unused)
-    files = [*tables.lists, *tables.beside]
-    if options.label_column != NONE and not benchmarks.recognise({row.domain for row in folders.rows}):
-        doubts = [*tables.unclear, *tables.unread]
-        reasons = {file: _disagreement(file, folders, images, options) for file in files}
-        doubts += [Problem(file, reason) for file, reason in reasons.items() if reason]
-        if doubts:
-            raise DataError(
-                f"{doubts[0].path}: {doubts[0].reason} If the classes are the folders "
-                f"({listed(_classes(folders))}), set {option('label_column', NONE)}."
-            )
-    if files and not chosen:
-        folders = folders.noting(
-            f"The labels come from the folders, not from {listed(map(os.path.basename, files))}"
-        )
-    return (chosen or folders).noting(problems=tables.unused)
-
-
-def _disagreement(file: str, folders: Listing, images: Mentions, options: TableOptions) -> str:
-    """How a table's labels differ from the folders'. Other names for the same classes do not."""
-    folder_of = {row.name: class_key(row.label) for row in folders.rows}
-    pairs = collections.defaultdict(list)
-    for entry in read_entries(file, options, Notes()):
-        found = images.find(normal(entry.path), file, [entry.domain or "", entry.split, entry.label])
-        meant = {folder_of.get(name) for name in found}
-        label = entry.label or entry.fault
-        if label and len(meant) == 1 and None not in meant:
-            pairs[class_key(label), folder_of[found[0]]].append(f"{found[0]} is {label!r}")
-    classes = set(folder_of.values())
-    class_of = {label: label for label, _ in pairs if label in classes and not label.isdecimal()}
-    differing = []
-    for (label, folder), examples in sorted(pairs.items(), key=lambda pair: -len(pair[1])):
-        if folder not in class_of.values():
-            class_of.setdefault(label, folder)
-        if class_of.get(label) != folder:
-            differing += examples
-    if not differing:
-        return ""
-    return (
-        f"it labels {count(len(differing), 'image')} otherwise than the folders do ({listed(differing, 2)}). "
-        "To use it, give its path."
-    )
-
-
-def no_table(tree: Tree, tables: Survey, options: TableOptions) -> DataError:
-    """The error for a folder in which a table is needed, and none can be read."""
-    if reasons := [
-        f"{path}: {reason}" for path, reason, *_ in (*tables.unclear, *tables.unread, *tables.others)
-    ]:
-        return DataError(listed(reasons, 3, "\n"))
-    return DataError(f"{tree.root} holds no table of images, so {listed(options.given)} would do nothing.")
-
-
-def with_unlisted(tabled: Listing, tree: Tree) -> Listing:
-    """Names the images that no table does, since nobody chose these tables."""
-    named = {*_files(tabled, tabled.rows), *(os.path.normpath(problem.path) for problem in tabled.problems)}
-    problems = list(tree.problems)
-    for folder, names in tree.images.items():
-        path = os.path.normpath(os.path.join(tree.root, folder))
-        if rest := [name for name in names if os.path.join(path, name) not in named]:
-            reason = f"left out: {count(len(rest), 'image')} that no table names ({listed(rest, 3)})"
-            problems.append(Problem(path, reason))
-    return tabled.noting(problems=problems)
-
-
-def _with_tables(folders: Listing, tables: Survey, tree: Tree, options: TableOptions) -> Listing | None:
-    """Beside folders of domains and classes, tables matter only to images outside them."""
-    optional = has_domains(folders) and not options.choose_rows
-    if optional and len(folders.rows) == sum(map(len, tree.images.values())):
+def class_folders(tree: Tree, request: Request) -> Manifest | None:
+    """The images as their folders label them, if they do."""
+    if not tree.images or request.labels == "ignored":
         return None
+    if request.labels == "site":
+        return read_folders(tree, request) if _look_like_classes(tree, request) else None
     try:
-        tabled = read_lists(tables.lists, [tree.root], options)
-    except DataError:
-        if not optional:
-            raise
+        return read_folders(tree, request)
+    except LayoutError:
         return None
-    return _choose(folders, tabled, tree, options)
 
 
-def _choose(folders: Listing, tabled: Listing, tree: Tree, options: TableOptions) -> Listing | None:
-    """The table, or the folders with what it adds. None if it adds nothing."""
-    in_folders = set(_files(folders, folders.rows))
-    files = zip(_files(tabled, tabled.rows), tabled.rows, strict=True)
-    extra = [row._replace(name=os.path.relpath(f, tree.root)) for f, row in files if f not in in_folders]
-    extra = [row for row in extra if not has_domains(folders) or os.path.dirname(row.name) in tree.images]
-    classes, labels = (set(map(class_key, _classes(each))) for each in (folders, tabled))
-    apart = len(extra) == len(tabled.rows)
-    if apart and not classes & labels and all(row.part for row in folders.rows):
-        raise DataError(
-            f"The folders in {tree.root} have the classes {listed(_classes(folders))}, and the table of "
-            f"the other images has {listed(_classes(tabled))}. Write the same names in both, or give the "
-            "table's own path."
+def _look_like_classes(tree: Tree, request: Request) -> bool:
+    """A site's folders may as well be days or cameras, such as `day1`."""
+    known = [*request.classes, *request.renames]
+    levels = {name for folder in tree.images for name in folder.split("/")}
+    names = {name for folder in tree.images if (name := os.path.basename(folder)) and not is_filler(name)}
+    if not set(map(class_key, levels)).isdisjoint(map(class_key, known)) or any(
+        similar(name, known) for name in names
+    ):
+        return True
+    is_numbered = any(not name.isdecimal() and any(map(str.isdecimal, name)) for name in names)
+    return len(names) == len(request.classes) and not is_numbered and not any(map(part_of, names))
+
+
+def from_tables(survey: Survey) -> Manifest:
+    """The images that the surveyed tables label, and then the others."""
+    tree = survey.tree
+    starts = [tree.root] if tree.images else [tree.root, os.path.dirname(tree.root)]
+    tables = [sides.whole(table, survey.request) for table in survey.lists]
+    return with_unlisted(read_lists(tables, Search(starts), survey.request), tree)
+
+
+def with_unlisted(tabled: Manifest, tree: Tree) -> Manifest:
+    every = every_image(tree)
+    return tabled.plus(every.where(~every.among("path", tabled["path"])))
+
+
+def without_folders(survey: Survey) -> Manifest:
+    tree, request = survey.tree, survey.request
+    if survey.lists:
+        return from_tables(survey)
+    doubts = [doubt for doubt in survey.doubts if request.labels != "site" or doubt.path not in survey.near]
+    if not tree.images and (unread_pictures(tree) or not doubts):
+        raise DataError(_nothing_in(tree))
+    if doubts:
+        reasons = listed((f"{doubt.path}: {doubt.reason}" for doubt in doubts), 3, "\n")
+        raise LayoutError(f"{reasons}\n{WRITE_A_MANIFEST}")
+    beside = [
+        Problem(table.file, "it lies outside the folder. To use it, give its path")
+        for table in survey.labelling
+    ]
+    survey.notes += beside
+    if request.labels == "site":
+        names = sorted({os.path.basename(folder) for folder in tree.images} - {""})
+        reason = (
+            f"the folders {listed(names)} are not read as labels, since the model's classes are "
+            f"{listed(request.classes)}"
         )
-    knows_more = not has_domains(folders) and (has_domains(tabled) or not labels <= classes)
-    if len(classes) > 1 and any(GUESSED in problem.reason for problem in tabled.problems):
-        knows_more = False  # a column of unknown meaning does not overrule class folders
-    only_adds = apart and classes & labels and has_domains(folders) >= has_domains(tabled)
-    if (knows_more or options.choose_rows) and not only_adds:
-        return _overruling(folders, with_unlisted(tabled, tree), tree, options)
-    return _joined(folders, tabled, extra, tree) if extra and classes & labels else None
+        return every_image(tree).noting(problems=[Problem(tree.root, reason)] if names else [])
+    try:
+        return read_folders(tree, request)  # which says what is wrong with them
+    except LayoutError as error:
+        if request.labels == "optional" and isinstance(error, NoLabels):
+            return every_image(tree)
+        raise LayoutError(f"{error}{bullets(survey.notes).rstrip()}") from error
 
 
-def _overruling(folders: Listing, tabled: Listing, tree: Tree, options: TableOptions) -> Listing:
-    """Says that folders which could be classes are not. If the user named the label column, they know."""
-    known = {class_key(name) for row in tabled.rows for name in (row.label, row.domain)}
-    unused = [name for name in _classes(folders) if class_key(name) not in known and not is_filler(name)]
-    if len(unused) < 2:
-        return tabled
-    if options.label_column:
-        return tabled.noting(f"The folders are not taken as classes: {listed(unused)}")
-    reason = f"the table gives the classes, and the folders ({listed(unused)}) do not. To use them, set "
-    return tabled.noting(problems=[Problem(tree.root, reason + option("label_column", NONE))])
-
-
-def _joined(folders: Listing, tabled: Listing, extra: list[Row], tree: Tree) -> Listing:
-    domains = {row.domain for row in folders.rows}
-    rows = [_placed(row, domains, tabled) for row in extra]
-    both = Listing(folders.layout, folders.store, folders.rows + rows, tabled.problems, folders.holder)
-    line = f"{count(len(rows), 'image')} outside the class folders are labelled by {tabled.layout}"
-    return with_unlisted(both, tree).noting(line)
-
-
-def _placed(row: Row, domains: set[str], tabled: Listing) -> Row:
-    """Fills in a domain and a part that the table left to the image's folders."""
-    levels = [clean(level) for level in row.name.split("/")[:-1]]
-    part = row.part or next(filter(None, map(part_of, levels)), "").replace("full", "train")
-    if domains == {""}:
-        return row._replace(part=part)
-    known = (level for level in levels if level in domains or level == tabled.holder)
-    if domain := row.domain or next(known, ""):
-        return row._replace(domain=domain, part=part)
-    raise DataError(
-        f"Cannot tell which domain {row.name} is from: the folders have {listed(sorted(domains))}. Add a "
-        f"domain column to its table, or set {option('domain_column')}."
+def _nothing_in(tree: Tree) -> str:
+    for path, kind in unread_pictures(tree).items():
+        return (
+            f"{tree.root} holds {kind} files, such as {path}, which dgjax does not read. Convert them to PNG "
+            "or JPEG, in the same folders."
+        )
+    holds = f"It holds {listed(tree.others, 3)}." if tree.others else "It has no files."
+    return (
+        f"Found no images in {tree.root}. {holds} Expected <domain>/<class>/<image>, an archive, parquet "
+        "files or a CSV."
     )
 
 
-def _files(listing: Listing, rows: Iterable[Row]) -> list[str]:
-    return [os.path.normpath(os.path.join(listing.store.root, row.name)) for row in rows]
+def folders_and_tables(folders: Manifest, survey: Survey) -> Manifest:
+    """A table that knows more than the folders, or whose columns were named, gives the labels.
+
+    Otherwise the folders do, if no file says otherwise. A table may then label the images outside them.
+    """
+    request = survey.request
+    is_asked_for = bool(request.named.keys() - {"group"} or request.split_names)
+    may_add = not folders.has("domain").any() or not folders.has("label").all()
+    if survey.lists and (is_asked_for or may_add):
+        tabled = from_tables(survey)
+        if _outranks(tabled, folders, survey, is_asked_for):
+            return _overruling(tabled, folders, survey)
+        folders = _with_others_labelled(folders, tabled)
+    if request.label_column != NONE and not benchmarks.recognise(folders.distinct("domain")):
+        reasons = {table.file: _disagreement(table, folders, request) for table in survey.labelling}
+        for path, reason, *_ in [*survey.doubts, *(pair for pair in reasons.items() if pair[1])]:
+            raise LayoutError(
+                f"{path}: {reason} If the classes are the folders ({listed(folders.distinct('label'))}), set "
+                f"{option('label_column', NONE)}. {WRITE_A_MANIFEST}"
+            )
+    if unused := [
+        os.path.basename(table.file) for table in survey.labelling if table.file not in folders.tables
+    ]:
+        return folders.noting(f"The labels come from the folders, not from {listed(unused)}")
+    return folders
 
 
-def _classes(listing: Listing) -> list[str]:
-    return sorted({row.label for row in listing.rows})
+def _classes(manifest: Manifest) -> set[str]:
+    return set(map(class_key, manifest.distinct("label")))
+
+
+def _outranks(tabled: Manifest, folders: Manifest, survey: Survey, is_asked_for: bool) -> bool:
+    adds_domains = tabled.has("domain").any() and not folders.has("domain").any()
+    is_apart = not (
+        tabled.has("label") & tabled.among("path", folders.where(folders.has("label"))["path"])
+    ).any()
+    if is_apart and _classes(folders) & _classes(tabled) and not adds_domains:
+        return False
+    if is_apart and not _classes(folders) & _classes(tabled) and np.all(folders.has("split")):
+        raise LayoutError(
+            f"The folders in {survey.tree.root} have the classes {listed(folders.distinct('label'))}, and "
+            f"the table of the other images has {listed(tabled.distinct('label'))}. Write the same names in "
+            "both, or give the table's own path."
+        )
+    is_guessed = any(table.is_guessed for table in survey.lists) and len(_classes(folders)) > 1
+    knows_more = adds_domains or (
+        not folders.has("domain").any() and not _classes(tabled) <= _classes(folders)
+    )
+    return is_asked_for or (knows_more and not is_guessed)
+
+
+def _overruling(tabled: Manifest, folders: Manifest, survey: Survey) -> Manifest:
+    """Says that folders which could be classes are not. If the user named the label column, they know."""
+    known = _classes(tabled) | set(map(class_key, tabled.distinct("domain")))
+    unused = [
+        name for name in folders.distinct("label") if class_key(name) not in known and not is_filler(name)
+    ]
+    if len(unused) < 2 or survey.request.label_column:
+        return tabled
+    reason = f"the table gives the classes, and the folders ({listed(unused)}) do not. To use them, set "
+    return tabled.noting(problems=[Problem(survey.tree.root, reason + option("label_column", NONE))])
+
+
+def _with_others_labelled(folders: Manifest, tabled: Manifest) -> Manifest:
+    """The images outside the class folders take their labels from the table, if it has the same classes."""
+    others = folders.where(~folders.has("label")).filled(tabled, "label", "split", "group", "fault")
+    if not others.has("label").any() or not _classes(folders) & _classes(tabled):
+        return folders
+    if folders.has("domain").any():
+        others = others.filled(tabled, "domain")
+        for path in strings(others.where(others.has("label") & ~others.has("domain"))["path"]):
+            raise LayoutError(f"Cannot tell which domain {path} is from. Add a domain column to its table.")
+    line = (
+        f"{count(int(others.has('label').sum()), 'image')} outside the class folders are labelled by "
+        f"{tabled.layout[0]}"
+    )
+    return folders.where(folders.has("label")).plus(others).noting(line)
+
+
+def _disagreement(table: Table, folders: Manifest, request: Request) -> str:
+    """How a table's labels differ from the folders'. Other names for the same classes do not."""
+    rows = sides.located(table, folders.store.root, request)
+    if not rows:
+        return ""
+    pairs = collections.defaultdict(list)
+    columns = rows["path"], first_filled(rows["label"], rows["fault"]), rows.looked_up("label", folders)
+    for path, label, folder in zip(*map(strings, columns), strict=True):
+        if label and folder:
+            pairs[label, class_key(folder)].append(path)
+    classes = _classes(folders)
+    class_of = {
+        key: key for label, _ in pairs if (key := class_key(label)) in classes and not key.isdecimal()
+    }
+    differing = []
+    for (label, folder), paths in sorted(pairs.items(), key=lambda pair: -len(pair[1])):
+        if folder not in class_of.values():
+            class_of.setdefault(class_key(label), folder)
+        if class_of.get(class_key(label)) != folder:
+            differing += [f"{path.removeprefix(f'{folders.store.root}/')} is {label!r}" for path in paths]
+    examples = listed(differing, 2)
+    reason = (
+        f"it labels {count(len(differing), 'image')} otherwise than the folders do ({examples}). To use it, "
+        "give its path."
+    )
+    return reason if differing else ""

@@ -5,20 +5,20 @@ import glob
 import os
 from collections.abc import Sequence
 
-from dgjax.data.benchmarks import BENCHMARKS, Benchmark
-from dgjax.data.listing import Files, LayoutError, Listing, NoLabels, Problem, bullets
-from dgjax.data.readers import coco, tfds
-from dgjax.data.readers.columns import TableOptions
-from dgjax.data.readers.combine import folders_and_tables, has_domains, no_table, with_unlisted
-from dgjax.data.readers.folders import read_folders, unread_pictures
-from dgjax.data.readers.groups import with_groups, with_tidy_groups
+from dgjax.data.benchmarks import BENCHMARKS, TERRA_INCOGNITA, Benchmark
+from dgjax.data.manifest import Files, Manifest, strings
+from dgjax.data.problems import Problem, bullets
+from dgjax.data.readers import coco, combine, sides, tfds
+from dgjax.data.readers.columns import Table
+from dgjax.data.readers.folders import every_image
 from dgjax.data.readers.lists import read_lists
-from dgjax.data.readers.mentions import Mentions
+from dgjax.data.readers.locate import Search, normal
 from dgjax.data.readers.parquet import read_parquet
-from dgjax.data.readers.site import read_unlabelled
-from dgjax.data.readers.survey import Survey, neighbours, survey
+from dgjax.data.readers.survey import Survey, neighbours
+from dgjax.data.readers.tables import read_table
 from dgjax.data.readers.unpack import is_archive, mirror, unpack_archives
-from dgjax.data.readers.walk import IMAGE_SUFFIXES, Tree, scan
+from dgjax.data.readers.walk import IMAGE_SUFFIXES, Tree, absolute, scan
+from dgjax.data.request import NONE, Request
 from dgjax.errors import DataError, unknown
 from dgjax.runtime import storage
 from dgjax.runtime.words import listed
@@ -40,48 +40,33 @@ _NOT_TABLES = (
 _PREVIEWS = 10  # pictures for a README, which do not make a folder of archives a folder of images
 
 
-@dataclasses.dataclass(frozen=True)
-class Request:
-    """What the user said besides the path."""
-
-    benchmark: Benchmark | None = None
-    lists: str = ""  # the lists that say which images to use
-    root: str = ""  # where the images are, if the path is a table, or the folder of prepared sets
-    official: bool = False  # whether the data's own split is wanted, so that lists outrank folders
-    table: TableOptions = dataclasses.field(default_factory=TableOptions)
-    unlabelled: bool = False  # whether images without labels will do
-
-
-def find(path: str, request: Request) -> Listing:
-    return with_tidy_groups(_find(path, request))
-
-
-def _find(path: str, request: Request) -> Listing:
+def find(path: str, request: Request) -> Manifest:
     if folders := _prepared(path, request):
         return _read_prepared(folders, request)
-    path = _narrow(_local(path), request.benchmark)
+    given, path = path, _narrow(_local(path), request.benchmark)
     if folders := tfds.prepared_folders(path):
         return _read_prepared(folders, request)
-    if request.root and not request.lists:
-        return _read_given(path, [_local(request.root)], request)
-    if os.path.isdir(path) and not request.root:
-        return _read_folder(Mentions(scan(path)), request, near=neighbours(path))
-    if (is_archive(path) or _is_parquet(path)) and not request.root:
-        return _read_packed([path], [], neighbours(path), request)
-    if request.lists:
-        raise DataError(f"With data.lists, give one path for the images, and nothing else. {path} is extra.")
-    return _read_given(path, _around(os.path.dirname(path)), request)
-
-
-def _read_prepared(folders: Sequence[str], request: Request) -> Listing:
+    if not request.root and os.path.isdir(path):
+        manifest = _read_folder(scan(path), request, near=[] if request.benchmark else neighbours(path))
+        is_at_a_site = request.keeps_unlabelled and manifest.store == Files(path) and absolute(given) == path
+        return manifest.replace(store=Files(path, os.path.expanduser(given))) if is_at_a_site else manifest
+    if not request.root and (is_archive(path) or _is_parquet(path)):
+        return _read_packed([path], [], [] if request.benchmark else neighbours(path), request)
     if request.lists:
         raise DataError(
-            f"data.lists cannot choose among the records of {folders[0]}. Prepare it with --lists."
+            f"A table labels the images in one folder. Give that folder, and nothing else: {path} is extra."
         )
-    if request.table.given:
+    folder = os.path.dirname(path)
+    return _read_table(
+        path, Search([_local(request.root)] if request.root else [folder, os.path.dirname(folder)]), request
+    )
+
+
+def _read_prepared(folders: Sequence[str], request: Request) -> Manifest:
+    if unused := [*request.for_tables, *(["lists"] if request.lists else [])]:
         raise DataError(
-            f"{folders[0]} is a prepared set and has no table, so {listed(request.table.given)} would do "
-            "nothing. Give that when preparing it."
+            f"{folders[0]} is a prepared set, so {listed(unused)} would do nothing. Give that when preparing "
+            "it."
         )
     return tfds.read_prepared(folders)
 
@@ -89,7 +74,7 @@ def _read_prepared(folders: Sequence[str], request: Request) -> Listing:
 def _local(path: str) -> str:
     if storage.is_remote(path):
         return mirror(path)
-    local = os.path.abspath(os.path.expanduser(path))
+    local = absolute(path)
     if not os.path.exists(local):
         names = [benchmark.name for benchmark in BENCHMARKS]
         hint = (
@@ -120,7 +105,7 @@ def _prepared(path: str, request: Request) -> list[str]:
 def _matches(pattern: str) -> list[str]:
     if storage.is_remote(pattern):
         return [mirror(pattern.removesuffix("/*"))]
-    return glob.glob(os.path.abspath(os.path.expanduser(pattern)))
+    return glob.glob(absolute(pattern))
 
 
 def _in_tfds_folder(name: str, request: Request) -> bool:
@@ -145,148 +130,162 @@ def _narrow(path: str, benchmark: Benchmark | None) -> str:
 
 
 def _read_folder(
-    images: Mentions, request: Request, given: Sequence[str] | None = None, near: Sequence[str] = ()
-) -> Listing:
+    tree: Tree, request: Request, given: Sequence[str] | None = None, near: Sequence[str] = ()
+) -> Manifest:
     """For an unpacked archive, `given` has the other files of its folder. Those `near` lie outside that."""
-    tree = images.tree
-    folders = _try_folders(tree)
+    folders = None if request.lists else combine.class_folders(tree, request)
+    has_domains = folders is not None and folders.has("domain").any()
     archives = [*filter(is_archive, tree.other_files)] if given is None else []
     packed = [*filter(_is_parquet, tree.other_files)] or archives
-    if packed and not has_domains(folders) and images.count < _PREVIEWS:
+    if packed and not has_domains and tree.size < _PREVIEWS:
         rest = [file for file in (*(given or ()), *tree.other_files) if file not in packed]
         return _read_packed(packed, rest, near, request)
-    tables = survey(images, request.table, given or (), () if request.benchmark else near)
+    if not (has_domains or request.lists or request.for_tables) and (
+        terra := coco.read_terra(tree, request.benchmark == TERRA_INCOGNITA)
+    ):
+        return terra
+    survey = Survey.of(tree, request, given or (), near)
     if request.lists:
-        listing = _read_given(_local(request.lists), [tree.root], request)
-    elif coco.is_terra(tree) and not has_domains(folders) and not request.table.given:
-        return coco.read_terra(tree)
-    elif folders:
-        listing = _folders_or_lists(folders, tables, images, request)
+        manifest = _read_given_lists(tree, survey.unrelated, request)
+    elif request.labels == "ignored" and tree.images:
+        manifest = every_image(tree)
+    elif folders is None:
+        manifest = combine.without_folders(survey)
+    elif lists := _defining_lists(folders, survey):
+        manifest = read_lists([sides.whole(table, request) for table in lists], Search([tree.root]), request)
     else:
-        listing = _without_folders(tables, tree, request)
-    return with_groups(listing, tables.grouping, images, request.table)
+        manifest = combine.folders_and_tables(folders, survey)
+    manifest = _with_sides(manifest, survey)
+    if request.lists or request.labels == "ignored":
+        return manifest
+    unused = [each for each in (*survey.doubts, *survey.notes) if each.path not in manifest.tables]
+    return manifest.noting(problems=[Problem(each.path, f"not used: {each.reason}") for each in unused])
 
 
-def _folders_or_lists(folders: Listing, tables: Survey, images: Mentions, request: Request) -> Listing:
-    root = images.tree.root
-    if request.official and not any(row.part for row in folders.rows):
-        own = tables if tables.lists else _lists_beside(root, request) + tables
-        if own.lists:
-            return _read_surveyed(own, [root], request)
-    if tables.lists and request.benchmark and request.benchmark.defined_by_lists:
-        return _read_surveyed(tables, [root], request)
-    return folders_and_tables(folders, tables, images, request.table)
-
-
-def _without_folders(tables: Survey, tree: Tree, request: Request) -> Listing:
-    if tables.lists:
-        starts = [tree.root] if tree.images else _around(tree.root)
-        return with_unlisted(_read_surveyed(tables, starts, request), tree)
-    if not tree.images and (unread_pictures(tree) or not tables.unclear):
-        raise DataError(_nothing_in(tree))
-    if tables.unclear or request.table.given:
-        raise no_table(tree, tables, request.table)
-    try:
-        return read_folders(tree)  # which says what is wrong with them
-    except LayoutError as error:
-        unused = [Problem(file, "to use this table, give its path") for file in tables.beside] + tables.unused
-        if request.unlabelled and isinstance(error, NoLabels) and not tables.unread:
-            return read_unlabelled(tree).noting(problems=unused)
-        raise LayoutError(f"{error}{bullets(unused) if unused else ''}") from error
-
-
-def _try_folders(tree: Tree) -> Listing | None:
-    try:
-        return read_folders(tree) if tree.images else None
-    except LayoutError:
-        return None
-
-
-def _nothing_in(tree: Tree) -> str:
-    if pictures := unread_pictures(tree):
-        first = next(iter(pictures))
-        return (
-            f"{tree.root} holds {pictures[first]} files, such as {first}, which dgjax does not read. Convert "
-            "them to PNG or JPEG, in the same folders."
+def _defining_lists(folders: Manifest, survey: Survey) -> list[Table]:
+    """The lists that outrank class folders: an official split's, or those that define a benchmark."""
+    request = survey.request
+    if request.official and not folders.has("split").any():
+        parent, name = os.path.split(survey.tree.root)
+        places = (
+            os.path.join(parent, other) for other in (f"{name}_lists", f"{name}_splits", *_LIST_FOLDERS)
         )
-    holds = f"It holds {listed(tree.others, 3)}." if tree.others else "It has no files."
-    return (
-        f"Found no images in {tree.root}. {holds} Expected <domain>/<class>/<image>, an archive, "
-        "parquet files or a CSV."
-    )
+        beside = (Survey.of(scan(place), request).lists for place in places if os.path.isdir(place))
+        return survey.lists or next(beside, [])
+    return survey.lists if request.benchmark and request.benchmark.defined_by_lists else []
+
+
+def _read_given_lists(tree: Tree, keyed: Sequence[Table], request: Request) -> Manifest:
+    """At a site, they label some of the folder's images. Elsewhere, they say which images to use."""
+    tables = [table for path in request.list_paths for table in _tables_at(_local(path), keyed, request)]
+    if request.labels != "site":
+        return read_lists(tables, Search([tree.root]), request)
+    starts = [tree.root, *(os.path.dirname(table.file) for table in tables), absolute(os.curdir)]
+    manifest = read_lists(tables, Search([tree.root], starts, is_strict=True), request)
+    real = os.path.realpath(tree.root)
+    manifest = manifest.renaming("path", lambda path: _within(path, tree.root, real, manifest.tables))
+    return combine.with_unlisted(manifest.replace(store=Files(tree.root)), tree)
+
+
+def _within(path: str, root: str, real: str, tables: Sequence[str]) -> str:
+    if path.startswith(f"{root}/"):
+        return path
+    if not (found := os.path.realpath(path)).startswith(f"{real}/"):
+        raise DataError(
+            f"{listed(tables)}: {path} is not among the images in {root}. Give the folder that the table was "
+            "made for, or remove the row."
+        )
+    return root + found.removeprefix(real)
+
+
+def _tables_at(path: str, keyed: Sequence[Table], request: Request) -> list[Table]:
+    if path.lower().endswith(_NOT_TABLES):
+        raise DataError(
+            f"{path} is not a data set that dgjax reads. Give a folder, zip, tar, parquet, table or list."
+        )
+    if not os.path.isdir(path):
+        return [_complete(sides.joined_by_id(read_table(path, request), keyed, request), request)]
+    survey = Survey.of(scan(path), request)
+    if not survey.lists:
+        reasons = bullets([*survey.doubts, *survey.notes]).rstrip()
+        raise DataError(
+            f"{path} holds no list or table of labelled images. To read images there, give no other "
+            f"root.{reasons}"
+        )
+    return [sides.whole(table, request) for table in survey.lists]
+
+
+def _complete(table: Table, request: Request) -> Table:
+    needs_labels = request.label_column != NONE and request.labels != "ignored"
+    if reason := table.lacks(["path", "label"] if needs_labels else ["path"], request):
+        raise DataError(f"{table.file}: {reason}")
+    return table
+
+
+def _read_table(path: str, search: Search, request: Request) -> Manifest:
+    """A table or a folder of lists, with what the tables beside it add."""
+    if os.path.isdir(path) or path.lower().endswith(_NOT_TABLES):
+        return read_lists(_tables_at(path, (), request), search, request)
+    table = read_table(path, request)
+    near = neighbours(path)
+    paths = strings(table.cells("path")) if near and "path" in table.roles else []
+    named = Tree(os.path.dirname(path), {"": [normal(each).rpartition("/")[2] for each in paths]}, [], [])
+    survey = Survey.of(named, request, near=near)
+    table = _complete(sides.joined_by_id(table, [*survey.tables, *survey.unrelated], request), request)
+    survey.tables.insert(0, table)
+    return _with_sides(read_lists([table], search, request), survey)
+
+
+def _with_sides(manifest: Manifest, survey: Survey) -> Manifest:
+    """Fills in what side tables know, and refuses an option that no table has used."""
+    request = survey.request
+    manifest = sides.filled_from(manifest, survey.tables, request)
+    wanted = [*request.named, *(["split"] if request.split_names else [])]
+    for role in wanted:
+        if not manifest.has(role).any() and not any(role in table.roles for table in survey.tables):
+            reasons = [f"{table.file}: {table.lacks([role], request)}" for table in survey.tables]
+            nothing = (
+                f"{survey.tree.root} holds no table of images, so {listed(request.for_tables)} would do "
+                "nothing."
+            )
+            raise DataError(listed(reasons, 3, "\n") or nothing)
+    return manifest
 
 
 def _read_packed(
     files: Sequence[str], given: Sequence[str], near: Sequence[str], request: Request
-) -> Listing:
+) -> Manifest:
     if not _is_parquet(files[0]):
         return _read_archives(files, given, near, request)
-    tables = survey(Mentions(Tree(os.path.commonpath(files), {}, [], [])), request.table, given)
-    if request.lists:
-        return _read_given(_local(request.lists), [read_parquet(files, TableOptions()).store.root], request)
-    if request.official and tables.lists:
-        return _read_surveyed(tables, [read_parquet(files, TableOptions()).store.root], request)
-    unused = [Problem(file, "not used, since the parquet files give the labels") for file in tables.lists]
-    return read_parquet(files, request.table).noting(problems=unused + tables.unused)
+    lists = Survey.of(Tree(os.path.commonpath(files), {}, [], []), request, given).lists
+    if request.lists or (request.official and lists):
+        tree = scan(read_parquet(files, Request()).store.root)
+        return _read_given_lists(
+            tree, (), dataclasses.replace(request, lists=request.lists or [each.file for each in lists])
+        )
+    unused = [Problem(table.file, "not used, since the parquet files give the labels") for table in lists]
+    return read_parquet(files, request).noting(problems=unused)
 
 
 def _read_archives(
     files: Sequence[str], given: Sequence[str], near: Sequence[str], request: Request
-) -> Listing:
+) -> Manifest:
     folder, left_out = unpack_archives(files)
 
     def shown(text: str) -> str:  # people know the archive, not the cache
         return text.replace(folder, os.path.commonpath(files))
 
-    name = "" if given else os.path.basename(os.path.commonpath(files)).split(".")[0]
     try:
-        listing = _read_folder(Mentions(scan(folder), name), request, given, near)
+        manifest = _read_folder(scan(folder), request, given, near)
     except DataError as error:
-        raise DataError(shown(str(error))) from error
-    store = listing.store
-    if isinstance(store, Files):
-        store = Files(store.root, shown(store.shown or store.root))
-    problems = [Problem(*map(shown, problem)) for problem in listing.problems]
-    layout = f"{listed(map(os.path.basename, files))}, holding {shown(listing.layout)}"
-    return Listing(layout, store, listing.rows, left_out + problems, listing.holder)
+        raise type(error)(shown(str(error))) from error
+    first, *rest = map(shown, manifest.layout)
+    return manifest.replace(
+        store=Files(manifest.store.root, shown(manifest.store.shown(f"{manifest.store.root}/")).rstrip("/")),
+        layout=(f"{listed(map(os.path.basename, files))}, holding {first}", *rest),
+        problems=(*left_out, *(Problem(*map(shown, problem)) for problem in manifest.problems)),
+    )
 
 
 def _is_parquet(path: str) -> bool:
     return path.lower().endswith(".parquet")
-
-
-def _lists_beside(folder: str, request: Request) -> Survey:
-    """Lists next to the folder of images: `splits/` beside `images/`, or `PACS_lists/` beside `PACS/`."""
-    parent, name = os.path.split(folder)
-    places = [os.path.join(parent, other) for other in (f"{name}_lists", f"{name}_splits", *_LIST_FOLDERS)]
-    return next(
-        (survey(Mentions(scan(place)), request.table) for place in places if os.path.isdir(place)), Survey()
-    )
-
-
-def _read_surveyed(tables: Survey, starts: Sequence[str], request: Request) -> Listing:
-    return read_lists(tables.lists, starts, request.table).noting(problems=tables.unused)
-
-
-def _read_given(path: str, starts: Sequence[str], request: Request) -> Listing:
-    return _read_surveyed(_lists_at(path, request), starts, request)
-
-
-def _lists_at(path: str, request: Request) -> Survey:
-    if os.path.isdir(path):
-        if (tables := survey(Mentions(scan(path)), request.table)).lists:
-            return tables
-        raise DataError(
-            f"{path} holds no list or table of labelled images. To read images there, give no other root."
-            + (bullets(tables.unused) if tables.unused else "")
-        )
-    if path.lower().endswith(_NOT_TABLES):
-        raise DataError(
-            f"{path} is not a data set that dgjax reads. Give a folder, zip, tar, parquet, table or list."
-        )
-    return Survey([path])
-
-
-def _around(folder: str) -> list[str]:
-    """Where the paths in a list may start: its own folder, or the one above."""
-    return list(dict.fromkeys([folder, os.path.dirname(folder)]))

@@ -7,26 +7,35 @@ subfolders have names in common, however deep they lie: that is what tells a dom
 import collections
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from dgjax.data.listing import Files, LayoutError, Listing, NoLabels, Problem, Row, merges
-from dgjax.data.names import class_key, clean, is_filler, loose_key, part_of
-from dgjax.data.readers.walk import Tree
-from dgjax.runtime.words import count, listed
+import numpy as np
+import pyarrow.compute as pc
 
-_EXPECTED = "Arrange the images as <domain>/<class>/<image>, or list them in a CSV of path, label and domain."
-_DICOM = (".dcm", ".dicom", ".ima")
-_PICTURES_UNREAD = (
-    *(".nii", ".nii.gz", ".svs", ".ndpi", ".svg", ".pdf", ".eps", ".psd"),
-    *(".cr2", ".nef", ".arw", ".dng", ".exr", ".jxl"),
-)
+from dgjax.data import class_map
+from dgjax.data.manifest import Files, Manifest, strings, texts
+from dgjax.data.names import cell_key, class_key, clean, is_filler, loose_key, part_of, similar
+from dgjax.data.problems import WRITE_A_MANIFEST, LayoutError, NoLabels, Problem
+from dgjax.data.readers.walk import Tree, unread_pictures
+from dgjax.data.request import Request
+from dgjax.runtime.words import listed
+
+_EXPECTED = f"Arrange the images as <domain>/<class>/<image>, or label them in a table. {WRITE_A_MANIFEST}"
+
+Key = Callable[[str], str]  # equal for two names of one class
 
 
 class Place(NamedTuple):
-    domain: str
-    label: str
-    part: str
+    domain: str = ""
+    label: str = ""
+    split: str = ""
+
+
+class _Held(NamedTuple):
+    folder: str
+    images: int
+    split: str = ""
 
 
 @dataclasses.dataclass(eq=False)
@@ -34,84 +43,115 @@ class _Node:
     """A folder with images somewhere below it, or several such folders merged across a split level."""
 
     path: str
-    held: list[tuple[str, str]] = dataclasses.field(default_factory=list)  # (folder, part) of direct images
+    held: list[_Held] = dataclasses.field(default_factory=list)  # the images directly in it
     children: dict[str, "_Node"] = dataclasses.field(default_factory=dict)
 
-    def folders(self) -> Iterator[tuple[str, str]]:
+    def below(self) -> Iterator[_Held]:
         yield from self.held
         for child in self.children.values():
-            yield from child.folders()
+            yield from child.below()
 
 
-def read_folders(tree: Tree) -> Listing:
-    """Labels every image by the folders it lies in, and reports those that lie elsewhere."""
-    top = _simplified(tree)
-    domains = _find_domains(top, tree) or {"": _find_classes(top, tree)}
-    labelled = _labelled(domains)
-    _require_classes({place.label for place in labelled.values()}, tree)
-    rows = [
-        Row(domain, label, f"{folder}/{name}", part)
-        for folder, (domain, label, part) in labelled.items()
+def every_image(tree: Tree, places: Mapping[str, Place] | None = None) -> Manifest:
+    """The images of the folders that have a place, or else all of them, with no labels."""
+    places = places or dict.fromkeys(tree.images, Place())
+    paths = [
+        f"{start}{name}"
+        for folder in places
+        for start in [_slashed(tree.root, folder)]
         for name in tree.images[folder]
     ]
-    strays = [_stray(tree, folder) for folder, _ in top.folders() if folder not in labelled]
-    problems = [*tree.problems, *strays, *_other_pictures(tree, set(labelled))]
-    problems += merges(tree.root, "domain", {name: clean(name) for name in domains})
-    problems += merges(
-        tree.root, "class", {name: clean(name) for node in domains.values() for name in node.children}
+    owners = np.repeat(np.arange(len(places)), [len(tree.images[folder]) for folder in places])
+    manifest = Manifest.of("images without labels", Files(tree.root), paths)
+    return _placed(manifest, list(places.values()), owners).noting(problems=tree.problems)
+
+
+def _slashed(*levels: str) -> str:
+    return "".join(f"{level.rstrip('/')}/" for level in levels if level)
+
+
+def _placed(rows: Manifest, places: Sequence[Place], owners: np.ndarray) -> Manifest:
+    return rows.replace(
+        **{role: texts([getattr(each, role) for each in places]).take(owners) for role in Place._fields}
     )
-    holder = os.path.basename(domains[""].path) if "" in domains else ""
-    layout = f"folders, {_pattern(rows[0])}"
-    listing = Listing(layout, Files(tree.root), rows, problems, "" if part_of(holder) else clean(holder))
-    return listing.noting(*_repeats(tree, {folder for folder, _ in top.folders()}))
 
 
-def _require_classes(classes: set[str], tree: Tree) -> None:
-    parts = sorted(name for name in classes if part_of(name))
+def read_folders(tree: Tree, request: Request) -> Manifest:
+    """Labels every image by the folders it lies in. Those that lie elsewhere get no label."""
+    top = _simplified({folder: len(names) for folder, names in tree.images.items()})
+    domains = _find_domains(top, tree.root, _key(request)) or {"": _find_classes(top, tree.root)}
+    places = {held.folder: Place(split=held.split) for held in top.below()} | _places(domains)
+    classes = {place.label for place in places.values()} - {""}
+    parts = sorted(filter(part_of, classes))
     if "train" in map(part_of, parts) and len(parts) > max(1, len(classes) / 2):
         raise NoLabels(
             f"The folders {listed(parts)} in {tree.root} are a split, and hold no class folders, so the "
             f"images have no labels. {_EXPECTED}"
         )
-
-
-def _repeats(tree: Tree, seen: set[str]) -> list[str]:
-    dropped = [folder for folder in tree.images if folder not in seen]
-    return (
-        [f"Left out, as a repeat of the training and validation parts: {listed(dropped, 3)}"]
-        if dropped
-        else []
+    example = next(folder for folder, place in places.items() if place.label)
+    holder = os.path.basename(domains[""].path) if "" in domains else ""
+    manifest = every_image(tree, places).replace(
+        layout=(f"folders, {_pattern(example, places[example])}",),
+        holder="" if part_of(holder) else clean(holder),
+    )
+    if repeats := [folder for folder in tree.images if folder not in places]:
+        manifest = manifest.noting(
+            f"Left out, as a repeat of the training and validation parts: {listed(repeats, 3)}"
+        )
+    unread = {path: kind for path, kind in unread_pictures(tree).items() if os.path.dirname(path) in places}
+    reason = "left out: convert this {} file to PNG or JPEG to use it"
+    return manifest.noting(
+        problems=[Problem(f"{tree.root}/{path}", reason.format(unread[path])) for path in unread]
     )
 
 
-def places(names: Iterable[str]) -> dict[str, Place]:
-    """What the folders of some files suggest. Without domains, the class is the folder's own name."""
-    tree = Tree("", collections.defaultdict(list), [], [])
-    for folder, _, name in (name.rpartition("/") for name in names):
-        tree.images[folder].append(name)
-    own = {folder: Place("", clean(folder.rpartition("/")[2]), "") for folder in tree.images}
+def what_folders_say(lists: Sequence[Manifest], root: str, request: Request) -> list[Manifest]:
+    """The rows of some lists as their paths label them. Without domains, a class is a folder's own name."""
+    columns = [rows.folders_and_names()[0] for rows in lists]
+    sizes: collections.Counter[str] = collections.Counter()
+    for counts in map(pc.value_counts, columns):
+        sizes.update(
+            dict(zip(strings(counts.field("values")), counts.field("counts").to_pylist(), strict=True))
+        )
+    relative = [f"{folder}/".removeprefix(_slashed(root)).strip("/") for folder in sizes]
+    places = {folder: Place(label=clean(folder.rpartition("/")[2])) for folder in relative}
     try:
-        return own | _labelled(_find_domains(_simplified(tree), tree))
+        top = _simplified(dict(zip(relative, sizes.values(), strict=True)))
+        places |= {
+            folder: place
+            for folder, place in _places(_find_domains(top, root, _key(request))).items()
+            if place.label
+        }
     except LayoutError:
-        return own
+        pass  # the lists need no folders
+    owners = [pc.index_in(column, texts(list(sizes))) for column in columns]
+    return [
+        _placed(rows, [places[each] for each in relative], own)
+        for rows, own in zip(lists, owners, strict=True)
+    ]
 
 
-def _labelled(domains: dict[str, _Node]) -> dict[str, Place]:
-    return {
-        folder: Place(clean(domain), clean(label), part)
-        for domain, node in domains.items()
-        for label, child in node.children.items()
-        for folder, part in child.folders()
-    }
+def _key(request: Request) -> Key:
+    """The class map may be all that shows which folders of two domains are one class."""
+    return lambda name: class_key(request.renames_by_key.get(cell_key(name)) or name)
 
 
-def _simplified(tree: Tree) -> _Node:
+def _places(domains: Mapping[str, _Node]) -> dict[str, Place]:
+    places: dict[str, Place] = {}
+    for domain, node in domains.items():
+        places |= {held.folder: Place(domain, "", held.split) for held in node.held}
+        for label, child in node.children.items():
+            places |= {held.folder: Place(domain, clean(label), held.split) for held in child.below()}
+    return places
+
+
+def _simplified(sizes: Mapping[str, int]) -> _Node:
     top = _Node("")
-    for folder in tree.images:
+    for folder, size in sizes.items():
         node = top
         for name in folder.split("/") if folder else ():
             node = node.children.setdefault(name, _Node(f"{node.path}/{name}".lstrip("/")))
-        node.held.append((folder, ""))
+        node.held.append(_Held(folder, size))
     _drop_levels(top, set(_class_names(top)))
     return top
 
@@ -158,110 +198,74 @@ def _has_filler(node: _Node) -> bool:
 
 
 def _merge(into: _Node, node: _Node, part: str) -> None:
-    into.held += [(folder, own or part) for folder, own in node.held]
+    into.held += [held._replace(split=held.split or part) for held in node.held]
     for name, child in node.children.items():
         _merge(into.children.setdefault(name, _Node(child.path)), child, part)
 
 
-def _agreeing(node: _Node) -> dict[str, _Node]:
+def _agreeing(node: _Node, key: Key) -> dict[str, _Node]:
     """The subfolders that have a subfolder's name in common with a sibling."""
-    keys = {name: set(map(class_key, child.children)) for name, child in node.children.items()}
-    seen = collections.Counter(key for own in keys.values() for key in own)
-    return {name: node.children[name] for name, own in keys.items() if any(seen[key] > 1 for key in own)}
+    keys = {name: set(map(key, child.children)) for name, child in node.children.items()}
+    seen = collections.Counter(each for own in keys.values() for each in own)
+    return {name: node.children[name] for name, own in keys.items() if any(seen[each] > 1 for each in own)}
 
 
-def _data_sets(node: _Node, tree: Tree) -> list[_Node]:
+def _data_sets(node: _Node, key: Key) -> list[_Node]:
     """The topmost folders that hold domains. Classes that each have an `old/` beside their images do not."""
-    if (agreeing := _agreeing(node)) and _mostly_nested(list(agreeing.values()), tree):
+    if (agreeing := _agreeing(node, key)) and _mostly_nested(list(agreeing.values())):
         return [node]
-    return [found for child in node.children.values() for found in _data_sets(child, tree)]
+    return [found for child in node.children.values() for found in _data_sets(child, key)]
 
 
-def _find_domains(top: _Node, tree: Tree) -> dict[str, _Node]:
-    found = _data_sets(top, tree)
+def _find_domains(top: _Node, root: str, key: Key) -> dict[str, _Node]:
+    found = _data_sets(top, key)
     if len(found) > 1:
         raise LayoutError(
-            f"{tree.root} holds several data sets: {listed(node.path for node in found)}. "
-            "Give the path of one."
+            f"{root} holds several data sets: {listed(node.path for node in found)}. Give the path of one."
         )
-    domains = _agreeing(found[0]) if found else {}
+    domains = _agreeing(found[0], key) if found else {}
     classes = [child for domain in domains.values() for child in domain.children.values()]
-    if any(map(_agreeing, domains.values())) and _mostly_nested(classes, tree):
+    if any(_agreeing(domain, key) for domain in domains.values()) and _mostly_nested(classes):
         example = next(
-            folder for node in classes for child in node.children.values() for folder, _ in child.folders()
+            held.folder for node in classes for child in node.children.values() for held in child.below()
         )
         raise LayoutError(
-            f"{tree.root} has more levels of folders than domain and class, as in {example}, and any pair "
-            f"could be meant. Give the path of one data set. Otherwise: {_EXPECTED}"
+            f"{root} has more levels of folders than domain and class, as in {example}, and any pair could "
+            f"be meant. Give the path of one data set. Otherwise: {_EXPECTED}"
         )
     return domains
 
 
-def _find_classes(node: _Node, tree: Tree) -> _Node:
+def _find_classes(node: _Node, root: str) -> _Node:
     """The folder that holds the classes, in data with one domain or no domain labels."""
     children = list(node.children.values())
     if not children:
-        raise NoLabels(
-            f"The images in {tree.root} are not in class folders, so they have no labels. {_EXPECTED}"
-        )
-    if not _mostly_nested(children, tree):
+        raise NoLabels(f"The images in {root} are not in class folders, so they have no labels. {_EXPECTED}")
+    if not _mostly_nested(children):
         return node
     if len(children) == 1:
-        return _find_classes(children[0], tree)
+        return _find_classes(children[0], root)
     content = (
         f"{name} ({listed(child.children, 3) or 'images only'})" for name, child in node.children.items()
     )
+    names = [name for child in children[1:] for name in child.children]
+    renames = {name: meant for name in names[:100] if (meant := similar(name, children[0].children))}
     raise LayoutError(
-        f"Cannot tell domains from classes in {os.path.join(tree.root, node.path)}: its folders have no "
-        f"subfolder name in common: {listed(content)}. If they are domains, give each class the same name in "
-        f"all of them. Otherwise: {_EXPECTED}"
+        f"Cannot tell domains from classes in {os.path.join(root, node.path)}: its folders have no subfolder "
+        f"name in common: {listed(content)}. If they are domains, give each class one name with "
+        f"{class_map.flag(renames or {'OLD': 'NEW'})}. Otherwise: {_EXPECTED}"
     )
 
 
-def _mostly_nested(nodes: list[_Node], tree: Tree) -> bool:
-    direct = sum(len(tree.images[folder]) for node in nodes for folder, _ in node.held)
-    return 2 * direct <= sum(len(tree.images[folder]) for node in nodes for folder, _ in node.folders())
+def _mostly_nested(nodes: Sequence[_Node]) -> bool:
+    direct = sum(held.images for node in nodes for held in node.held)
+    return 2 * direct <= sum(held.images for node in nodes for held in node.below())
 
 
-def _stray(tree: Tree, folder: str) -> Problem:
-    names = tree.images[folder]
-    reason = (
-        f"left out: {count(len(names), 'image')} outside the class folders of any domain ({listed(names, 3)})"
-    )
-    return Problem(os.path.normpath(os.path.join(tree.root, folder)), reason)
-
-
-def _other_pictures(tree: Tree, class_folders: set[str]) -> list[Problem]:
-    return [
-        Problem(os.path.join(tree.root, path), f"left out: convert this {kind} file to PNG or JPEG to use it")
-        for path, kind in unread_pictures(tree).items()
-        if os.path.dirname(path) in class_folders
-    ]
-
-
-def unread_pictures(tree: Tree) -> dict[str, str]:
-    """The format of each file that a person may have meant as an example, unlike a note or an annotation."""
-    kinds = {}
-    for path in tree.others:
-        if path.lower().endswith(_PICTURES_UNREAD):
-            kinds[path] = os.path.splitext(path.removesuffix(".gz"))[1][1:].upper()
-        elif path.lower().endswith(_DICOM) or _starts_as_dicom(os.path.join(tree.root, path)):
-            kinds[path] = "DICOM"
-    return kinds
-
-
-def _starts_as_dicom(file: str) -> bool:
-    """Scanners name these with no extension, or with numbers alone."""
-    if os.path.splitext(file)[1][1:2].isalpha() or not os.access(file, os.R_OK):
-        return False
-    with open(file, "rb") as opened:
-        return opened.read(132)[128:] == b"DICM"
-
-
-def _pattern(row: Row) -> str:
-    """A row's path with the role of each level in place of its name."""
-    levels = [clean(name) for name in row.name.split("/")[:-1]]
-    for name, role in ((row.label, "<class>"), (row.domain, "<domain>")):
+def _pattern(folder: str, place: Place) -> str:
+    """An image's path with the role of each level in place of its name."""
+    levels = [clean(name) for name in folder.split("/")]
+    for name, role in ((place.label, "<class>"), (clean(place.domain), "<domain>")):
         if name in levels:
             levels[len(levels) - 1 - levels[::-1].index(name)] = role
-    return "/".join([*("<split>" if row.part and part_of(name) else name for name in levels), "<image>"])
+    return "/".join([*("<split>" if place.split and part_of(name) else name for name in levels), "<image>"])

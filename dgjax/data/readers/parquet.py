@@ -1,6 +1,6 @@
 """Reads Hugging Face parquet files, by writing their images out once as ordinary files."""
 
-import collections
+import dataclasses
 import json
 import os
 import pathlib
@@ -8,63 +8,120 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dgjax.data.listing import Files, Listing, Notes, Problem, Row, merges
-from dgjax.data.names import clean, part_of
-from dgjax.data.readers.columns import ROLES, SKIP, TableOptions, note_roles, parts_of, require_roles
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+
+from dgjax.data.manifest import Files, Manifest, first_filled, strings, texts
+from dgjax.data.names import clean, guarded, is_placeholder, part_of, unguarded
+from dgjax.data.readers.columns import Table, table_of
+from dgjax.data.readers.rows import rows_of, with_faults
 from dgjax.data.readers.unpack import Budget, cached
+from dgjax.data.request import Request
 from dgjax.errors import DataError
 from dgjax.runtime.console import progress
 from dgjax.runtime.words import count, listed
 
-_MANIFEST = ".rows.json"
+_NAMES = ".names.json"
 
 
-def read_parquet(files: Sequence[str], options: TableOptions) -> Listing:
-    chosen = {role: options.column(role) for role in ROLES if options.column(role)}
-    folder = cached(files, lambda folder: _unpack(files, folder, options), variant=chosen)
-    manifest = json.loads(pathlib.Path(folder, _MANIFEST).read_bytes())
-    notes, where = Notes(), os.path.commonpath(files)
-    notes.inferred += manifest["inferred"]
-    notes.problems += [Problem(*problem) for problem in manifest["problems"]]
-    parts = parts_of(collections.Counter(split for _, split in manifest["rows"]), options, where, notes)
-    rows = [
-        Row(*row)._replace(part=(parts[split] or row[3]).replace("full", "train"))
-        for row, split in manifest["rows"]
-        if parts[split] != SKIP
+def read_parquet(files: Sequence[str], request: Request) -> Manifest:
+    try:
+        tables = [
+            _table(file, domain, request) for file, domain in zip(files, _domains_by_name(files), strict=True)
+        ]
+        folder = cached(
+            files, lambda folder: _unpack(tables, folder), variant=[table.roles for table in tables]
+        )
+    except pa.ArrowException as error:
+        raise DataError(
+            f"Cannot read {listed(files)} as parquet: {error} If it was downloaded, fetch it again."
+        ) from error
+    manifest = Manifest.of(count(len(files), "parquet file"), Files(folder, os.path.commonpath(files)), [])
+    for table, names in zip(tables, json.loads(pathlib.Path(folder, _NAMES).read_bytes()), strict=True):
+        columns = table.columns | {"image": texts([f"{folder}/{name}" for name in names])}
+        rows = rows_of(
+            dataclasses.replace(table, columns=columns, roles=table.roles | {"path": "image"}), request
+        )
+        rows = rows.replace(split=first_filled(rows["split"], part_of(_split_name(table.file))))
+        manifest = manifest.plus(with_faults(rows, table, request, "domain" in table.roles))
+    return manifest.renaming("split", lambda part: part.replace("full", "train"))
+
+
+def _table(file: str, domain: str, request: Request) -> Table:
+    """All but the images. Its lines are its rows."""
+    opened = pyarrow.parquet.ParquetFile(file)
+    schema = opened.schema_arrow
+    header = [
+        field.name for field in schema if not _holds_bytes(field.type) and not pa.types.is_nested(field.type)
     ]
-    if not rows:
-        raise DataError(f"{listed(files)} holds no row with both an image and a label.")
-    return notes.add_to(Listing(count(len(files), "parquet file"), Files(folder, shown=where), rows))
+    cells = [
+        _texts(column, schema, name) for name, column in zip(header, opened.read(header).columns, strict=True)
+    ]
+    lines = np.arange(opened.metadata.num_rows)
+    table = table_of(file, header, cells, lines, request)
+    if domain and "domain" not in table.roles:
+        columns = table.columns | {"subset": texts([guarded(domain)] * len(lines))}
+        table = dataclasses.replace(table, columns=columns, roles=table.roles | {"domain": "subset"})
+    if reason := table.lacks([*request.named, *([] if request.labels == "ignored" else ["label"])], request):
+        raise DataError(f"{file}: {reason}")
+    return table
 
 
-def _unpack(files: Sequence[str], folder: pathlib.Path, options: TableOptions) -> None:
-    rows: list[tuple[Row, str]] = []  # with the value of the split column
-    notes = Notes()
-    needed = ["image", "label", "domain", *(["group"] if options.group_column else [])]
-    for file, file_domain in zip(files, _domains_by_name(files), strict=True):
-        budget, file_part = Budget(file, folder), _part_by_name(file)
-        for number, example in enumerate(_examples(file, options, notes)):
-            domain = example.get("domain", file_domain)
-            if file_domain and "domain" not in example:
-                notes.say("Domains are taken from the names of the files or of their folders")
-            if missing := [role for role in needed if role in example and not example[role]]:
-                notes.problems.append(
-                    Problem(f"{file}, row {number}", f"it has no {missing[0]}", "unusable", domain)
-                )
-                continue
-            budget.spend(len(example["image"]))
-            name = _write(
-                folder,
-                [domain, example["label"], example["path"] or f"{len(rows):08d}"],
-                example["image"],
-                len(rows),
-            )
-            row = Row(domain, example["label"], name, file_part, example.get("group", ""))
-            rows.append((row, example.get("split", "")))
-    for role, noun in (("domain", "domain"), ("label", "class")):
-        notes.problems += merges(os.path.commonpath(files), noun, notes.typed[role])
-    manifest = {"rows": rows, "problems": notes.problems, "inferred": notes.inferred}
-    (folder / _MANIFEST).write_text(json.dumps(manifest))
+def _holds_bytes(kind: Any) -> bool:
+    inner = (
+        kind.field("bytes").type if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0 else kind
+    )
+    return bool(pa.types.is_binary(inner) or pa.types.is_large_binary(inner))
+
+
+def _texts(column: Any, schema: Any, name: str) -> pa.Array:
+    """The hub keeps the names of numbered classes in the schema, and marks a missing label as -1."""
+    try:
+        names = dict(
+            enumerate(json.loads(schema.metadata[b"huggingface"])["info"]["features"][name]["names"])
+        )
+    except (KeyError, TypeError, ValueError):
+        names = {}
+    values = [names.get(value) if names and isinstance(value, int) else value for value in column.to_pylist()]
+    return texts(["" if value is None else _literal(clean(str(value))) for value in values])
+
+
+def _literal(text: str) -> str:
+    return text if is_placeholder(text) else guarded(text)
+
+
+def _unpack(tables: Sequence[Table], folder: pathlib.Path) -> None:
+    names: list[list[str]] = []
+    for table in tables:
+        budget = Budget(table.file, folder)
+        blanks = [""] * len(table.lines)
+        cells = [
+            strings(table.cells(role)) if role in table.roles else blanks
+            for role in ("domain", "label", "path")
+        ]
+        names.append([])
+        for (content, own), *levels, path in zip(_images(table.file), *cells, strict=True):
+            budget.spend(len(content))
+            number = sum(map(len, names))
+            name = re.split(r"[/\\]", own or path)[-1] or f"{number:08d}"
+            names[-1].append(_write(folder, [*map(unguarded, levels), name], content, number))
+    (folder / _NAMES).write_text(json.dumps(names))
+
+
+def _images(file: str) -> Iterator[tuple[bytes, str]]:
+    """Each row's image, and the name of its file."""
+    opened = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+    found = [field.name for field in opened.schema_arrow if _holds_bytes(field.type)]
+    if len(found) != 1 and "image" not in found:
+        raise DataError(
+            f"{file} needs a column `image` with the files' bytes. It has "
+            f"{listed(opened.schema_arrow.names, 10)}."
+        )
+    batches = opened.iter_batches(batch_size=32, columns=["image"] if "image" in found else found)
+    cells = (cell for batch in batches for cell in batch.column(0).to_pylist())
+    for cell in progress(cells, total=opened.metadata.num_rows, desc=f"Unpacking {os.path.basename(file)}"):
+        yield (cell["bytes"] or b"", cell.get("path") or "") if isinstance(cell, dict) else (cell or b"", "")
 
 
 def _write(folder: pathlib.Path, levels: list[str], content: bytes, number: int) -> str:
@@ -90,10 +147,6 @@ def _split_name(file: str) -> str:
     return stem or os.path.basename(os.path.dirname(file))
 
 
-def _part_by_name(file: str) -> str:
-    return part_of(_split_name(file)).replace("full", "train")
-
-
 def _domains_by_name(files: Sequence[str]) -> list[str]:
     """For files with no domain column: the hub keeps each subset in a folder, and names files by split."""
     folders = [os.path.basename(os.path.dirname(file)) for file in files]
@@ -105,72 +158,3 @@ def _domains_by_name(files: Sequence[str]) -> list[str]:
         ):
             return list(map(clean, names))
     return [""] * len(files)
-
-
-def _examples(file: str, options: TableOptions, notes: Notes) -> Iterator[dict[str, Any]]:
-    """Each row's image bytes, file name, and the text of each other role that has a column."""
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        roles = _roles(table.schema_arrow, file, options, notes)
-        names = {role: _class_names(table.schema_arrow, column) for role, column in roles.items()}
-        batches = table.iter_batches(batch_size=32, columns=sorted(set(roles.values())))
-        rows = (row for batch in batches for row in batch.to_pylist())
-        for row in progress(rows, total=table.metadata.num_rows, desc=f"Unpacking {os.path.basename(file)}"):
-            image = (
-                row[roles["image"]]
-                if isinstance(row[roles["image"]], dict)
-                else {"bytes": row[roles["image"]]}
-            )
-            texts = {
-                role: _text(row[column], names[role]) for role, column in roles.items() if role != "image"
-            }
-            for role in texts.keys() & {"label", "domain"}:
-                if texts[role] and isinstance(typed := row[roles[role]], str):
-                    notes.typed[role][typed] = texts[role]
-            path = re.split(r"[/\\]", image.get("path") or texts.get("path", ""))[-1]
-            yield texts | {"image": image["bytes"], "path": path}
-    except pyarrow.ArrowException as error:
-        raise DataError(
-            f"Cannot read {file} as parquet: {error} If it was downloaded, fetch it again."
-        ) from error
-
-
-def _roles(schema: Any, file: str, options: TableOptions, notes: Notes) -> dict[str, str]:
-    import pyarrow.types as types
-
-    def holds_bytes(kind: Any) -> bool:
-        inner = (
-            kind.field("bytes").type if types.is_struct(kind) and kind.get_field_index("bytes") >= 0 else kind
-        )
-        return bool(types.is_binary(inner) or types.is_large_binary(inner))
-
-    images = [field.name for field in schema if holds_bytes(field.type)]
-    plain = [field.name for field in schema if field.name not in images and not types.is_nested(field.type)]
-    if len(images) != 1 and "image" not in images:
-        raise DataError(
-            f"{file} needs a column `image` with the files' bytes, and a column `label` with one class a "
-            f"row. It has {listed(schema.names, 10)}."
-        )
-    image = "image" if "image" in images else images[0]
-    header = [*plain, *(name for name in schema.names if name not in plain)]
-    roles = require_roles(file, plain, options, ["label"])
-    roles = {"image": header.index(image)} | roles
-    note_roles(header, roles, options, notes)
-    return {role: header[position] for role, position in roles.items()}
-
-
-def _class_names(schema: Any, column: str) -> list[str] | None:
-    try:
-        return list(json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]["names"])
-    except (KeyError, TypeError, ValueError):
-        return None
-
-
-def _text(value: Any, names: list[str] | None) -> str:
-    """The hub marks a missing label as -1."""
-    if names and isinstance(value, int):
-        return clean(str(names[value])) if 0 <= value < len(names) else ""
-    return "" if value is None else clean(str(value))

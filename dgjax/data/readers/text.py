@@ -4,7 +4,6 @@ import codecs
 import csv
 import io
 
-from dgjax.data.readers.columns import option
 from dgjax.errors import DataError
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -32,9 +31,9 @@ def read_text(file: str, encoding: str, limit: int = -1) -> str:
     except UnicodeError as error:
         raise DataError(
             f"{file} is not {encoding} text ({error}). Save it as UTF-8, or name its encoding with "
-            f"{option('encoding')}. Try {_TO_TRY}."
+            f"--encoding (in training, --config.data.encoding). Try {_TO_TRY}."
         ) from error
-    return text.replace("\0", "")
+    return text.replace("\0", "").replace("\x1a", "")  # padding
 
 
 def _first_sheet(file: str) -> str:

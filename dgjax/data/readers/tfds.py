@@ -5,6 +5,7 @@ index TFRecord files, its default format.
 """
 
 import contextlib
+import dataclasses
 import functools
 import glob
 import json
@@ -16,8 +17,8 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dgjax.data.listing import Listing, Problem, Row
-from dgjax.data.names import clean, part_of
+from dgjax.data.manifest import Manifest
+from dgjax.data.names import clean, guarded, part_of
 from dgjax.data.readers.unpack import cached
 from dgjax.errors import DataError
 from dgjax.runtime.console import progress
@@ -26,7 +27,7 @@ from dgjax.runtime.words import count, listed
 VERSION = 1  # the major version of the sets that `prepare` writes
 NAME = "dgjax_images"
 INFO_FILE = "dataset_info.json"
-_MANIFEST = "rows.json"
+_ROWS = "rows.json"
 
 
 @contextlib.contextmanager
@@ -65,32 +66,30 @@ def _is_prepared(folder: str, versioned: bool) -> bool:
     return bool(finished) and os.path.isfile(os.path.join(folder, "features.json"))
 
 
-def read_prepared(folders: Sequence[str]) -> Listing:
+def read_prepared(folders: Sequence[str]) -> Manifest:
     """Each set is a domain. Within one set, a `domain` feature or else the splits' names give domains."""
     files = sorted(entry.path for folder in folders for entry in os.scandir(folder) if entry.is_file())
-    folder = cached(files, lambda into: (into / _MANIFEST).write_text(json.dumps(_scan(folders))))
-    manifest = json.loads(pathlib.Path(folder, _MANIFEST).read_bytes())
-    rows = [Row(*row[:5]) for row in manifest["rows"]]
-    if not rows:
-        raise DataError(f"{listed(folders)} holds no labelled image.")
-    where = {row[2]: (row[5], row[6]) for row in manifest["rows"]}
+    folder = cached(files, lambda into: (into / _ROWS).write_text(json.dumps(_scan(folders))), variant=_ROWS)
+    found = json.loads(pathlib.Path(folder, _ROWS).read_bytes())
+    if not found["rows"]:
+        raise DataError(f"{listed(folders)} holds no image.")
+    root = os.path.commonpath(folders)
+    names, labels, domains, splits, groups, *places = zip(*found["rows"], strict=True)
+    paths = [f"{root}/{name}" for name in names]
+    shards = [_Shard(*shard) for shard in found["shards"]]
     store = _Records(
-        os.path.commonpath(folders), [_Shard(*shard) for shard in manifest["shards"]], where, folder
+        root, {path: (shards[k], at) for path, k, at in zip(paths, *places, strict=True)}, folder
     )
-    problems = [Problem(*problem) for problem in manifest["problems"]]
-    return Listing(
-        f"TensorFlow Datasets, {count(len(folders), 'prepared set')}",
-        store,
-        rows,
-        problems,
-        manifest["holder"],
-    )
+    layout = f"TensorFlow Datasets, {count(len(folders), 'prepared set')}"
+    faults = ["" if label else "it has no label" for label in labels]
+    manifest = Manifest.of(layout, store, paths, label=labels, domain=domains, split=splits, group=groups)
+    return manifest.replace(fault=faults, holder=found["holder"], has_final_groups=True)
 
 
 def _scan(folders: Sequence[str]) -> dict[str, Any]:
     """Reads every record once, for its label and position."""
     infos = [_info(folder) for folder in folders]
-    found: dict[str, Any] = {"rows": [], "shards": [], "problems": [], "holder": infos[0].config_name or ""}
+    found: dict[str, Any] = {"rows": [], "shards": [], "holder": infos[0].config_name or ""}
     for folder, info, name in zip(folders, infos, _set_names(folders, infos), strict=True):
         by_split = not name and len(info.splits) > 1 and not any(map(part_of, info.splits))
         for split in info.splits.values():
@@ -145,13 +144,11 @@ def _scan_split(folder: str, info: Any, split: Any, domain: str, prefix: str, fo
             for position, features in _Shard(file, image).examples():
                 text = functools.partial(_text, features, names)
                 name = f"{prefix}/{number:08d} {os.path.basename(text('file_name'))}".rstrip()
-                own = text("domain") or domain
-                part = text("part") if info.name == NAME else part_of(split.name)
-                if text(label):
-                    row = Row(own, text(label), name, part, text("group") if info.name == NAME else "")
-                    found["rows"].append((*row, len(found["shards"]) - 1, position))
+                if info.name == NAME:
+                    row = guarded(text(label)), text("domain") or domain, text("part"), text("group")
                 else:
-                    found["problems"].append(Problem(f"{folder}/{name}", "it has no label", "unusable", own))
+                    row = text(label), text("domain") or domain, part_of(split.name), ""
+                found["rows"].append((name, *row, len(found["shards"]) - 1, position))
                 number += 1
                 bar.update()
     if number != split.num_examples:
@@ -219,21 +216,20 @@ class _Shard:
             return file.read(min(length, os.path.getsize(self.file)))
 
 
+@dataclasses.dataclass(frozen=True)
 class _Records:
     """The store of prepared sets."""
 
-    def __init__(
-        self, root: str, shards: list[_Shard], where: dict[str, tuple[int, int]], version: str
-    ) -> None:
-        self.root, self._shards, self._where, self._version = root, shards, where, version
+    root: str
+    places: dict[str, tuple[_Shard, int]]
+    version: str
 
-    def path(self, name: str) -> str:
-        return f"{self.root}/{name}"
+    def shown(self, path: str) -> str:
+        return path
 
-    def read(self, name: str) -> bytes:
-        number, position = self._where[name]
-        shard = self._shards[number]
+    def read(self, path: str) -> bytes:
+        shard, position = self.places[path]
         return b"".join(shard.features(position)[shard.image].bytes_list.value)
 
-    def stamp(self, name: str) -> str:
-        return self._version
+    def stamp(self, path: str) -> str:
+        return self.version

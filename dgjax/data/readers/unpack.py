@@ -18,7 +18,7 @@ from typing import Any
 
 from etils import epath
 
-from dgjax.data.listing import Problem
+from dgjax.data.problems import Problem
 from dgjax.data.readers.walk import is_junk
 from dgjax.errors import DataError
 from dgjax.runtime import storage

@@ -2,10 +2,11 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Iterable, Iterator
 
-from dgjax.data.listing import Problem
 from dgjax.data.pixels.decode import format_of
+from dgjax.data.problems import Problem
 from dgjax.errors import DataError
 from dgjax.runtime.console import progress
 from dgjax.runtime.storage import PathLike
@@ -14,11 +15,17 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".png", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".heic", ".heif"),
 )
+IMAGE_ENDING = re.compile(rf"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})\b", re.IGNORECASE)
 # Never opened to see whether they are images after all. Camera raw files would pass for TIFF.
 _OTHER_SUFFIXES = (
     *(".txt", ".csv", ".tsv", ".json", ".xml", ".xmp", ".md", ".yaml", ".yml"),
     *(".py", ".ipynb", ".npy", ".mat"),
     *(".psd", ".cr2", ".nef", ".arw", ".dng", ".bak", ".tmp", ".part", ".crdownload", "~"),
+)
+_DICOM = (".dcm", ".dicom", ".ima")
+_PICTURES_UNREAD = (
+    *(".nii", ".nii.gz", ".svs", ".ndpi", ".svg", ".pdf", ".eps", ".psd"),
+    *(".cr2", ".nef", ".arw", ".dng", ".exr", ".jxl"),
 )
 _JUNK = (
     *("__macosx", "__pycache__", "@eadir", "$recycle.bin", "#recycle", "system volume information"),
@@ -36,12 +43,24 @@ class Tree:
     problems: list[Problem]
 
     @property
+    def size(self) -> int:
+        return sum(map(len, self.images.values()))
+
+    @property
     def other_files(self) -> list[str]:
         return [os.path.join(self.root, path) for path in self.others]
 
 
 def is_image(path: str) -> bool:
     return path.lower().endswith(IMAGE_SUFFIXES)
+
+
+def stem(name: str) -> str:
+    return name.rpartition(".")[0] if is_image(name) else name
+
+
+def absolute(path: PathLike) -> str:
+    return os.path.abspath(os.path.expanduser(path)).replace(os.sep, "/")
 
 
 def is_junk(name: str) -> bool:
@@ -129,3 +148,22 @@ def _starts_as_image(path: str) -> bool:
             return format_of(file.read(16)) is not None
     except OSError:
         return False
+
+
+def unread_pictures(tree: Tree) -> dict[str, str]:
+    """The format of each file that a person may have meant as an example, unlike a note or an annotation."""
+    kinds = {}
+    for path in tree.others:
+        if path.lower().endswith(_PICTURES_UNREAD):
+            kinds[path] = os.path.splitext(path.removesuffix(".gz"))[1][1:].upper()
+        elif path.lower().endswith(_DICOM) or _starts_as_dicom(os.path.join(tree.root, path)):
+            kinds[path] = "DICOM"
+    return kinds
+
+
+def _starts_as_dicom(file: str) -> bool:
+    """Scanners name these with no extension, or with numbers alone."""
+    if os.path.splitext(file)[1][1:2].isalpha() or not os.access(file, os.R_OK):
+        return False
+    with open(file, "rb") as opened:
+        return opened.read(132)[128:] == b"DICM"

@@ -1,10 +1,11 @@
-"""Copies of one picture: files with the same bytes, and near-copies that were saved again or resized.
+"""Finds the copies of each picture, and makes them one group.
 
-Perceptual hashes propose near-copies, in a few sorts. Small versions of the two pictures then decide.
+Perceptual hashes propose pairs, in a few sorts, and `likeness` decides.
 """
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import functools
 import itertools
 import os
@@ -13,39 +14,57 @@ from collections.abc import Sequence
 import numpy as np
 
 from dgjax.data.checking.catalog import Catalog
-from dgjax.data.images import Images, hash_bytes, join, with_range
-from dgjax.data.listing import Problem
-from dgjax.data.pixels import cache
+from dgjax.data.images import Images, hash_bytes, join
+from dgjax.data.problems import Problem
+from dgjax.data.splitting import likeness
 from dgjax.errors import StorageError
-from dgjax.runtime import ranges, storage
+from dgjax.runtime import storage
 from dgjax.runtime.console import progress
 
+VERSION = 4  # of the decisions that are kept
 _DISTANCE = 8  # of a hash's 64 bits
 # Hashes that differ in up to four bits agree in two of these six blocks, and most that differ in more do.
 _BLOCKS = [sum(1 << bit for bit in range(start, 64, 6)) for start in range(6)]
 _NEIGHBOURS = 4  # hashes compared after each in a sort, and pictures compared with each: this bounds the work
-_SIDE = 32
-# Near-copies differ by less than this share of their contrast.
-_OF_CONTRAST = 1 / 4
-# So may any two shots from a fixed camera. Near-copies also differ by less than a share of what is usual
-# in their class. The share is smaller within a domain, where chance makes closer pairs.
-_OF_USUAL_ACROSS = 1 / 3
-_OF_USUAL_WITHIN = 1 / 7
-_CLASSMATES = 7  # images that show what is usual
-SIGNATURE_BYTES = _SIDE**2
+_FEW = 2  # close hashes, with which a picture is still unlike the rest
+_SAMPLE = 24  # images of a domain, which show whether its camera is fixed
+_SIGNATURE = np.dtype(
+    [("hash", "<u8"), ("encoding", "<u8"), ("is_tiny", "?"), ("grey", "u1", (likeness.SIDE,) * 2)]
+)
+SIGNATURE_BYTES = _SIGNATURE.itemsize
 
 
-def signatures(images: Images) -> np.ndarray:
-    """What recognises a copy of each image later, without the image."""
-    images = with_range(images, ranges.OWN)
-    greys = [cache.plain(images, i, _SIDE, "squash").mean(-1).round() for i in range(len(images))]
-    return np.array(greys, np.uint8).reshape(len(images), SIGNATURE_BYTES)
+def linked(found: Catalog, names: Sequence[str]) -> Catalog:
+    """Merges the groups that share a picture, within the named domains. No other domain plays a part.
+
+    A merged group takes the value of one that the data names, if there is any.
+    """
+    domains = [found.domains[name] for name in sorted(names)]
+    images = join(domains)
+    same = identical(images)
+    same = same[found.traits["phash"][images.rows[same[:, 0]]] != 0]  # a blank tile ties no two patients
+    pairs = np.concatenate([same, near(found, domains)])
+    if not len(pairs):
+        return found
+    ends = np.cumsum([len(each) for each in domains])[:-1]
+    groups = np.split(_merged(images.groups, pairs, list(images.group_names)), ends)
+    pictures = np.split(_merged(images.pictures, pairs, []), ends)
+    columns = zip(domains, groups, pictures, strict=True)
+    return found.replacing(
+        [dataclasses.replace(each, groups=own, pictures=shown) for each, own, shown in columns]
+    )
 
 
-def recognised(images: Images, known: np.ndarray) -> np.ndarray:
-    """Whether each image is a copy of one that has a signature among the `known`."""
-    greys = signatures(images).astype(np.float32)
-    return np.array([((known - grey).std(1) < grey.std() / 10).any() for grey in greys], bool)
+def _merged(column: np.ndarray, pairs: np.ndarray, preferred: list[int]) -> np.ndarray:
+    """One value for all that the pairs chain together."""
+    from scipy.sparse import coo_array, csgraph
+
+    values, node = np.unique(column, return_inverse=True)
+    graph = coo_array((np.ones(len(pairs)), tuple(node[pairs].T)), shape=(len(values), len(values)))
+    _, component = csgraph.connected_components(graph, directed=False)
+    order = np.argsort(~np.isin(values, np.array(preferred, np.uint64)), kind="stable")
+    _, first = np.unique(component[order], return_index=True)
+    return values[order[first]][component[node]]
 
 
 def identical(images: Images) -> np.ndarray:
@@ -57,22 +76,24 @@ def identical(images: Images) -> np.ndarray:
 
 def near(found: Catalog, domains: Sequence[Images]) -> np.ndarray:
     """`[pairs, 2]`: the positions, in the joined domains, of an original and of a later near-copy."""
+    if not found.request.find_copies:
+        return np.zeros((0, 2), np.int64)
     images = join(domains)
-    hashes = found.traits_of(images)["phash"]
+    hashes = found.traits["phash"][images.rows]
     first = np.sort(np.unique(images.digests, return_index=True)[1])
     first = first[hashes[first] != 0]
     pairs = first[close_pairs(hashes[first])]
     if not len(pairs):
         return pairs
+    is_alone = np.bincount(pairs.ravel()) <= _FEW
     pairs = _worth_comparing(pairs)
     # Deciding decodes the pictures, so the outcome is kept.
-    rule = [_SIDE, _OF_CONTRAST, _OF_USUAL_ACROSS, _OF_USUAL_WITHIN, _CLASSMATES]
-    key = storage.digest([rule, hash_bytes(pairs.tobytes()), [each.fingerprint for each in domains]])
+    key = storage.digest([VERSION, hash_bytes(pairs.tobytes()), [each.fingerprint for each in domains]])
     decided = b""
     with contextlib.suppress(StorageError, OSError):
         decided = (storage.cache_dir("index") / f"{key}.copies").read_bytes()
     if len(decided) != len(pairs):
-        decided = bytes(_decide(domains, pairs))
+        decided = bytes(_decide(domains, pairs, is_alone))
         with contextlib.suppress(StorageError):
             storage.write_bytes(storage.cache_dir("index") / f"{key}.copies", decided)
     return pairs[np.frombuffer(decided, bool)]
@@ -106,29 +127,17 @@ def _worth_comparing(pairs: np.ndarray) -> np.ndarray:
     return pairs[np.union1d(closest, joining)]
 
 
-def _decide(domains: Sequence[Images], pairs: np.ndarray) -> list[bool]:
-    images = with_range(join(domains), ranges.OWN)  # as they were hashed
-    domain = np.repeat(np.arange(len(domains)), [len(each) for each in domains])
-
-    def grey(i: int) -> np.ndarray:
-        return cache.plain(images, i, _SIDE, "squash").mean(-1)
-
-    @functools.cache
-    def classmates(own_domain: int, label: int) -> list[int]:
-        members = np.flatnonzero((domain == own_domain) & (images.labels == label))
-        return members[:: max(1, len(members) // _CLASSMATES)][:_CLASSMATES].tolist()
+def _decide(domains: Sequence[Images], pairs: np.ndarray, is_alone: np.ndarray) -> list[bool]:
+    images = join(domains)
+    ends = np.cumsum([len(each) for each in domains])
+    thumbnail = functools.lru_cache(2**14)(functools.partial(likeness.thumbnail, images))
+    sample = functools.cache(lambda domain: _sample(domains[domain]))
 
     def are_copies(pair: list[int]) -> bool:
-        first, second = pair
-        original = grey(first)
-        copy = grey(second)
-        difference = (original - copy).std()
-        if difference >= _OF_CONTRAST * min(original.std(), copy.std()):
-            return False
-        others = [i for i in classmates(domain[first], images.labels[first]) if i not in pair]
-        usual = np.median([(original - grey(i)).std() for i in others]) if others else np.inf
-        share = _OF_USUAL_WITHIN if domain[first] == domain[second] else _OF_USUAL_ACROSS
-        return bool(difference < share * usual)
+        domain = int(np.searchsorted(ends, pair[0], side="right"))
+        one, other = map(thumbnail, pair)
+        files = functools.partial(list, map(images.read, pair))
+        return likeness.are_copies(one, other, lambda: sample(domain), files, is_alone[pair].all())
 
     def decide_chunk(start: int) -> list[bool]:
         return [are_copies(pair) for pair in pairs[start : start + 256].tolist()]
@@ -137,6 +146,41 @@ def _decide(domains: Sequence[Images], pairs: np.ndarray) -> list[bool]:
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         chunks = progress(pool.map(decide_chunk, starts), desc="Looking for copies (once)", total=len(starts))
         return list(itertools.chain.from_iterable(chunks))
+
+
+def _sample(images: Images) -> list[likeness.Thumbnail]:
+    spaced = np.linspace(0, len(images), min(_SAMPLE, len(images)), endpoint=False, dtype=int)
+    return [likeness.thumbnail(images, i) for i in spaced]
+
+
+def signatures(images: Images) -> np.ndarray:
+    """`uint8[images, SIGNATURE_BYTES]`: what recognises a copy of each image later, without the image."""
+    rows = np.zeros(len(images), _SIGNATURE)
+    for i in progress(range(len(images)), desc="Looking for copies", unit=" images"):
+        grey, encoding, is_tiny = likeness.thumbnail(images, i)
+        rows[i] = likeness.hash_of(grey), encoding, is_tiny, grey
+    return rows.view(np.uint8).reshape(len(images), SIGNATURE_BYTES)
+
+
+def recognised(images: Images, known: np.ndarray) -> np.ndarray:
+    """Whether each image is a copy of one whose signature is among the `known`."""
+    ours, theirs = (
+        np.ascontiguousarray(each).view(_SIGNATURE).ravel() for each in (signatures(images), known)
+    )
+
+    def thumbnail(row: np.void) -> likeness.Thumbnail:
+        return likeness.Thumbnail(row["grey"].astype(np.float32), int(row["encoding"]), bool(row["is_tiny"]))
+
+    sample = [thumbnail(row) for row in theirs[:: len(theirs) // _SAMPLE + 1]]
+    found = np.zeros(len(images), bool)
+    for i, row in enumerate(ours):
+        close = [
+            thumbnail(other) for other in theirs[np.bitwise_count(theirs["hash"] ^ row["hash"]) <= _DISTANCE]
+        ]
+        if close:
+            nearest = close[likeness.differences(thumbnail(row), close).min(1).argmin()]
+            found[i] = likeness.are_copies(nearest, thumbnail(row), lambda: sample)
+    return found
 
 
 def problems(images: Images, pairs: np.ndarray) -> list[Problem]:

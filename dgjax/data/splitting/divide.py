@@ -10,8 +10,8 @@ import numpy as np
 
 from dgjax.data.checking.catalog import Catalog
 from dgjax.data.checking.checks import IF_IDS_RESTART, say
-from dgjax.data.images import Images
-from dgjax.data.splitting import groups
+from dgjax.data.images import Images, join
+from dgjax.data.splitting import copies
 from dgjax.data.splitting.splits import PROTOCOLS, hold_out_groups, require_both_parts
 from dgjax.errors import DataError
 from dgjax.runtime.words import count, listed
@@ -19,20 +19,18 @@ from dgjax.runtime.words import count, listed
 _RESTART = f"{IF_IDS_RESTART} data.groups_per_domain."
 
 
-def unused_test_images(found: Catalog, protocol: str) -> int:
-    """The images in the data's own test part, if a protocol that draws its own split must leave them out."""
-    if found.published or protocol == "official":
-        return 0
-    return sum(int(np.sum(parts == "test")) for parts in found.parts.values())
+def unused_test_images(found: Catalog) -> int:
+    """The images in the data's own test part, which only a published benchmark may train or validate on."""
+    return 0 if found.published else sum(int(np.sum(found.parts(name) == "test")) for name in found.domains)
 
 
 def without_test_parts(
-    found: Catalog, sources: Sequence[str], protocol: str, named: bool
+    found: Catalog, sources: Sequence[str], named: bool
 ) -> tuple[Catalog, tuple[str, ...]]:
     """Also returns the sources that have images left. If the user `named` them, all must have."""
-    if not unused_test_images(found, protocol):
+    if not unused_test_images(found):
         return found, tuple(sources)
-    masks = {name: found.parts[name] != "test" for name in sources}
+    masks = {name: found.parts(name) != "test" for name in sources}
     emptied = [name for name in sources if not masks[name].any()]
     if emptied and (named or len(emptied) == len(sources)):
         raise DataError(
@@ -46,7 +44,8 @@ def without_test_parts(
             size = count(int(np.sum(~mask)), "image")
             hint = "" if found.labelled_domains else " To score it, set data.target to test."
             say(found, f"the test part of {name} ({size}) is not used.{hint}", logging.INFO)
-    return found.keeping(masks), tuple(name for name in sources if name not in emptied)
+    kept = found.replacing([found.domains[name].take(mask) for name, mask in masks.items()])
+    return kept, tuple(name for name in sources if name not in emptied)
 
 
 def without_shared(
@@ -58,8 +57,8 @@ def without_shared(
     """
     if not targets:
         return found, {}
-    together = groups.linked(found, [*sources, *targets])
-    seen = groups.of([together.domains[name] for name in sources])
+    together = copies.linked(found, [*sources, *targets])
+    seen = join([together.domains[name] for name in sources]).groups
     found = found.replacing([together.domains[name] for name in targets])
     kept_out = {}
     for name in targets:
@@ -67,9 +66,9 @@ def without_shared(
         shared = np.isin(images.groups, seen)
         if not shared.any():
             continue
-        patients = groups.patients_among(found, images.groups[shared])
+        names = found.names_of(images.groups[shared])
         what = _what_is_shared(found, images.take(shared))
-        hint = f" {_RESTART}" if patients and found.labelled_domains else ""
+        hint = f" {_RESTART}" if names and found.labelled_domains else ""
         share = f"{shared.sum():,} of the {count(len(images), 'image')} of target {name}"
         if found.published:
             say(found, f"{share} {what}. That flatters its accuracy, but the published protocol scores them.")
@@ -80,17 +79,17 @@ def without_shared(
             )
         else:
             say(found, f"{share} are not scored, since they {what}.{hint}")
-            found = found.keeping({name: ~shared})
+            found = found.replacing([images.take(~shared)])
             kept_out[name] = int(shared.sum())
     return found, kept_out
 
 
 def _what_is_shared(found: Catalog, shared: Images) -> str:
-    patients = groups.patients_among(found, shared.groups)
-    pictures = shared.take(~groups.is_patient(found, shared.groups))
+    names = found.names_of(shared.groups)
+    pictures = shared.take([i for i in range(len(shared)) if not shared.group_name(i)])
     reasons = []
-    if patients:
-        reasons.append(f"share {count(len(patients), 'group')} with the sources ({listed(patients)})")
+    if names:
+        reasons.append(f"share {count(len(names), 'group')} with the sources ({listed(names)})")
     if len(pictures):
         paths = [pictures.path(i) for i in range(len(pictures))]
         reasons.append(f"are copies of source images ({listed(paths, 3)})")
@@ -108,26 +107,27 @@ def split(found: Catalog, domains: Sequence[Images], protocol: str, seed: int) -
         else:
             place = list(found.domains).index(name)
             own_labels = found.domains[name].labels  # which no other domain's classes have moved
-            kept, held_out = PROTOCOLS[protocol].split(own_labels, found.parts[name], seed, place)
+            kept, held_out = PROTOCOLS[protocol].split(own_labels, found.parts(name), seed, place)
         halves.append((images.take(kept), images.take(held_out)))
     return halves
 
 
-def _grouped(found: Catalog, domains: Sequence[Images], protocol: str) -> list[Images]:
+def _grouped(found: Catalog, domains: Sequence[Images], protocol: str) -> list[str]:
     """The domains whose split must be drawn group by group."""
     if found.published or protocol == "official" or not domains:
         return []
-    values, sizes = np.unique(groups.of(domains), return_counts=True)
-    return [images for images in domains if np.isin(images.groups, values[sizes > 1]).any()]
+    values, sizes = np.unique(join(domains).groups, return_counts=True)
+    return [images.name for images in domains if np.isin(images.groups, values[sizes > 1]).any()]
 
 
 def _by_group(
     found: Catalog, domains: Sequence[Images], protocol: str, seed: int
 ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    grouped = _grouped(found, domains, protocol)
+    wanted = _grouped(found, domains, protocol)
+    grouped = [images for images in domains if images.name in wanted]
     if not grouped:
         return {}
-    names = [[found.patients.get(group, str(group)) for group in each.groups.tolist()] for each in grouped]
+    names = [[found.group_names.get(group, str(group)) for group in each.groups.tolist()] for each in grouped]
     classes = [[each.classes[label] for label in each.labels.tolist()] for each in grouped]
     elsewhere = {each.classes[k] for each in domains if each not in grouped for k in np.unique(each.labels)}
     positions = hold_out_groups(names, classes, PROTOCOLS[protocol], seed, elsewhere)
@@ -138,12 +138,12 @@ def split_sources(
     found: Catalog, sources: Sequence[Images], protocol: str, seed: int
 ) -> list[tuple[Images, Images]]:
     """As `split`, for domains that need something to train on and something to validate on."""
-    halves = split(found, sources, protocol, seed)
     if protocol == "official" and not found.published:
-        halves = _without_trained_groups(found, halves)
-    grouped = _grouped(found, sources, protocol)
+        halves, grouped = _official(found, sources, seed)
+    else:
+        halves, grouped = split(found, sources, protocol, seed), _grouped(found, sources, protocol)
     for images, (train, validation) in zip(sources, halves, strict=True):
-        if images in grouped and not len(validation):
+        if images.name in grouped and not len(validation):
             raise _too_few_groups(found, images)
         require_both_parts(protocol, images.name, len(images), len(train), len(validation))
     if grouped:
@@ -157,12 +157,33 @@ def split_sources(
     return halves
 
 
+def _official(
+    found: Catalog, sources: Sequence[Images], seed: int
+) -> tuple[list[tuple[Images, Images]], list[str]]:
+    """A source with no validation part gives a fifth of its training part. Names any split by group."""
+    halves = dict(
+        zip((images.name for images in sources), split(found, sources, "official", seed), strict=True)
+    )
+    lacking = [train for train, validation in halves.values() if len(train) and not len(validation)]
+    drawn = split(found.replacing(lacking), lacking, "deepdg", seed)
+    halves |= {train.name: (train, validation) for train, validation in drawn}
+    if lacking:
+        names = listed(images.name for images in lacking)
+        say(
+            found, f"{names} has no validation part, so a fifth of the training part validates.", logging.INFO
+        )
+    return _without_trained_groups(found, list(halves.values())), _grouped(found, lacking, "deepdg")
+
+
 def _too_few_groups(found: Catalog, images: Images) -> DataError:
     size = count(len(np.unique(images.groups)), "group")
-    patients = groups.patients_among(found, images.groups)
-    if patients:
-        which = listed(patients)
-        remedy = "Choose a finer data.group_column, or none if the images are independent."
+    names = found.names_of(images.groups)
+    if names:
+        which = listed(names)
+        remedy = (
+            "Choose a finer data.group_column or data.group_pattern, or set both to none if the images are "
+            "independent."
+        )
     else:
         which = "pictures, each with its copies"
         remedy = "Add different pictures. `dgjax data PATH` lists the copies."
@@ -176,13 +197,13 @@ def _without_trained_groups(
     found: Catalog, halves: Sequence[tuple[Images, Images]]
 ) -> list[tuple[Images, Images]]:
     """The data's own split is refused if it divides a patient. A stray copy just does not validate."""
-    trained = groups.of([train for train, _ in halves])
-    both = np.intersect1d(trained, groups.of([validation for _, validation in halves]))
-    patients = groups.patients_among(found, both)
-    if patients:
+    trained = join([train for train, _ in halves]).groups
+    both = np.intersect1d(trained, join([validation for _, validation in halves]).groups)
+    names = found.names_of(both)
+    if names:
         raise DataError(
-            f"The data's own split has {count(len(patients), 'group')} in both training and validation: "
-            f"{listed(patients)}. Correct it, or set data.protocol to deepdg to draw a new one. {_RESTART}"
+            f"The data's own split has {count(len(names), 'group')} in both training and validation: "
+            f"{listed(names)}. Correct it, or set data.protocol to deepdg to draw a new one. {_RESTART}"
         )
     kept = []
     for train, validation in halves:
@@ -201,7 +222,7 @@ def _without_trained_groups(
 
 def _say_what_became_of_the_parts(found: Catalog, sources: Sequence[Images], protocol: str) -> None:
     if protocol != "official":
-        pooled = {part for images in sources for part in set(found.parts[images.name])} - {""}
+        pooled = {part for images in sources for part in set(found.parts(images.name))} - {""}
         if len(pooled) > 1:
             say(
                 found,
@@ -211,7 +232,7 @@ def _say_what_became_of_the_parts(found: Catalog, sources: Sequence[Images], pro
             )
         return
     for images in sources:
-        parts = found.parts[images.name]
+        parts = found.parts(images.name)
         tests = int(np.sum(parts == "test"))
         if tests:
             use = "is not used" if "validation" in parts else "validates it, since it has no validation part"

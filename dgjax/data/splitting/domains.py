@@ -4,12 +4,10 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
-from dgjax.data import benchmarks
-from dgjax.data.benchmarks import Benchmark
 from dgjax.data.checking.catalog import Catalog
-from dgjax.data.listing import bullets
 from dgjax.data.names import clean, loose_key, part_of
-from dgjax.data.readers.columns import option
+from dgjax.data.problems import bullets
+from dgjax.data.request import option
 from dgjax.errors import ConfigError, DataError, unknown
 from dgjax.runtime.words import listed
 
@@ -30,33 +28,27 @@ def _as_names(given: Names, domains: Sequence[str]) -> list[str]:
 
 
 def _names_parts(names: list[str], found: Catalog) -> bool:
-    (parts,) = found.parts.values()
-    return bool(names) and {part_of(name) for name in names} <= set(parts) - {""}
+    return bool(names) and {part_of(name) for name in names} <= set(found.splits) - {""}
 
 
 def _parts_as_domains(found: Catalog) -> Catalog:
     """Lets `test` be the target of data that has a split and no domains. The rest is the one source."""
     (images,) = found.domains.values()
-    (parts,) = found.parts.values()
+    parts = found.parts(images.name)
     masks = {"test": parts == "test", "train": parts != "test"}
     if not masks["test"].any():
         masks = {"train": parts != "validation", "validation": parts == "validation"}
-    domains = {part: dataclasses.replace(images.take(mask), name=part) for part, mask in masks.items()}
-    layout = f"{found.layout}\n  With no domain labels, its parts stand in for domains: {', '.join(masks)}"
-    return dataclasses.replace(
-        found, layout=layout, domains=domains, parts={part: parts[mask] for part, mask in masks.items()}
-    )
+    domains = {part: images.take(mask).named(part) for part, mask in masks.items()}
+    line = f"With no domain labels, its parts stand in for domains: {', '.join(masks)}"
+    return dataclasses.replace(found, manifest=found.manifest.noting(line), domains=domains)
 
 
-def choose(
-    found: Catalog, benchmark: Benchmark | None, sources: Names, target: Names
-) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def choose(found: Catalog, sources: Names, target: Names) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The sources and the targets, each in sorted order however they were given."""
     domains = list(found.domains)
-    targets = {_match(name, found, benchmark) for name in _as_names(target, domains)}
-    chosen = {_match(name, found, benchmark) for name in _as_names(sources, domains)} or set(
-        domains
-    ) - targets
+    targets = {_match(name, found) for name in _as_names(target, domains)}
+    named = {_match(name, found) for name in _as_names(sources, domains)}
+    chosen = named or set(domains) - targets
     if chosen & targets:
         raise ConfigError(f"{listed(sorted(chosen & targets))} cannot be both a source and a target.")
     if not chosen:
@@ -66,9 +58,9 @@ def choose(
     return tuple(sorted(chosen)), tuple(sorted(targets))
 
 
-def _match(name: str, found: Catalog, benchmark: Benchmark | None) -> str:
+def _match(name: str, found: Catalog) -> str:
     domains = list(found.domains)
-    known = benchmark or benchmarks.recognise(domains)
+    known = found.manifest.benchmark
     alias = known.domain(name) if known else None if found.labelled_domains else part_of(name)
     by_initial = [d for d in domains if known and len(name) == 1 and d.lower().startswith(name.lower())]
     by_key = [d for d in domains if loose_key(name) and loose_key(d) == loose_key(name)]
@@ -86,6 +78,8 @@ def _match(name: str, found: Catalog, benchmark: Benchmark | None) -> str:
             f"as <domain>/<class>/<image>, or set {option('domain_column')}. It was read as: {found.layout}"
         )
     left_out = [
-        p for p in found.problems if p.reason.startswith("left out") and name in re.split(r"[/\\]", p.path)
+        p
+        for p in found.manifest.problems
+        if p.reason.startswith("left out") and name in re.split(r"[/\\]", p.path)
     ]
     raise DataError(unknown("domain", name, domains) + (bullets(left_out, 3) if left_out else ""))

@@ -50,7 +50,7 @@ def deepdg(labels: np.ndarray, parts: np.ndarray, seed: int, place: int) -> tupl
 
 
 def official(labels: np.ndarray, parts: np.ndarray, seed: int, place: int) -> tuple[np.ndarray, np.ndarray]:
-    """The split that came with the data. A source with no validation part is validated on its test part."""
+    """The split that came with the data. A benchmark with no validation part validates on its test part."""
     held_out = "validation" if np.any(parts == "validation") else "test"
     return np.flatnonzero(parts == "train"), np.flatnonzero(parts == held_out)
 
@@ -74,7 +74,7 @@ PROTOCOLS = {
     "official": Protocol(
         official,
         False,
-        "a train part and a validation or test part, from split lists, split folders or a split column. "
+        "a train part, from split lists, split folders or a split column. "
         "Set data.lists to the folder of lists, data.split_names to what a column's codes mean, or "
         "data.protocol to domainbed",
     ),

@@ -116,7 +116,7 @@ def test_terra_from_its_annotations(disk):
     assert disk.labelled(load_images(disk.root)) == expected
     (disk.root / "cct/eccv_18_annotation_files/train_annotations.json").unlink()
     with pytest.raises(DataError, match=r"lacks train_annotations\.json"):
-        load_images(disk.root)
+        load_data("terra_incognita", root=disk.root)
 
 
 def write_domainnet(disk):

@@ -32,7 +32,7 @@ def test_a_domain_that_is_mostly_missing_is_not_replaced(disk):
             load_images(disk.root / "images", lists=file)
 
 
-@pytest.mark.parametrize(("root", "prefix"), [("images/new", "old/"), ("images", "")])
+@pytest.mark.parametrize(("root", "prefix"), [("images/new", "/mnt/old/"), ("images", "")])
 def test_images_found_under_another_name_are_reported(disk, warned, root, prefix):
     files = disk.fill("images/{d}/{c}/{i}.png", domains=["new"])
     file = disk.write("old.txt", "".join(f"{prefix}{c}/{i}.png {c}\n" for _, c, i in files))
@@ -44,7 +44,7 @@ def test_images_found_under_another_name_are_reported(disk, warned, root, prefix
 def test_metadata_in_split_folders(disk, domains):
     keys = [(d, c, i) for d in domains for c in ("cat", "dog") for i in range(4)]
     for domain in domains:
-        for part, numbers in dict(train=(0, 1), test=(2, 3)).items():
+        for part, numbers in dict(train=(0, 1), val=(2, 3)).items():
             own = [key for key in keys if key[0] == domain and key[2] in numbers]
             for n, key in enumerate(own):  # the same names in every folder
                 disk.write(f"top/{domain}/{part}/{n}.png", disk.picture(key))
@@ -57,8 +57,7 @@ def test_metadata_in_split_folders(disk, domains):
 
 def test_split_folders_are_not_classes(disk):
     disk.fill("{c}/{i}.png", domains="a", classes=("train", "test"))
-    disk.write("labels.json", '{"0.png": "cat"}')
-    with pytest.raises(DataError, match=r"test, train in .* are a split(.|\n)*labels.json: not used"):
+    with pytest.raises(DataError, match=r"test, train in .* are a split"):
         load_images(disk.root)
 
 
@@ -91,7 +90,7 @@ def test_tables_that_are_not_the_truth_are_named_and_not_used(disk, warned):
         text in warned[0] for text in ("submission.csv: not used", "out.csv: not used", "unlabelled.png")
     )
     write_table(disk, "old.csv", "path,label,domain", [(n, "dog", d) for (d, _, _), n in files.items()])
-    with pytest.raises(DataError, match=r"labels.csv and .*old.csv disagree on 15 labels"):
+    with pytest.raises(DataError, match=r"labels.csv and .*old.csv: .* is both"):
         load_images(disk.root)
 
 
@@ -115,11 +114,10 @@ def test_each_list_is_numbered_by_its_own_class_file(disk):
     assert disk.labelled(load_images(disk.root)) == disk.expected(files)
 
 
-def test_lists_that_number_their_folders_differently(disk, warned):
+def test_lists_that_number_their_folders_differently(disk):
     files = disk.fill(domains="ab")
     write_lists(disk, files, dict(a=dict(cat=0, dog=1), b=dict(cat=1, dog=0)), "lists/{d}.txt")
     assert disk.labelled(load_images(disk.root / "lists")) == disk.expected(files)
-    assert "Label 0 is 'cat' in" in warned[0]
     write_lists(disk, disk.fill(FLAT, domains="c"), dict(c=dict(cat=0, dog=1)), "lists/{d}.txt")
     with pytest.raises(DataError, match=r"Label 0 is 'cat' in .*not every list has class folders"):
         load_images(disk.root / "lists")

@@ -8,8 +8,8 @@ import zipfile
 
 import pytest
 
-from dgjax.data.readers.columns import TableOptions
-from dgjax.data.readers.find import Request, find
+from dgjax.data.checking import opening
+from dgjax.data.request import Request
 from dgjax.errors import DataError
 from tests.data.readers.test_columns import write_table
 
@@ -20,11 +20,19 @@ TRUTH = {os.path.basename(path): label for path, label in SHOWN.items()}
 
 
 def read(path, lists="", **options):
-    return find(str(path), Request(lists=str(lists), table=TableOptions(**options)))
+    return opening.read(path, Request(lists=lists, **options))
 
 
-def by_name(listing, field="label"):
-    return {os.path.basename(row.name): getattr(row, field) for row in listing.rows}
+def labelled_rows(manifest):
+    return [row for row in manifest.table.to_pylist() if row["label"] and not row["fault"]]
+
+
+def faults(manifest):
+    return [fault.partition(" (")[0] for fault in manifest["fault"].to_pylist() if fault]
+
+
+def by_name(manifest, field="label"):
+    return {os.path.basename(row["path"]): row[field] for row in labelled_rows(manifest)}
 
 
 def lines(pattern, start=""):
@@ -58,7 +66,6 @@ def cameras(disk):
 
 LABEL_FILES = {
     "cvat": {"task.xml": lines('<image name="{path}"><tag label="{label}"/></image>')},
-    "coco": {"annotations/instances.json": json.dumps(coco())},
     "studio": {"export.json": lines('{{"image": "\\/data\\/upload\\/1\\/0a1b2c3d-{name}", "v": "{label}"}}')},
     "mapping": {"gt.json": json.dumps({name: ANIMALS.index(label) for name, label in TRUTH.items()})},
     "yaml": {"gt.yaml": lines("- file: {path}\n  animal: {label}")},
@@ -162,7 +169,10 @@ def test_captions_and_the_labels_of_a_neighbour_do_not_stop_the_folders(disk):
     write_table(
         disk, "labels.csv", "path,label,patient", [(name, i, i) for (_, _, i), name in others.items()]
     )
-    assert {(row.label, row.group) for row in read(disk.root / "set").rows} == {("cat", ""), ("dog", "")}
+    assert {(row["label"], row["group"]) for row in labelled_rows(read(disk.root / "set"))} == {
+        ("cat", ""),
+        ("dog", ""),
+    }
 
 
 @pytest.mark.parametrize("where", ["set/t.csv", "t.csv"])
@@ -170,7 +180,7 @@ def test_a_table_must_agree_with_folders_of_domains_and_classes(disk, where):
     files = disk.fill(domains="ab")
     for spell in (str, str.upper, "cat dog".index, lambda name: name + "s"):
         write_table(disk, where, "path,label", [(n, spell(c)) for (_, c, _), n in files.items()])
-        assert {row.label for row in read(disk.root / "set").rows} == {"cat", "dog"}
+        assert read(disk.root / "set").distinct("label") == ["cat", "dog"]
     write_table(disk, where, "path,label", [(n, c if i else "dog") for (_, c, i), n in files.items()])
     with pytest.raises(DataError, match=r"t\.csv: it labels 2 images otherwise .*a/cat/0\.png is 'dog'"):
         read(disk.root / "set")
@@ -179,13 +189,14 @@ def test_a_table_must_agree_with_folders_of_domains_and_classes(disk, where):
 def test_camera_traps(disk, cameras):
     content = coco(location=lambda i: i % 2, seq_id=lambda i: f"s{i % 4}")
     disk.write("set/traps.json", json.dumps(content))
-    listing = read(cameras)
-    assert by_name(listing) == TRUTH
-    assert {(row.domain, row.group) for row in listing.rows} == {(str(i % 2), f"s{i}") for i in range(4)}
+    manifest = read(cameras)
+    assert by_name(manifest) == TRUTH
+    assert {(row["domain"], row["group"]) for row in labelled_rows(manifest)} == {
+        (str(i % 2), f"s{i}") for i in range(4)
+    }
     content["annotations"] += [dict(image_id=0, category_id=0), dict(image_id=1, category_id=0)]
     disk.write("set/traps.json", json.dumps(content))
-    (problem,) = [problem for problem in read(cameras).problems if problem.kind == "unusable"]
-    assert problem.path.endswith("img1.png") and "several labels: cat, dog" in problem.reason
+    assert faults(read(cameras)) == ["several labels: cat, dog"] and "img1.png" not in by_name(read(cameras))
 
 
 @pytest.mark.parametrize(
@@ -210,12 +221,9 @@ def test_one_hot_columns(disk, cameras, off, on):
     rows[0][1:4] = [on, on, off]
     rows[1][1:4] = [off, off, off]
     write_table(disk, "set/t.csv", "filename, cat, dog, fox,site", rows)
-    listing = read(cameras)
-    assert by_name(listing) == dict(list(TRUTH.items())[2:])
-    reasons = [
-        problem.reason.partition(" (")[0] for problem in listing.problems if problem.kind == "unusable"
-    ]
-    assert reasons == ["several labels: cat, dog", "no label"]
+    manifest = read(cameras)
+    assert by_name(manifest) == dict(list(TRUTH.items())[2:])
+    assert faults(manifest) == ["several labels: cat, dog", "no label"]
 
 
 @pytest.mark.parametrize("cell", ["n/a", "0.5", "2"])
@@ -237,11 +245,9 @@ def test_flags_beside_an_unknown_label_are_not_one_hot(disk, cameras):
 )
 def test_several_labels_never_become_a_class(disk, cameras, cell):
     text = lines("{path},{label}", "path,label\n").replace(",cat", f",{cell}", 1).replace(",fox", ",['fox']")
-    listing = read(disk.write("set/t.csv", text))
-    assert collections.Counter(row.label for row in listing.rows) == dict(cat=3, dog=4, fox=4)
-    assert [problem.reason[:14] for problem in listing.problems if problem.kind == "unusable"] == [
-        "several labels"
-    ]
+    manifest = read(disk.write("set/t.csv", text))
+    assert collections.Counter(by_name(manifest).values()) == dict(cat=3, dog=4, fox=4)
+    assert [fault[:14] for fault in faults(manifest)] == ["several labels"]
 
 
 def test_a_line_break_matters_only_in_a_cell_that_is_used(disk, cameras):
@@ -291,7 +297,7 @@ def test_dicom_files_are_named_as_such(disk, name):
 def test_usual_names_of_groups(disk, cameras, header):
     file = disk.write("set/t.csv", lines("{path},{label},p{half}", f"path,label,{header}\n"))
     assert by_name(read(file), "group") == {f"img{i}.png": f"p{i // 2}" for i in range(12)}
-    assert {row.group for row in read(file, group_column="none").rows} == {""}
+    assert read(file, group_column="none").distinct("group") == []
 
 
 @pytest.mark.parametrize("where", ["set/t.csv", "set/images/t.csv"])
@@ -307,9 +313,9 @@ def test_groups_reach_images_that_folders_or_lists_label(disk, cameras, where, p
 def test_a_blank_group(disk, cameras):
     cells = ["P1,l1", "p1,l2", ",l3", "nan,l3", ",", ","]
     rows = [(path, label, own) for (path, label), own in zip(SHOWN.items(), cells, strict=False)]
-    listing = read(write_table(disk, "set/t.csv", "path,label,patient,lesion", rows))
-    assert [row.group for row in listing.rows] == ["P1", "P1", "lesion l3", "lesion l3", "", ""]
-    assert "no group is given for 2 images" in listing.problems[-1].reason
+    manifest = read(write_table(disk, "set/t.csv", "path,label,patient,lesion", rows))
+    assert manifest["group"].to_pylist() == ["P1", "P1", "lesion l3", "lesion l3", "", ""]
+    assert "no group is given for 2 images" in manifest.problems[-1].reason
 
 
 def test_a_group_that_could_be_either_images_is_refused(disk):

@@ -7,9 +7,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from dgjax.data import load_data, load_images
-from dgjax.data.listing import Notes
-from dgjax.data.readers.columns import TableOptions
-from dgjax.data.readers.tables import parse, read_entries
+from dgjax.data.readers.rows import rows_of
+from dgjax.data.readers.tables import parse, read_table
+from dgjax.data.request import Request
 from dgjax.errors import DataError
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -39,7 +39,8 @@ def test_any_saved_table_reads_back(tmp_path, rows, header, order, separator, qu
         writer.writerows([[row[i] for i in order], [""] * 4])
     content = (title + text.getvalue()).replace("\n", end).encode(encoding)
     (tmp_path / "t.csv").write_bytes(content)
-    assert [entry[1:4] for entry in read_entries(str(tmp_path / "t.csv"), TableOptions(), Notes())] == rows
+    read = rows_of(read_table(str(tmp_path / "t.csv"), Request()), Request())
+    assert [(row["path"], row["label"], row["domain"]) for row in read.table.to_pylist()] == rows
 
 
 @quick
@@ -49,7 +50,7 @@ def test_any_saved_table_reads_back(tmp_path, rows, header, order, separator, qu
 )
 def test_any_text_is_parsed_or_refused_with_a_message(text, start):
     with contextlib.suppress(DataError):
-        assert all(entry.line > 0 for entry in parse(start + text, "t.csv", TableOptions(), Notes()))
+        assert all(parse(start + text, "t.csv", Request()).lines > 0)
 
 
 @settings(quick, max_examples=30)
@@ -76,9 +77,9 @@ def test_any_saved_lists_give_the_folders_labels(new_disk, orders, bases, prefix
 
 
 @pytest.mark.parametrize("cell", ["2", "02", "2.0", '"2,00"', "2.000000000000000000e+00", "2\0", "\u00a02"])
-def test_a_number_as_programs_write_it(cell):
-    entries = parse(f"```\npath,label\nx.png,{cell}\n```", "t.csv", TableOptions(), Notes())
-    assert [entry.label for entry in entries] == ["2"]
+def test_a_number_as_programs_write_it(disk, cell):
+    table = read_table(str(disk.write("t.csv", f"```\npath,label\nx.png,{cell}\n```")), Request())
+    assert rows_of(table, Request())["label"].to_pylist() == ["2"]
 
 
 def test_bare_paths_take_their_folders_labels(disk):
@@ -227,7 +228,7 @@ def test_incomplete_rows_stop_a_run_until_they_are_skipped(disk, line, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("x.png,cat,a\n", "line 1: cannot tell which of cat, a is the label"),
+        ("x.png,cat,a\n", "line 1: cannot tell which of 'cat,a' is the label"),
         ("x.png 1 0\n", "line 1: cannot tell which"),
         ("path,label,Label\nx.png,a,b\n", "two columns called"),
         ("path,label\nx.png,cat, black\n", "line 2: the cells do not match the header"),
@@ -246,5 +247,5 @@ def test_ambiguous_tables_are_refused(disk, text, message):
 
 def test_paths_that_fit_two_folders_are_refused(disk):
     disk.write("large/x.png"), disk.write("small/x.png")
-    with pytest.raises(DataError, match=r"fit both .*large and .*small"):
+    with pytest.raises(DataError, match=r"x.png may be large/x.png or small/x.png"):
         load_images(disk.write("labels.csv", "path,label\nx.png,cat\n"))

@@ -17,9 +17,9 @@ from etils import epath
 from etils.epath import backend, gpath
 
 from dgjax.data import load_data, load_images, prepare
-from dgjax.data.checking.opening import open_catalog
 from dgjax.data.readers import tfds, unpack
 from dgjax.errors import DataError
+from tests.data.conftest import open_catalog
 
 needs_array_record = pytest.mark.skipif(sys.platform == "win32", reason="ArrayRecord has no Windows build")
 
@@ -160,7 +160,7 @@ def test_parquet_shards_equal_their_folder(disk):
 def test_parquet_subsets_are_domains_and_file_names_are_parts(disk):
     files = disk.fill()
     for domain in "abc":
-        for part, chosen in dict(train=range(4), test=[4]).items():
+        for part, chosen in dict(train=range(4), validation=[4]).items():
             keys = [key for key in files if key[0] == domain and key[2] in chosen]
             write_parquet(disk, f"hub/{domain}/{part}-00000-of-00001.parquet", keys, domain=None)
     data = load_data(disk.root / "hub", protocol="official")
@@ -178,7 +178,7 @@ def test_no_name_in_a_parquet_file_loses_or_misplaces_an_image(disk, path):
 
 def test_faulty_parquet_files(disk):
     files = disk.fill()
-    with pytest.raises(DataError, match="row 29: it has no label"):
+    with pytest.raises(DataError, match=r"no label .*line 29"):
         load_images(write_parquet(disk, "gap.parquet", files, label=[0] * 29 + [-1]))
     with pytest.raises(DataError, match=r"which column is the label. Its columns are domain"):
         load_images(write_parquet(disk, "bare.parquet", files, label=None))
@@ -188,7 +188,7 @@ def test_faulty_parquet_files(disk):
 
 def prepared(disk, destination, **options):
     files = disk.fill("set/{d}/{part}/{c}/{i}.png", **options)
-    prepare.prepare(open_catalog(disk.root / "set")[0], str(destination))
+    prepare.prepare(open_catalog(disk.root / "set"), str(destination))
     return files
 
 
@@ -250,7 +250,7 @@ def test_the_configs_of_a_tfds_set_are_domains(library, disk, monkeypatch):
     write_tfrecords(library, disk, "tfds/things/a/1.9.0", "a", list(files)[::3])
     assert disk.labelled(load_images(disk.root / "tfds/things")) == disk.expected(files)
     data = load_data("things/*", root=disk.root / "tfds", target="c", protocol="official")
-    assert (data.name, len(data.sources.validation[0]), len(data.target)) == ("things", 4, 10)
+    assert (data.name, len(data.sources.validation[0]), len(data.target)) == ("things", 2, 10)
     with pytest.raises(DataError, match="TFDS_DATA_DIR"):
         load_images("things/*")
     monkeypatch.setenv("TFDS_DATA_DIR", str(disk.root / "tfds"))
