@@ -1,5 +1,7 @@
 import csv
 import json
+import math
+import pathlib
 import re
 import shutil
 
@@ -17,13 +19,23 @@ def test_the_extending_page_runs(tmp_path, capsys, monkeypatch):
     page = (ROOT / "docs" / "extending.md").read_text()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(algorithms, "_registered", {})
-    (tmp_path / "mine.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    (tmp_path / "mine.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
     results = []
     for command in re.findall(r"^dgjax (--config.*)$", page, re.MULTILINE):
         assert main([*command.split(), "--json"]) == 0
         results.append(json.loads(capsys.readouterr().out))
     assert (results[0]["settings"]["strength"], results[1]["settings"]["base"]["name"]) == (0.1, "spectral")
     assert all(result["validation_accuracy"] > 0.7 for result in results)
+    assert results[0]["title"] == "Spectral decoupling"
+
+    def curve(result, name):
+        lines = pathlib.Path(result["model"]).with_name("metrics.jsonl").read_text().splitlines()
+        return [row[name] for row in map(json.loads, lines) if name in row]
+
+    assert min(curve(results[2], "gap")) > 0  # so the views differ
+    assert curve(results[3], "guessing")[-1] < 0.3  # chance is log 3
+    worst = curve(results[4], "worst")
+    assert worst[0] == pytest.approx(0.9 + 0.1 * math.log(10), abs=0.05) and worst[-1] < 0.6
 
 
 def test_the_table_of_algorithms_matches_the_code():

@@ -63,6 +63,7 @@ MODULES = {cls: name for name, cls in CLASSES.items()} | {
     "Tuning": "recipe.tuning",
     "LowRank": "recipe.tuning",
     "Supervised": "core.supervised",
+    "new_head": "core.supervised",
     "Loss": "core.gradient",
     "StepContext": "core.gradient",
     "Network": "core.network",

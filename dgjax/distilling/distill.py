@@ -113,8 +113,8 @@ def _read(model: Model, images: Any, labels: Any, reading: dict[str, Any]) -> tu
     groups = len(np.unique(every.groups))
     if len(distinct) < LEAST_IMAGES or groups < LEAST_GROUPS:
         raise DataError(
-            f"Too few images to distil on: {count(len(distinct), 'distinct image')} in {count(groups, 'group')}. "
-            f"Give at least {LEAST_IMAGES} in {LEAST_GROUPS}, and preferably hundreds."
+            f"Too few images to distil on: {len(distinct)} distinct ones in {count(groups, 'group')}. "
+            f"Give at least {LEAST_IMAGES} in {LEAST_GROUPS} groups, and preferably hundreds."
         )
     return every.take(distinct), given[distinct]
 

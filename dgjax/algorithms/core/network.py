@@ -91,6 +91,10 @@ class Network:
     def classify(self, z: Array) -> Array:
         return self.model.classify(z)
 
+    def head(self, name: str, z: Array) -> Array:
+        """The output of a head of one's own: a `new_head` that `extra_params` gave under this name."""
+        return heads.mlp(self.params[name], z)
+
     def logits(self, batch: Batch) -> tuple[Array, Network]:
         z, net = self.embed(batch)
         return net.classify(z), net

@@ -121,6 +121,11 @@ class Supervised(Gradient):
         return dataclasses.replace(self, steps=steps, epochs=type(self).epochs)
 
 
+def new_head(key: Array, method: Supervised, task: Task, *widths: int) -> Tree:
+    """Dense layers of these widths on the encoder's features, with ReLU between them."""
+    return heads.init_mlp(key, [method.spec(task).width, *widths])
+
+
 def handed_down(method: Supervised, stage: Earlier, *also: str) -> Earlier:
     """An earlier stage of a method. Where it has kept a default, it takes the method's network and `also`."""
     shared = ("backbone", "weights", "precision", "remat", *also)
