@@ -1,59 +1,90 @@
-"""Heat maps by occlusion (Zeiler and Fergus, 2014): cover a part, and see what the answer loses.
+"""Heat maps by gradient times activation, as in HiResCAM (Draelos and Carin, 2020).
 
-It runs the whole model forwards and looks at nothing inside, so every backbone, mask, mapper and ensemble is
-treated alike.
+A place scores by how much more it favours the answer than the image's median place does. So an image whose
+evidence is spread evenly, such as a forest, gets no hot spot.
 """
 
+import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import matplotlib
 import numpy as np
+from jax import Array
 from PIL import Image
+from scipy import ndimage
 
-from dgjax.inference import passes
-from dgjax.model import Model
-from dgjax.nets.backbones import get_backbone
+from dgjax.model import Model, cut_name
+from dgjax.nets import ops
 
-CELLS = 8  # a side. Each costs one pass
-TRANSFORMER_CELLS = 5  # since a pass takes ten times as long
-MARGIN = 0.25  # a cover reaches this share of a cell past it, so that evidence on a border is not missed
-FAINT = 1.0  # a map whose largest loss of log odds is below this is drawn paler
+CELLS = 28  # along a side of a map
+LEAST_PLACES = 7 * 7
+BLUR = 2  # cells
+SPOT = 1 / 25  # the share of the image that a score stands for
 
 
 def heat_map(
     model: Model, image: np.ndarray, answer: int, rival: int, constants: Mapping[str, Any]
 ) -> np.ndarray:
-    """For each cell of a grid, how far the log odds of `answer` against `rival` fall when it is covered.
+    """What each place adds to the log odds of `answer` against `rival`. `image` is as the model sees it.
 
-    `image` is uint8, as the model sees it. The cover has the image's median colour, which is usually that of
-    its background.
+    A value of 1 is a spot that is worth half of those log odds, and at least 1.
     """
-    cells = TRANSFORMER_CELLS if get_backbone(model.spec.backbone).patch > 1 else CELLS
-    colour = np.median(image, (0, 1))
+    inputs = {name: np.asarray(each)[None] for name, each in {"image": image, **constants}.items()}
+    with ops.stock():
+        odds, activations, gradients = jax.device_get(_gradients(model, inputs, answer, rival))
+    total = sum(map(_contributions, activations, gradients))
+    blurred = ndimage.gaussian_filter(np.nan_to_num(total), BLUR, mode="constant")
+    return blurred * SPOT / max(1, abs(odds) / 2)
 
-    def span(cell: int) -> slice:
-        ends = np.array([cell - MARGIN, cell + 1 + MARGIN]) * len(image) / cells
-        return slice(*ends.round().clip(0).astype(int))
 
-    def example(number: int) -> dict[str, np.ndarray]:
-        covered = image.copy()
-        if number < cells**2:  # the last is the image itself
-            row, column = divmod(number, cells)
-            covered[span(row), span(column)] = colour
-        return {"image": covered}
+# A page shows a few images, so compiling takes longer than running: hence no optimisation.
+@functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+def _gradients(model: Model, inputs: dict[str, Array], answer: Array, rival: Array) -> Any:
+    """The log odds, and each member's activations with their gradients."""
+    members = model.members
+    names, activations = zip(*(_activations(each, inputs) for each in members), strict=True)
+    finished = cut_name("encoder", model.spec.depths["encoder"])
 
-    batches = passes.batched(
-        passes.outputs, model, example, cells**2 + 1, passes.batch_size(model), constants
-    )
-    logits = np.concatenate([batch["logits"] for batch in batches])
-    odds = logits[:, answer] - logits[:, rival]
-    return np.nan_to_num(odds[-1] - odds[:-1]).reshape(cells, cells)
+    def log_odds(activations: tuple[Array, ...]) -> Array:
+        features = [
+            each.tower("encoder", {names[0]: x}) for each, x in zip(members, activations, strict=True)
+        ]
+        (logits,) = model(inputs | {finished: jnp.concatenate(features, -1)}).logits
+        return logits[answer] - logits[rival]
+
+    odds, gradients = jax.value_and_grad(log_odds)(activations)
+    return odds, activations, gradients
+
+
+def _activations(member: Model, inputs: dict[str, Array]) -> tuple[str, Array]:
+    """Those before the last two blocks, or earlier if they are too coarse, and their name as an input.
+
+    A user's backbone and an encoder with branches cannot be cut, so theirs are the pixels.
+    """
+    depth = 0 if member.spec.branches else member.spec.depths["encoder"]
+    for cut in range(depth - 2, 0, -1):
+        x = member.tower("encoder", inputs, cut)
+        if math.prod(x.shape[1:-1]) >= LEAST_PLACES or cut == 1:
+            return cut_name("encoder", cut), x
+    return "image", inputs["image"] / 255
+
+
+def _contributions(activations: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+    """`[CELLS, CELLS]`, scaled to the whole image's area. A class token comes first, and is left out."""
+    x, slopes = (each.reshape(-1, each.shape[-1]) for each in (activations, gradients))
+    side = math.isqrt(len(x))
+    x, slopes = x[-(side**2) :], slopes[-(side**2) :]
+    scores = ((x - np.median(x, 0)) * slopes).sum(1).reshape(side, side) * side**2
+    return np.asarray(Image.fromarray(scores).resize((CELLS, CELLS), Image.Resampling.BOX))
 
 
 def overlay(picture: Image.Image, heat: np.ndarray) -> Image.Image:
-    """The picture in grey, and red where it speaks for the answer."""
-    scaled = (heat / max(heat.max(), FAINT)).clip(0).astype(np.float32)
+    """The picture in grey, and red where it speaks for the answer. A map that stays below 1 is paler."""
+    scaled = (heat / max(heat.max(), 1)).clip(0).astype(np.float32)
     strength = np.asarray(Image.fromarray(scaled).resize(picture.size, Image.Resampling.BICUBIC)).clip(0, 1)
     colours = matplotlib.colormaps["autumn_r"](strength, bytes=True)[..., :3]
     opacity = Image.fromarray((180 * strength).astype(np.uint8))

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 import dgjax
+from dgjax.algorithms.eoa import ensemble
 from dgjax.analysis import heat
 from dgjax.model import Mask
 from dgjax.nets.unet import UNet
@@ -23,6 +24,7 @@ MODELS = {
     "resnet": lambda folder: imported("resnet", folder, 64),
     "transformer": lambda folder: imported("dinov2", folder, 56),
     "masked": lambda _: random_model(masks=(Mask("tiny"),)),
+    "ensemble": lambda _: ensemble([random_model(0), random_model(1)]),
     "mapped": lambda _: random_model(mapper=UNet(2, 1)),
 }
 
@@ -56,7 +58,10 @@ def test_the_map_peaks_on_the_evidence_and_not_on_a_distractor(kind, tmp_path):
     for place in places:
         found = heat.heat_map(model, scene(size, random, place), 0, 1, {})
         peak = (np.array(np.unravel_index(found.argmax(), found.shape)) + 0.5) / len(found)
-        assert abs(peak - place).max() < 0.13, found.round(1)
+        assert abs(peak - place).max() < 0.17  # the square reaches 0.1, and a cell up to 0.07 more
+    spots = [heat.heat_map(model, scene(size, random, place), 0, 1, {}).max() for place in places]
+    plain = random.integers(120, 136, (size, size, 3), np.uint8)
+    assert heat.heat_map(model, plain, 0, 1, {}).max() < min(spots) / 5
 
 
 def test_an_overlay_is_red_only_where_the_map_is_high():
