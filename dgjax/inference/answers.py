@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dgjax.data import Images
+from dgjax.data import Images, class_map
 from dgjax.errors import ConfigError, DataError, unknown
 from dgjax.inference import doubt
 from dgjax.model import Model
@@ -32,7 +32,7 @@ class Answers:
         self.asked = asked
         self.highest = highest_class(model, asked.by_group)
         self.least = doubt.threshold(model, asked.max_error)
-        self.names = dict(names or {})
+        self.names = class_map.parse(names)
         if not all(self.names.get(name, name) for name in model.spec.classes):
             raise ConfigError("predict can rename and merge the model's classes, but cannot drop one.")
 

@@ -5,7 +5,8 @@ import pathlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from dgjax.inference.evaluation import NO_RECORD, Evaluation
+from dgjax.inference.evaluation import Evaluation
+from dgjax.inference.labels_seen import NO_RECORD
 from dgjax.model import Model
 from dgjax.runtime import words
 from dgjax.scoring import paired

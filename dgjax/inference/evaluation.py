@@ -12,11 +12,11 @@ from dgjax.errors import ConfigError, DataError, unknown
 from dgjax.inference import answers, doubt, labels_seen, passes
 from dgjax.inference.answers import Row
 from dgjax.inference.features import shared_reader
-from dgjax.inference.prediction import pixels, read_context, require_model
+from dgjax.inference.prediction import read_context, require_model, require_visible
 from dgjax.model import Model
 from dgjax.runtime import storage
 from dgjax.runtime.console import log
-from dgjax.runtime.words import count, listed
+from dgjax.runtime.words import listed
 from dgjax.scoring import metrics
 from dgjax.scoring.predictions import Predictions, concatenate
 
@@ -25,10 +25,6 @@ BINARY = {"sensitivity": "recall", "specificity": "specificity", "auroc": "auroc
 NEGATIVE = re.compile(
     r"(no|non|not|without)[\W_].*|non.{4,}|no|neg|negative|normal|healthy|benign|ok|good|false|0",
     re.IGNORECASE,
-)
-NO_RECORD = (
-    "{} was adapted to a site's labels, and this account has no record of which. If these images are from "
-    "that site, its scores cannot be trusted: they may include the images and patients that it was fitted on."
 )
 
 
@@ -56,17 +52,9 @@ def check_classes(model: Model, images: Images, *, strict: bool = True) -> None:
         log.warning("%s has classes that the model never saw, counted as wrong: %s", images.name, strangers)
 
 
-def as_domains(images: Any, pixel_range: str | None = None) -> Sequence[Images]:
-    if images is None:
-        raise DataError("There are no images to score. Load the data with a target.")
-    return load_images(images, pixel_range=pixel_range)
-
-
 def read_labelled(model: Model, images: Any, labels: Any = None, **reading: Any) -> Sequence[Images]:
     if images is None:
         raise DataError("There are no images to score. Load the data with a target.")
-    if labels is None and not reading:
-        return as_domains(images, model.spec.pixel_range)
     return load_images(
         images, labels, classes=model.spec.classes, pixel_range=model.spec.pixel_range, **reading
     )
@@ -129,40 +117,17 @@ def assess(
     binary = [model for model in models if len(model.spec.classes) == 2] or models
     positive = positive_class(binary[0].spec.classes, positive)
     adaptive = [model for model in models if model.spec.head.adapts] or models
-    domains, seen = _without_seen(models, domains)
+    kept, seen = labels_seen.leave_out(models, domains)
+    domains = [domain for domain in kept if len(domain)]
     evaluations = []
     for model, labels in zip(models, seen, strict=True):
         own_context = read_context(model, context if model in adaptive else None)
         own_positive = positive if model in binary and positive in model.spec.classes else None
         evaluations.append(_assess(model, domains, own_context, max_error, own_positive, by_group))
-        if "adapted" in model.card:
-            evaluations[-1].scores.update(uses_target=model.card["uses_target"], labels_seen=labels)
+        if "adapted" in model.card or "seen" in model.card:
+            known = labels if labels_seen.is_known(model) else None
+            evaluations[-1].scores.update(uses_target=model.card["uses_target"], labels_seen=known)
     return evaluations
-
-
-def _without_seen(
-    models: Sequence[Model], domains: Sequence[Images]
-) -> tuple[list[Images], list[int | None]]:
-    """Also returns how many images each model has seen, or None if there is no record of that."""
-    images = join(domains)
-    seen = [labels_seen.among(model, images) for model in models]
-    left_out = np.any([np.zeros(len(images), bool), *(each for each in seen if each is not None)], 0)
-    if left_out.all():
-        raise DataError(
-            "The model was adapted to all of these images or to their patients, so none is left to score. "
-            "Label other patients, or quote the cross-validated accuracy that adapt gave. If these are other "
-            "patients with the same ids, give them other ids."
-        )
-    if left_out.any():
-        log.warning(
-            "Left out %s that a model was adapted to, or of the same patients.",
-            count(left_out.sum(), "image"),
-        )
-    if any(each is None for each in seen):
-        log.warning("%s", NO_RECORD.format("A model"))
-    masks = np.split(left_out, np.cumsum([*map(len, domains)])[:-1])
-    kept = [domain.take(~mask) for domain, mask in zip(domains, masks, strict=True) if not mask.all()]
-    return kept, [None if each is None else int(each.sum()) for each in seen]
 
 
 def _assess(
@@ -177,7 +142,7 @@ def _assess(
     highest = answers.highest_class(model, by_group)
     for domain in domains:
         check_classes(model, domain)
-        _require_visible(model, domain)
+        require_visible(model, domain)
     read = shared_reader(model, domains)
     tables = [
         passes.predict(model, each, read, **passes.conditioning(model, each.name, context))
@@ -230,13 +195,6 @@ def positive_class(classes: Sequence[str], chosen: str | None) -> str | None:
     if str(chosen) not in classes:
         raise ConfigError(unknown("class", str(chosen), classes))
     return str(chosen)
-
-
-def _require_visible(model: Model, images: Images) -> None:
-    """A few images stand for the set, whose files one camera wrote."""
-    if model.spec.pixel_range is None:
-        for i in range(0, len(images), len(images) // 8 + 1):
-            pixels(model, images.read(i), images.path(i))
 
 
 def _rows(model: Model, images: Images, table: Predictions, least: float | None) -> list[Row]:

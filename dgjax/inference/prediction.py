@@ -148,7 +148,7 @@ def _has_shifted(model: Model, sample: Chunk, given: Paths, level: float) -> boo
         return False
     names = {}
     with contextlib.suppress(DataError):  # `predict` reads no table, so a faulty one must not stop it
-        names = group_names(_paths(given))
+        names = group_names(given)
     groups = [names.get(path, f"image {i}") for path, i in zip(sample.paths, sample.table.ids, strict=True)]
     return test(sample.table.replace(groups=np.array(groups)))
 
@@ -277,6 +277,13 @@ def pixels(model: Model, content: bytes, path: str) -> np.ndarray:
             'black and white, such as "0,4095".'
         )
     return image
+
+
+def require_visible(model: Model, images: Images) -> None:
+    """As `pixels` does. A few images stand for the set, whose files one camera wrote."""
+    if model.spec.pixel_range is None:
+        for i in range(0, len(images), len(images) // 8 + 1):
+            pixels(model, images.read(i), images.path(i))
 
 
 def _is_blank(image: np.ndarray) -> bool:

@@ -79,10 +79,11 @@ def _blocks(card: Card) -> Iterator[str]:
         yield markdown_table([["Fact", "Value"], *facts])
     yield "## Accuracy"
     yield from map(markdown_text, estimate_sentences(card))
-    scores = [
-        *_scores(card, "validation", "a source's validation images"),
-        *_scores(card, "targets", "unseen"),
-    ]
+    scores = [*_scores(card, "targets", "unseen")]
+    if "distilled" in card:
+        yield _distilled(card["distilled"])
+    else:  # a student's validation scores are its agreement with the teacher
+        scores = [*_scores(card, "validation", "a source's validation images"), *scores]
     if scores:
         yield markdown_table([["Domain", "Role", "Images", "Accuracy"], *scores])
     if card.get("trained_on_validation") and card.get("validation"):
@@ -92,12 +93,20 @@ def _blocks(card: Card) -> Iterator[str]:
     if card.get("unknown_sources"):
         yield "Its sources are unknown, so it may have been trained on any image that it is scored on."
     if card.get("uses_target"):
-        what = "This model uses" if "adapted" in card else "These scores use"
+        what = "This model uses" if "adapted" in card or "distilled" in card else "These scores use"
         yield f"{what} the target: {markdown_text(card['uses_target'])}."
     for title, key in DETAILS.items():
         if value := card.get(key):
             text = value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
             yield f"## {title}\n\n" + "\n".join(f"    {line}" for line in text.splitlines())
+
+
+def _distilled(about: Card) -> str:
+    return (
+        f"It gives its teacher's answer on {about['agreement']:.0%} ({_range(about)}) of "
+        f"{count(about['held_out'], 'image')} that it did not train on, and was {about['speedup']:.1f} times "
+        "as fast. The teacher's accuracy does not carry over."
+    )
 
 
 def estimate_sentences(card: Card) -> Iterator[str]:

@@ -65,18 +65,20 @@ def adapt(
         raise ConfigError(
             f"The method {method} reads no labels. Remove --method, or the labels and --recall."
         )
-    added = [new_classes] if isinstance(new_classes, str) else new_classes
     sites = inputs.read_sites(
         model,
         images,
         labels,
         labelled=reads_labels,
-        new_classes=added,
+        new_classes=new_classes,
         skip_unreadable=skip_unreadable,
         **reading,
     )
+    has_labels = any(len(site.labelled) for site in sites)
+    if "seen" in model.card:
+        sites = _without_seen(model, sites)
     labelled = join([site.labelled for site in sites])
-    if len(labelled):
+    if has_labels:
         point = None if recall is None else operating_point.parse(recall, labelled.classes)
         log.info("Adapting to %s and their labels.", count(len(labelled), "image"))
         new = with_labels(model, sites, point)
@@ -93,6 +95,17 @@ def adapt(
     return adapted(model, found, "unlabelled" if method == "auto" else method)
 
 
+def _without_seen(model: Model, sites: Sequence[Site]) -> list[Site]:
+    """A distilled model knows its teacher's answers on its own images, so those cannot measure it."""
+    labelled, _ = labels_seen.leave_out([model], [site.labelled for site in sites])
+    others = [site.others for site in sites]
+    if any(map(len, labelled)):
+        others = [images.take(~labels_seen.among(model, images)) for images in others]
+    else:
+        others, _ = labels_seen.leave_out([model], others)
+    return [site._replace(labelled=labelled[i], others=others[i]) for i, site in enumerate(sites)]
+
+
 def check(model: Model, method: str) -> None:
     require_model(model)
     if model.spec.head.adapts:
@@ -101,8 +114,10 @@ def check(model: Model, method: str) -> None:
         raise ConfigError("This model has been adapted already. Give the original, with all the labels.")
     if method == "shift" and not has_class_means(model):
         raise ConfigError("This model keeps no statistics of its sources to shift from. Choose prototypes.")
+    if method == "batch_norm" and model.spec.partner:
+        raise ConfigError("The method batch_norm is for a model of one encoder. Choose prototypes.")
     if method == "batch_norm" and not model.stats.get("encoder"):
-        raise ConfigError(f"{model.spec.backbone} has no batch norm. Leave out the method.")
+        raise ConfigError(f"{model.spec.backbone} has no batch norm. Choose prototypes.")
 
 
 def has_class_means(model: Model) -> bool:

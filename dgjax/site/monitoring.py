@@ -11,7 +11,7 @@ from dgjax.data.readers.walk import is_image
 from dgjax.errors import ConfigError, DataError
 from dgjax.inference import doubt, drift, passes
 from dgjax.inference.features import shared_reader
-from dgjax.inference.prediction import require_model
+from dgjax.inference.prediction import require_model, require_visible
 from dgjax.model import Model
 from dgjax.runtime.console import show_logs
 from dgjax.scoring.predictions import Predictions
@@ -69,6 +69,7 @@ def watch(model: Model, given: Any, batch_column: str, reading: Mapping[str, Any
     tables = []
     comparisons = []
     for images in samples:
+        require_visible(model, images)
         constants = passes.conditioning(model, None, passes.context_of(model, images))
         found = passes.gather(passes.outputs, model, images, read, **constants)
         passes.require_finite(found["logits"], images)

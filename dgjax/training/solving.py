@@ -20,7 +20,7 @@ from dgjax.model import Model
 from dgjax.runtime.console import log
 from dgjax.runtime.words import count
 from dgjax.training.feeding.feed import validate
-from dgjax.training.folder.references import _rank_in_class as rank_in_class
+from dgjax.training.folder.references import rank_in_class
 from dgjax.training.loop import Progress
 
 

@@ -53,7 +53,7 @@ def with_reference(
 
 def _of_every_class(sources: Sources, most: int) -> Sequence[Images]:
     """So many images of each source, from its classes in turn, and more of a class that has too few then."""
-    ranks = [_rank_in_class(images) for images in sources.train]
+    ranks = [rank_in_class(images) for images in sources.train]
     chosen = [np.argsort(rank, kind="stable")[:most] for rank in ranks]
     labels = np.concatenate([images.labels[rows] for images, rows in zip(sources.train, chosen, strict=True)])
     too_few = np.bincount(labels, minlength=len(sources.classes)) < LEAST_IMAGES
@@ -63,7 +63,7 @@ def _of_every_class(sources: Sources, most: int) -> Sequence[Images]:
     ]
 
 
-def _rank_in_class(images: Images) -> np.ndarray:
+def rank_in_class(images: Images) -> np.ndarray:
     """Each image's place among those of its class, by digest."""
     order = np.lexsort((images.digests, images.labels))
     labels = images.labels[order]
