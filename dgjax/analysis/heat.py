@@ -17,7 +17,7 @@ from jax import Array
 from PIL import Image
 from scipy import ndimage
 
-from dgjax.model import Model, cut_name
+from dgjax.model import Inputs, Model, cut_name
 from dgjax.nets import ops
 
 CELLS = 28  # along a side of a map
@@ -33,10 +33,11 @@ def heat_map(
 
     A value of 1 is a spot that is worth half of those log odds, and at least 1.
     """
-    inputs = {name: np.asarray(each)[None] for name, each in {"image": image, **constants}.items()}
+    given = {"image": image / np.float32(255), **constants}
+    inputs = {name: np.asarray(each)[None] for name, each in given.items()}
     with ops.stock():
         odds, activations, gradients = jax.device_get(_gradients(model, inputs, answer, rival))
-    total = sum(map(_contributions, activations, gradients))
+    total = sum(map(_contributions, jax.tree.leaves(activations), jax.tree.leaves(gradients)))
     blurred = ndimage.gaussian_filter(np.nan_to_num(total), BLUR, mode="constant")
     return blurred * SPOT / max(1, abs(odds) / 2)
 
@@ -44,33 +45,39 @@ def heat_map(
 # A page shows a few images, so compiling takes longer than running: hence no optimisation.
 @functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 def _gradients(model: Model, inputs: dict[str, Array], answer: Array, rival: Array) -> Any:
-    """The log odds, and each member's activations with their gradients."""
-    members = model.members
-    names, activations = zip(*(_activations(each, inputs) for each in members), strict=True)
-    finished = cut_name("encoder", model.spec.depths["encoder"])
+    """The log odds, and the activations in each encoder with their gradients."""
+    encoders = {"encoder": model.members} | (
+        {"partner": model.partner().members} if model.spec.partner else {}
+    )
+    activations = {
+        part: [_activations(each, inputs["image"]) for each in encoders[part]] for part in encoders
+    }
 
-    def log_odds(activations: tuple[Array, ...]) -> Array:
-        features = [
-            each.tower("encoder", {names[0]: x}) for each, x in zip(members, activations, strict=True)
-        ]
-        (logits,) = model(inputs | {finished: jnp.concatenate(features, -1)}).logits
+    def log_odds(activations: dict[str, list[Inputs]]) -> Array:
+        finished = {}
+        for part, members in encoders.items():
+            features = [each.tower("encoder", x) for each, x in zip(members, activations[part], strict=True)]
+            finished[cut_name(part, model.spec.depths[part])] = jnp.concatenate(features, -1)
+        (logits,) = model(inputs | finished).logits
         return logits[answer] - logits[rival]
 
     odds, gradients = jax.value_and_grad(log_odds)(activations)
     return odds, activations, gradients
 
 
-def _activations(member: Model, inputs: dict[str, Array]) -> tuple[str, Array]:
-    """Those before the last two blocks, or earlier if they are too coarse, and their name as an input.
+def _activations(member: Model, image: Array) -> Inputs:
+    """Those before the last two blocks, or earlier ones if they are too coarse.
 
     A user's backbone and an encoder with branches cannot be cut, so theirs are the pixels.
     """
+    size = member.spec.image_size
+    pixels = {"image": jax.image.resize(image, (1, size, size, 3), "bilinear")}  # a partner has its own size
     depth = 0 if member.spec.branches else member.spec.depths["encoder"]
     for cut in range(depth - 2, 0, -1):
-        x = member.tower("encoder", inputs, cut)
+        x = member.tower("encoder", pixels, cut)
         if math.prod(x.shape[1:-1]) >= LEAST_PLACES or cut == 1:
-            return cut_name("encoder", cut), x
-    return "image", inputs["image"] / 255
+            return {cut_name("encoder", cut): x}
+    return pixels
 
 
 def _contributions(activations: np.ndarray, gradients: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Settings of the whole process, and how it ends. They are the command line's, never a library call's."""
 
+import atexit
 import functools
 import gc
 import logging
@@ -23,7 +24,9 @@ def set_up() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     # Other hosts write to the bucket too.
     os.environ.setdefault("FSSPEC_GCS", '{"use_listings_cache": false}')
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")  # so `predict` is kept too
     gc.set_threshold(100_000)  # by default it searches a million new rows for cycles again and again
+    atexit.register(gc.freeze)  # a last search for cycles takes half a second
     for library in ("absl", "httpx", "huggingface_hub", "matplotlib"):
         logging.getLogger(library).setLevel(logging.ERROR)
     _drop_repeated_tracebacks()

@@ -17,7 +17,7 @@ from jax import Array
 
 from dgjax.errors import ConfigError, DataError, StorageError
 from dgjax.inference import passes, prediction
-from dgjax.inference.doubt import least_confidence
+from dgjax.inference.doubt import threshold
 from dgjax.model import Model, saving
 from dgjax.model.card import public
 from dgjax.model.first_reference import FirstReference
@@ -138,7 +138,7 @@ def _abstains_below(model: Model, max_error: float | None) -> float:
             "This model stores the features of single images, which an export must not hold. Run "
             "dgjax.save(dgjax.load(DIR), DIR) to replace them with statistics, and export again."
         )
-    least = least_confidence(model, max_error)
+    least = threshold(model, max_error)
     if least is None:
         log.warning(
             "This model has no record of its errors, so `abstain` is always false. See `dgjax adapt`."

@@ -6,7 +6,6 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import grain
 import jax
 import numpy as np
 from jax import Array
@@ -78,10 +77,16 @@ def batched(
         return devices.assemble(jax.tree.map(lambda *rows: np.stack(rows), *examples))
 
     model = devices.replicate(model)
-    batches = prefetch(grain.MapDataset.range(0, count, size).map(batch))
+    batches = [batch(0)] if 0 < count <= size else _read_ahead(batch, count, size)
     for start, rows in zip(range(0, count, size), batches, strict=True):
         found = jax.device_get(compiled(forward)(model, rows, constants))
         yield jax.tree.map(operator.itemgetter(slice(count - start)), found)
+
+
+def _read_ahead(batch: Callable[[int], Any], count: int, size: int) -> Iterator[Any]:
+    import grain  # slow to import, and `predict` does not need it
+
+    return prefetch(grain.MapDataset.range(0, count, size).map(batch))
 
 
 def stream(

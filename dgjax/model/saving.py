@@ -113,6 +113,7 @@ def _files(model: Model) -> file_sets.Files:
     reference = _reference_file(model.reference)
     card = public(model.card)
     fields = {"spec": spec_fields(model.spec), "normalisation": normalisation(model.spec)}
+    fields["spec_digest"] = storage.digest(fields["spec"])
     if designs := _designs(model.spec):
         fields["designs"] = designs
     if reference:
@@ -186,7 +187,8 @@ def load(path: storage.PathLike) -> Model:
     arrays = traverse_util.unflatten_dict(safetensors.numpy.load(weights), sep="/")
     reference = _load_reference(folder, record)
     model = Model(spec, arrays["params"], arrays.get("stats", {}), load_card(folder), str(folder), reference)
-    if reason := _mismatch(model):
+    edited = record.get("spec_digest") != storage.digest(record["spec"])
+    if reason := edited and _mismatch(model):  # which traces the network
         raise StorageError(
             f"{folder / SPEC} does not fit the model: {reason}. Undo any edit, or copy it again."
         )
@@ -211,7 +213,7 @@ def _mismatch(model: Model) -> str:
     spec = model.spec
     size = spec.image_size
     if not all(isinstance(name, str) for name in spec.classes) or len(set(spec.classes)) < len(spec.classes):
-        return "its class names must be distinct strings"
+        return "its class names must be strings that all differ"
     if not isinstance(size, int) or size < 1 or not resizing.PATTERN.fullmatch(str(spec.resize)):
         return f"it has image_size {size!r} and resize {spec.resize!r}"
     if "prototypes" in model.params:  # DA-ERM's first stage, which predicts no classes

@@ -8,6 +8,7 @@ from PIL import Image
 
 import dgjax
 from dgjax.algorithms.eoa import ensemble
+from dgjax.algorithms.recipe.finalists import averaged
 from dgjax.analysis import heat
 from dgjax.model import Mask
 from dgjax.nets.unet import UNet
@@ -24,7 +25,7 @@ MODELS = {
     "resnet": lambda folder: imported("resnet", folder, 64),
     "transformer": lambda folder: imported("dinov2", folder, 56),
     "masked": lambda _: random_model(masks=(Mask("tiny"),)),
-    "ensemble": lambda _: ensemble([random_model(0), random_model(1)]),
+    "averaged": lambda _: averaged(random_model(cosine=True), ensemble([random_model(1), random_model(2)])),
     "mapped": lambda _: random_model(mapper=UNet(2, 1)),
 }
 

@@ -13,6 +13,7 @@ from scipy.special import softmax
 import dgjax
 from dgjax.algorithms import DSAM, DSON, ERM, GlobalMask
 from dgjax.algorithms.eoa import ensemble
+from dgjax.algorithms.recipe.finalists import averaged
 from dgjax.data.pixels import decode
 from dgjax.errors import ConfigError
 from dgjax.inference import passes
@@ -42,6 +43,12 @@ MODELS = {
     "mapped": lambda _: random_model(mapper=UNet(2, 1)),
     "recipe": lambda _: random_model(grey=True, cosine=True),
     "ensemble": lambda _: ensemble([random_model(0), random_model(1)]),
+    "averaged": lambda _: averaged(
+        dataclasses.replace(
+            frozen := random_model(cosine=True), spec=dataclasses.replace(frozen.spec, image_size=20)
+        ),
+        random_model(1),
+    ),
     "context": lambda _: random_model(context="tiny"),
     "norms": lambda _: branching_model(DSON),
     "chains": lambda _: branching_model(DSAM),
