@@ -1,5 +1,6 @@
 """The user's map from the labels in the data to classes: it renames, merges, drops and keeps."""
 
+import csv
 import json
 import os
 import re
@@ -13,9 +14,7 @@ from dgjax.errors import ConfigError, DataError
 
 KEEP_ALL = "none"  # as the whole map: every label is a class of its own
 _FORM = "It takes OLD=NEW joined by commas, as in Grass=grassland,Other=, or a file with a pair on each line."
-_CELL = r'\s*(?:"([^"]*)"|([^"%s]*))\s*'
-_PAIR = re.compile(f"{_CELL % '='}={_CELL % ','}(?:,|$)")
-_ROW = re.compile(rf"{_CELL % ',;'}[,;\t|]{_CELL % ',;'}[,;]*")
+_PAIR = re.compile(r'\s*(?:"([^"]*)"|([^"=]*))\s*=\s*(?:"([^"]*)"|([^",]*))\s*(?:,|$)')
 _HEADERS = ("old", "from", "source", "original", "oldname", "oldlabel", "oldclass", "label", "class")
 
 
@@ -43,14 +42,10 @@ def is_file(given: Any) -> bool:
 
 
 def _pairs(text: str) -> list[tuple[str, str]]:
-    pairs = [_names(match) for match in _PAIR.finditer(text)]
+    pairs = [(match[1] or match[2] or "", match[3] or match[4] or "") for match in _PAIR.finditer(text)]
     if _PAIR.sub("", text).strip() or not all(old.strip() and "=" not in new for old, new in pairs):
         raise ConfigError(f"The class map {text!r} is neither a file nor a list of pairs. {_FORM}")
     return pairs
-
-
-def _names(match: re.Match[str]) -> tuple[str, str]:
-    return match[1] or match[2] or "", match[3] or match[4] or ""
 
 
 def _read(file: str, encoding: str) -> list[tuple[Any, Any]]:
@@ -62,12 +57,13 @@ def _read(file: str, encoding: str) -> list[tuple[Any, Any]]:
         except (ValueError, AttributeError) as error:
             raise DataError(f"{file} is not one JSON object of old and new class names.") from error
     lines = [line for line in text.splitlines() if line.strip(",;| \t") and not line.startswith("# ")]
-    pairs = []
-    for line in lines:
-        row = None if "=" in line else _ROW.fullmatch(line)
-        pairs += [_names(row)] if row else _pairs(line)
-    has_header = bool(pairs) and "=" not in lines[0] and loose_key(pairs[0][0]) in _HEADERS
-    return pairs[1:] if has_header else pairs
+    if not lines or "=" in lines[0]:
+        return [pair for line in lines for pair in _pairs(line)]
+    separator = next((each for each in "\t;|" if each in lines[0]), ",")
+    rows = list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
+    if any(len(row) < 2 or any(row[2:]) for row in rows):
+        raise ConfigError(f"The class map {file} needs an old and a new name on each line.")
+    return [(row[0], row[1]) for row in (rows[1:] if loose_key(rows[0][0]) in _HEADERS else rows)]
 
 
 def flag(renames: Mapping[str, str]) -> str:

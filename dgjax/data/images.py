@@ -12,6 +12,8 @@ import numpy.typing as npt
 from dgjax.errors import DataError
 from dgjax.runtime.storage import digest
 
+Reader = Callable[[int], bytes]
+Namer = Callable[[int], str]
 _COLUMNS = ("labels", "digests", "groups", "pictures", "rows")
 
 
@@ -36,29 +38,37 @@ class Images:
     groups: np.ndarray  # uint64, equal for images that stay on one side of any split and count once
     pictures: np.ndarray  # uint64, equal for copies of one picture
     rows: np.ndarray  # where each image is in its catalog
-    _read: Callable[[int], bytes]
-    _path: Callable[[int], str]
+    _read: Reader
+    _path: Namer
     pixel_range: str | None = None  # change it through `with_range`
     group_names: Mapping[int, str] = dataclasses.field(default_factory=dict)  # by value in `groups`
 
     @classmethod
-    def from_bytes(
+    def of(
         cls,
         name: str,
         classes: Sequence[str],
-        blobs: Sequence[bytes],
-        labels: npt.ArrayLike,
-        paths: Sequence[str] = (),
+        labels: np.ndarray,
+        digests: np.ndarray,
+        read: Reader,
+        path: Namer,
+    ) -> "Images":
+        """Each image is a picture and a group of its own."""
+        return cls(
+            name, tuple(classes), labels, digests, digests, digests, np.arange(len(labels)), read, path
+        )
+
+    @classmethod
+    def from_bytes(
+        cls, name: str, classes: Sequence[str], blobs: Sequence[bytes], labels: Any, paths: Sequence[str] = ()
     ) -> "Images":
         """A set held in memory. `blobs` are the contents of image files."""
-        blobs = tuple(blobs)
         labels = np.array(labels, np.int32)
         if labels.shape != (len(blobs),) or np.any((labels < 0) | (labels >= len(classes))):
             raise DataError(f"{name} needs one label from 0 to {len(classes) - 1} for each of its images.")
         digests = np.array([hash_bytes(blob) for blob in blobs], np.uint64)
-        rows = np.arange(len(blobs))
         path = paths.__getitem__ if paths else lambda i: f"{name}/{i}"
-        return cls(name, tuple(classes), labels, digests, digests, digests, rows, blobs.__getitem__, path)
+        return cls.of(name, classes, labels, digests, tuple(blobs).__getitem__, path)
 
     def named(self, name: str) -> "Images":
         return dataclasses.replace(self, name=name)

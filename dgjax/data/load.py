@@ -1,7 +1,6 @@
 """From a name, a path or images to the sources and targets of one run, or to whole sets of images."""
 
 import dataclasses
-import logging
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from dgjax.data.checking import blanks, catalog, checks, opening
 from dgjax.data.checking import classes as class_rules
 from dgjax.data.checking.catalog import Catalog
 from dgjax.data.images import Data, Images, Sources, present_classes, relabel
-from dgjax.data.manifest import Manifest, strings
+from dgjax.data.manifest import Manifest
 from dgjax.data.names import guarded, is_number, unguarded
 from dgjax.data.readers import memory
 from dgjax.data.request import Options, Request
@@ -116,19 +115,12 @@ def load_data(
     train, validation = zip(*divide.split_sources(used, seen, protocol, seed), strict=True)
     _require_two_classes(used, seen)
     halves = divide.split(used, unseen, protocol, seed) if PROTOCOLS[protocol].splits_target else []
+    classes = seen[0].classes
+    shape = int(image_size), resize
     return Data(
         found.name,
         int(seed),
-        Sources(
-            seen[0].classes,
-            source_names,
-            train,
-            validation,
-            protocol,
-            found.labelled_domains,
-            int(image_size),
-            resize,
-        ),
+        Sources(classes, source_names, train, validation, protocol, found.labelled_domains, *shape),
         targets=tuple([kept for kept, _ in halves] or unseen),
         target_holdouts=tuple(held_out for _, held_out in halves),
         domains=tuple(found.domains),
@@ -145,12 +137,14 @@ def _open(source: Any, labels: Any, domains: Any, groups: Any, classes: Any, req
             "Give either a path, or images in memory with their labels: load_data(images, labels, domains). "
             "Those take no root, lists or columns, and a path takes no classes or groups."
         )
-    if classes is None:
-        return catalog.check(opening.read(source, request, labels, domains, groups), request)
-    table = memory.class_table(classes, labels)
-    manifest = opening.read(source, request, labels, domains, groups, table)
+    if is_path:
+        return catalog.check(opening.read(source, request), request)
+    table = () if classes is None else memory.class_table(classes, labels)
+    manifest = opening.read_given(
+        source, request, labels, domains=domains, groups=groups, classes=table or None
+    )
     table = tuple(dict.fromkeys(filter(None, (request.renames.get(name, name) for name in table))))
-    if strangers := sorted(set(manifest.distinct("label")) - set(table)):
+    if table and (strangers := sorted(set(manifest.distinct("label")) - set(table))):
         raise DataError(f"labels has {listed(strangers)}, which classes lacks: {listed(table, 20)}.")
     return dataclasses.replace(catalog.check(manifest, request), given_classes=table)
 
@@ -179,7 +173,7 @@ def load_images(
     request = Request.of(options, labels="needed" if labelled else "ignored", classes=tuple(classes or ()))
     if loaded := already_loaded(path):
         return tuple(with_classes(loaded, request) if labelled else loaded)
-    return tuple(whole(read(path, request, labels, domains, groups), request))
+    return tuple(whole(read(path, request, labels, domains=domains, groups=groups), request))
 
 
 def already_loaded(given: Any) -> list[Images]:
@@ -200,12 +194,13 @@ def with_classes(sets: Sequence[Images], request: Request) -> list[Images]:
     return [each.take(each.labels >= 0) for each in sets]
 
 
-def read(
-    source: Any, request: Request, labels: Any = None, domains: Any = None, groups: Any = None
-) -> Manifest:
+def read(source: Any, request: Request, labels: Any = None, **columns: Any) -> Manifest:
     """For a model: a label that is a number is a place among its classes, unless those are numbers."""
-    places = None if all(map(is_number, request.classes)) else request.classes
-    manifest = opening.read(source, request, labels, domains, groups, places)
+    if all(each is None for each in (labels, *columns.values())):
+        manifest = opening.read(source, request)
+    else:
+        places = None if all(map(is_number, request.classes)) else request.classes
+        manifest = opening.read_given(source, request, labels, classes=places, **columns)
     class_rules.require_the_models(manifest.distinct("label"), request)
     return manifest
 
@@ -222,7 +217,7 @@ def whole(manifest: Manifest, request: Request) -> list[Images]:
     return copies.linked(found, names).unified(names)
 
 
-def group_names(paths: Any, **options: Any) -> dict[str, str]:
+def group_names(paths: Any, classes: Sequence[str] = (), **options: Any) -> dict[str, str]:
     """The patient, slide or clip of each image that has one, by its path. No image is opened."""
     if loaded := already_loaded(paths):
         return {
@@ -231,9 +226,8 @@ def group_names(paths: Any, **options: Any) -> dict[str, str]:
     given = [each for each in arrays.items(paths) if arrays.is_path(each)]
     if not given:
         return {}
-    manifest = opening.read(given, Request.of(options, labels="ignored"))
-    named = manifest.where(manifest.has("group"))
-    return dict(zip(map(named.store.shown, strings(named["path"])), strings(named["group"]), strict=True))
+    manifest = opening.read(given, Request.of(options, labels="ignored", classes=tuple(classes)))
+    return {manifest.store.shown(path): group for path, group in manifest.rows("path", "group") if group}
 
 
 def _check_options(protocol: str, seed: int, image_size: int, resize: str) -> None:
@@ -263,7 +257,7 @@ def _with_range(found: Catalog, sources: Sequence[str], targets: Sequence[str]) 
         chosen = blanks.fitting_range(found.traits, [found.domains[name] for name in sources])
         found = found.with_range(chosen)
         if chosen:
-            checks.say(found, f"data.pixel_range is {chosen}, taken from the sources.", logging.INFO)
+            checks.inform(found, f"data.pixel_range is {chosen}, taken from the sources.")
         for name in targets:
             blanks.require_visible(found.traits, found.domains[name])
     used = [found.domains[name] for name in sorted([*sources, *targets])]

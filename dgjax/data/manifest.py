@@ -4,8 +4,8 @@ import csv
 import dataclasses
 import io
 import os
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -49,40 +49,28 @@ def first_filled(column: pa.Array, otherwise: pa.Array | str) -> pa.Array:
     return pc.if_else(is_filled(column), column, otherwise)
 
 
-class Store(Protocol):
-    @property
-    def root(self) -> str:
-        """What the index of these files is kept under. With "", none is kept."""
-
-    def shown(self, path: str) -> str:
-        """Where the file is, for people."""
-
-    def read(self, path: str) -> bytes:
-        """Its content, from any thread. Raises OSError."""
-
-    def stamp(self, path: str) -> str:
-        """A text that changes whenever the content does, and is cheap to get. Raises OSError."""
+def read_file(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()
 
 
-@dataclasses.dataclass(frozen=True)
-class Files:
-    """Ordinary files, named by their absolute paths."""
+def _stamp_file(path: str) -> str:
+    status = os.stat(path)
+    # Copying tools restore the modification time, but cannot restore the change time.
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
-    root: str
+
+class Store(NamedTuple):
+    """Where the images are: by default, in ordinary files. Its functions may raise OSError."""
+
+    root: str  # what their index is kept under. With "", none is kept
     alias: str = ""  # what people call `root`, such as the archive that it was unpacked from
+    read: Callable[[str], bytes] = read_file
+    stamp: Callable[[str], str] = _stamp_file  # changes whenever the content does, and is cheap to get
 
     def shown(self, path: str) -> str:
         is_renamed = self.alias and path.startswith(f"{self.root}/")
         return os.path.join(self.alias, path[len(self.root) + 1 :]) if is_renamed else path
-
-    def read(self, path: str) -> bytes:
-        with open(path, "rb") as file:
-            return file.read()
-
-    def stamp(self, path: str) -> str:
-        status = os.stat(path)
-        # Copying tools restore the modification time, but cannot restore the change time.
-        return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,10 +104,11 @@ class Manifest:
         return self.table[name].combine_chunks()
 
     def replace(self, **changes: Any) -> "Manifest":
-        """With other columns, as arrays or lists, or other fields."""
+        """With other columns, as arrays, lists or one value for all rows, or with other fields."""
         table = changes.pop("table", self.table)
         for name in changes.keys() & COLUMNS:
             column = changes.pop(name)
+            column = [column] * len(table) if isinstance(column, str) else column
             column = column if isinstance(column, pa.Array) else texts(column)
             table = table.set_column(COLUMNS.index(name), name, column)
         return dataclasses.replace(self, table=table, **changes)
@@ -130,15 +119,19 @@ class Manifest:
     def plus(self, *others: "Manifest") -> "Manifest":
         """With the rows and the notes of some others."""
         table = pa.concat_tables(each.table.select(COLUMNS) for each in (self, *others))
-        return self.replace(table=table.combine_chunks()).noting_as(*others)
+        inferred = [line for each in others for line in each.layout[1:]]
+        problems = [problem for each in others for problem in each.problems]
+        return self.replace(table=table.combine_chunks()).noting(*inferred, problems=problems)
 
     def noting(self, *inferred: str, problems: Iterable[Problem] = ()) -> "Manifest":
         layout = dict.fromkeys([*self.layout, *inferred])
         return self.replace(layout=tuple(layout), problems=tuple(dict.fromkeys([*self.problems, *problems])))
 
-    def noting_as(self, *others: "Manifest") -> "Manifest":
-        inferred = [line for each in others for line in each.layout[1:]]
-        return self.noting(*inferred, problems=[problem for each in others for problem in each.problems])
+    def warning(self, path: str, reason: str) -> "Manifest":
+        return self.noting(problems=[Problem(path, reason)])
+
+    def rows(self, *names: str) -> Iterator[tuple[str, ...]]:
+        return zip(*(strings(self[name]) for name in names), strict=True)
 
     def has(self, name: str) -> np.ndarray:
         return is_filled(self[name])
@@ -156,8 +149,8 @@ class Manifest:
         values = sorted(strings(pc.unique(self[name])))
         return values, pc.index_in(self[name], texts(values)).to_numpy()
 
-    def renaming(self, name: str, function: Callable[[str], str]) -> "Manifest":
-        return self.replace(**{name: mapped(self[name], function)})
+    def renaming(self, name: str, new: Mapping[str, str]) -> "Manifest":
+        return self.replace(**{name: mapped(self[name], lambda old: new.get(old, old))})
 
     def folders_and_names(self) -> tuple[pa.Array, pa.Array]:
         halves = pc.split_pattern(self["path"], "/", max_splits=1, reverse=True)

@@ -121,7 +121,8 @@ def is_number(name: str) -> bool:
 
 def is_placeholder(name: str) -> bool:
     """Whether it is what programs write where they have no value."""
-    return loose_key(name) in (*_PLACEHOLDERS, "inf") or name == "NA" or name.lower() in _GAPS
+    is_word = loose_key(name) in (*_PLACEHOLDERS, "inf") and not name.startswith("'")
+    return is_word or name == "NA" or name.lower() in _GAPS
 
 
 def plain_value(cell: str) -> str:

@@ -13,7 +13,7 @@ from etils import epath
 
 from dgjax.data.checking.catalog import Catalog
 from dgjax.data.images import Images
-from dgjax.data.manifest import Files, first_filled, strings, write_csv
+from dgjax.data.manifest import first_filled, read_file, strings, write_csv
 from dgjax.data.names import clean
 from dgjax.data.readers.tfds import INFO_FILE, NAME, VERSION, offline_tfds
 from dgjax.data.readers.walk import absolute
@@ -33,7 +33,7 @@ def write_manifest(found: Catalog, file: str) -> None:
     if not found.labelled_domains:
         manifest = manifest.replace(domain=first_filled(manifest["domain"], manifest.holder))
     paths = strings(manifest["path"])
-    if not isinstance(manifest.store, Files):
+    if manifest.store.read is not read_file:
         folder = storage.cache_dir("unpacked") / found.fingerprint
         copies = [str(folder / f"{place:08d}") for place in range(len(paths))]
         for path, copy in zip(progress(paths, desc="Copying out"), copies, strict=True):

@@ -1,6 +1,7 @@
 """What can be wrong with a data set."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from dgjax.errors import DataError
@@ -28,3 +29,13 @@ class NoLabels(LayoutError):
 
 def bullets(problems: Iterable[Problem], limit: int = 5) -> str:
     return "\n  " + listed((f"{problem.path}: {problem.reason}" for problem in problems), limit, "\n  ")
+
+
+def merges(where: str, role: str, typed: Iterable[str], key: Callable[[str], str]) -> Iterator[Problem]:
+    """A note wherever several spellings become one name."""
+    for name, same in itertools.groupby(sorted(sorted(typed), key=key), key):
+        spellings = list(map(repr, same))
+        if name and len(spellings) > 1:
+            yield Problem(
+                where, f"{listed(spellings, 5, ' and ')} are taken as one {role}. If they differ, rename one"
+            )

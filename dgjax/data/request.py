@@ -15,7 +15,7 @@ from dgjax.runtime import ranges
 ROLES = ("path", "label", "domain", "split", "group")
 NONE = "none"  # as a column or a pattern: there is none
 SKIP = "skip"  # as a split: leave its rows out
-_FOR_TABLES = (*(f"{role}_column" for role in ROLES), "split_names", "encoding")
+_FOR_TABLES = (*(f"{role}_column" for role in ROLES), "split_names", "encoding", "lists")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +67,12 @@ class Options:
     @property
     def for_tables(self) -> list[str]:
         """The options that were given and would do nothing without a table."""
-        return [name for name in _FOR_TABLES if getattr(self, name) not in ("", NONE)]
+        return [name for name in _FOR_TABLES if getattr(self, name) not in ("", NONE, None)]
+
+    @property
+    def chooses_rows(self) -> bool:
+        """Whether they ask for a table's own rows, and not just for its groups."""
+        return bool(self.named.keys() - {"group"} or self.split_names)
 
     @property
     def list_paths(self) -> list[str]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from dgjax.data import Images, arrays, load
 from dgjax.data.images import join, with_range
-from dgjax.data.manifest import Manifest, first_filled, mapped, strings
+from dgjax.data.manifest import Manifest, first_filled, strings, texts
 from dgjax.data.names import is_filler, loose_key, part_of, plain_value
 from dgjax.data.readers.tables import TABLE_SUFFIXES, read_table
 from dgjax.data.request import Request
@@ -59,7 +59,7 @@ def read_sites(
         raise DataError(
             f"No image has a label. Fill in the table's label column, and save it. {WITHOUT_LABELS}"
         )
-    sets = load.whole(_sample(_with_sites(manifest) if labelled else manifest), request)
+    sets = load.whole(_sample(_with_sites(manifest) if labelled and manifest.tables else manifest), request)
     for each in sets:  # a few images stand for the files of one camera
         for i in range(0, len(each), len(each) // 8 + 1):
             prediction.pixels(model, each.read(i), each.path(i))
@@ -75,28 +75,17 @@ def _are_tables(labels: Any) -> bool:
 
 
 def _with_sites(manifest: Manifest) -> Manifest:
-    """The top subfolders are sites, if tables give the labels. An image with no domain has its folder's."""
-    if not manifest.tables:
-        return manifest
-    tops = mapped(
-        manifest["path"],
-        lambda path: os.path.dirname(path.removeprefix(f"{manifest.store.root}/")).split("/")[0],
-    )
-    site_of = {
-        top: name for top, name in zip(strings(tops), strings(manifest["domain"]), strict=True) if name
-    }
-    names = set(strings(tops))
+    """An image with no domain has its top subfolder's. With no domains, a few subfolders are the sites."""
+    start = f"{manifest.store.root}/"
+    tops = [os.path.dirname(path.removeprefix(start)).partition("/")[0] for path in strings(manifest["path"])]
+    site_of = {top: name for top, name in zip(tops, strings(manifest["domain"]), strict=True) if name}
     taken = set(map(loose_key, [*manifest.distinct("label"), *manifest.distinct("group"), ""]))
-    if (
-        not site_of
-        and 1 < len(names) <= MOST_SITES
-        and not any(loose_key(name) in taken or is_filler(name) or part_of(name) for name in names)
-    ):
-        site_of = {name: name for name in names}
+    are_sites = not any(loose_key(top) in taken or is_filler(top) or part_of(top) for top in set(tops))
+    if not site_of and are_sites and 1 < len(set(tops)) <= MOST_SITES:
+        return manifest.replace(domain=tops)
     otherwise = next(iter(site_of.values()), "")
-    return manifest.replace(
-        domain=first_filled(manifest["domain"], mapped(tops, lambda top: site_of.get(top, otherwise)))
-    )
+    sites = texts([site_of.get(top, otherwise) for top in tops])
+    return manifest.replace(domain=first_filled(manifest["domain"], sites))
 
 
 def _sample(manifest: Manifest) -> Manifest:
@@ -104,9 +93,7 @@ def _sample(manifest: Manifest) -> Manifest:
     kept = manifest.has("label") | manifest.has("fault")
     others = np.flatnonzero(~kept)
     if len(others) > MOST_UNLABELLED:
-        log.info(
-            "Using %s of the %s unlabelled images, drawn at random.", MOST_UNLABELLED, f"{len(others):,}"
-        )
+        log.info("Using %d of the %d unlabelled images, drawn at random.", MOST_UNLABELLED, len(others))
     kept[np.random.default_rng(0).permutation(others)[:MOST_UNLABELLED]] = True
     return manifest.where(kept)
 
@@ -117,15 +104,14 @@ def _sites(sets: Sequence[Images], request: Request) -> list[Site]:
         return [Site(every.take([]), every)]
     has_label = np.array(list(map(bool, every.classes)))[every.labels]
     labelled = classes.matched(every.take(has_label), request.classes, request)
-    owners = np.repeat(np.arange(len(sets)), [len(each) for each in sets])
     others = dataclasses.replace(every, classes=labelled.classes, labels=np.zeros_like(every.labels))
-    return [
-        Site(
-            labelled.take(owners[has_label] == k).named(each.name),
-            others.take(~has_label & (owners == k)).named(each.name),
-        )
-        for k, each in enumerate(sets)
-    ]
+    owners = np.repeat([each.name for each in sets], [len(each) for each in sets])
+    names = dict.fromkeys(each.name for each in sets)
+    halves = {
+        name: (labelled.take(owners[has_label] == name), others.take(~has_label & (owners == name)))
+        for name in names
+    }
+    return [Site(own.named(name), rest.named(name)) for name, (own, rest) in halves.items()]
 
 
 def _skipped(file: str, request: Request) -> int:
@@ -134,14 +120,11 @@ def _skipped(file: str, request: Request) -> int:
     columns = {loose_key(name): cells for name, cells in table.columns.items()}
     if "label" not in table.roles or not ("suggestion" in columns or list(columns)[:2] == ["number", "path"]):
         return 0
-    numbers = (
-        strings(mapped(columns["number"], plain_value))
-        if "number" in columns
-        else map(str, table.lines - table.lines[0] + 1)
-    )
-    answers = zip(numbers, strings(table.cells("label")), strict=True)
+    places = [str(place) for place in range(1, len(table.lines) + 1)]
+    numbers = map(plain_value, strings(columns["number"])) if "number" in columns else places
+    rows = zip(numbers, strings(table.cells("label")), strict=True)
     answered = {
-        int(number) for number, cell in answers if number.isdecimal() and classes.is_answer(cell, request)
+        int(number) for number, cell in rows if number.isdecimal() and classes.is_answer(cell, request)
     }
     last = max(answered, default=0)
     return last - len(answered - {0}) if last <= MOST_PICKED else 0

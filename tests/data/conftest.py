@@ -82,3 +82,11 @@ def warned():
     log.addHandler(handler)
     yield messages
     log.removeHandler(handler)
+
+
+@pytest.fixture
+def cameras(disk):
+    """Twelve images in folders that are no classes."""
+    for i in range(12):
+        disk.write(f"set/images/cam_{'ab'[i % 2]}/img{i}.png")
+    return disk.root / "set"

@@ -1,6 +1,7 @@
 import io
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from dgjax.data import load_data, load_images
@@ -84,3 +85,39 @@ def test_every_pair_within_four_bits_is_proposed():
 
 def test_equal_hashes_do_not_make_the_work_quadratic():
     assert len(copies.close_pairs(np.ones(2000, np.uint64))) <= 4 * 2000
+
+
+def picture(content):
+    return Image.open(io.BytesIO(content))
+
+
+@pytest.mark.parametrize("side", [28, 96])
+def test_flips_turns_and_enlargements_are_copies_and_can_be_recognised_later(disk, side):
+    originals = [disk.write(f"a/{seed}.png", scene(seed, side=side)) for seed in range(10)]
+    changed = [
+        Image.open(file).transpose(turn) for file, turn in zip(originals, Image.Transpose, strict=False)
+    ]
+    changed.append(Image.open(originals[7]).resize((400, 300)))
+    files = [disk.write(f"b/{i}.jpg") for i in range(8)] + [disk.write("b/new.jpg", scene(99, "JPEG", side))]
+    for image, file in zip(changed, files, strict=False):
+        image.save(file, quality=80)
+    a, b = load_images(originals + files, ["x"] * 19, domains=["a"] * 10 + ["b"] * 9)
+    assert (a.pictures[:9] == b.pictures).tolist() == [True] * 8 + [False]
+    assert copies.recognised(b, copies.signatures(a)).tolist() == [True] * 8 + [False]
+
+
+def test_the_search_can_be_turned_off(disk):
+    assert load_data(write_copies(disk), target="b", find_copies=False).kept_out == {}
+
+
+def test_shots_from_a_shaking_camera_are_not_copies_but_one_saved_again_is(disk):
+    rng = np.random.default_rng(0)
+    view = picture(scene(0, side=100))
+    for i in range(40):
+        dx, dy = rng.uniform(0, 4, 2)
+        shot = np.asarray(view.transform((96, 96), Image.AFFINE, (1, 0, dx, 0, 1, dy), Image.BILINEAR))
+        noisy = (shot + rng.normal(0, 3, shot.shape)).clip(0, 255).astype(np.uint8)
+        Image.fromarray(noisy).save(disk.write(f"set/{'ab'[i % 2]}/{'xy'[i // 20]}/{i}.jpg"), quality=92)
+    assert load_data(disk.root / "set", target="b").kept_out == {}
+    Image.open(disk.root / "set/a/x/0.jpg").save(disk.root / "set/b/x/again.png")
+    assert load_data(disk.root / "set", target="b").kept_out == {"b": 1}

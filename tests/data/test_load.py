@@ -128,7 +128,7 @@ def test_only_changed_files_are_read_again(disk, monkeypatch):
 def test_a_damaged_index_is_rebuilt(disk):
     disk.fill()
     before = load_data(disk.root / "set").record
-    (file,) = (disk.root.parent / "cache/index").glob("*.npz")
+    (file,) = (disk.root.parent / "cache/index").glob("*.npy")
     file.write_bytes(file.read_bytes()[:100])
     assert load_data(disk.root / "set").record == before
 

@@ -11,6 +11,7 @@ from PIL import Image
 import dgjax
 from dgjax.errors import DataError
 from dgjax.main import main
+from dgjax.site.inputs import read_sites
 from tests.support import CLASSES
 
 
@@ -161,6 +162,9 @@ def test_pick_loses_no_work(erm, site, filled):
     assert (pick("site/a.csv"), pick("site/a.csv", "--seed=1")) == (0, 0)
     assert len(dgjax.pick(erm, site, 60)) == 60
     assert pick("b.csv", "--count=61") == 2  # its own sheet is no image of the site
+    edited = pathlib.Path("site/a.csv")
+    edited.write_bytes(edited.read_bytes().rstrip() + b"x\r\n")  # a suggestion
+    assert pick("site/a.csv") == pick("site/a.csv", "--overwrite") == 2
     before = pathlib.Path(write(filled, lineterminator="\n")).read_bytes()
     assert pick("labels.csv") == pick("labels.csv", "--overwrite") == 2
     assert pathlib.Path("labels.csv").read_bytes() == before
@@ -195,3 +199,20 @@ def test_data_shows_images_without_labels(site, capsys):
     assert {"broken.png", "copy.png"} <= {pathlib.Path(each["path"]).name for each in found["problems"]}
     assert Image.open("sheet.png").height > 1000
     assert main(["data", site, "--prepare=records"]) == 2
+
+
+def test_any_file_name_survives_the_table(erm, site):
+    odd = ["a\\b", "a\u200bb", "a\nb", "a\rb", " a", 'a,"b"', "a\udce9"]
+    for name, file in zip(odd, sorted(pathlib.Path(site).iterdir()), strict=False):
+        file.rename(f"site/{name}.png")
+    dgjax.pick(erm, site, 60, out="labels.csv")
+    copied = write([row | {"label": row["suggestion"]} for row in read("labels.csv")])
+    (found,) = read_sites(erm, site, copied)
+    assert (len(found.labelled), len(found.others)) == (60, 0)
+
+
+def test_a_much_repeated_picture_is_picked_first_and_once(erm, site):
+    for i in range(20):
+        Image.open("site/bars_c0.png").save(f"site/copy{i}.{'bmp' if i % 2 else 'png'}")
+    paths = [row["path"] for row in dgjax.pick(erm, site, 10)]
+    assert [path == "site/bars_c0.png" or "copy" in path for path in paths] == [True] + [False] * 9

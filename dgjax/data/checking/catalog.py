@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -78,95 +79,79 @@ class Catalog:
 
 def check(manifest: Manifest, request: Request) -> Catalog:
     """Opens every file that has not been opened before."""
-    rows, problems = _usable_rows(manifest, request)
+    rows = _in_order(_usable(manifest, request), request)
     paths = strings(rows["path"])
     traits, reasons = index.check(rows.store, paths)
     keeps_truncated = manifest.benchmark is not None and manifest.benchmark.keep_truncated
     mended = {i for i, reason in reasons.items() if keeps_truncated and reason == index.TRUNCATED}
-    names, domain_of = rows.numbered("domain")
-    names = [name or manifest.holder for name in names]
-    for i, reason in sorted(reasons.items()):
-        shown = rows.store.shown(paths[i])
-        if i in mended:
-            problems.append(Problem(shown, f"{reason}; kept, with the missing part grey"))
-        elif reason != index.SHEET:
-            problems.append(Problem(shown, reason, "unusable", names[domain_of[i]]))
-    domain_of = domain_of.copy()
-    domain_of[list(reasons.keys() - mended)] = -1
 
-    every = _images(rows, paths, traits["digest"], mended, request.groups_per_domain)
+    def read(i: int) -> bytes:
+        content = _unchanged(rows.store, paths[i], int(traits["digest"][i]))
+        return content + END_OF_JPEG if i in mended else content
+
+    typed, labels = rows.numbered("label")
+    every = Images.of("", typed, labels, traits["digest"], read, lambda i: rows.store.shown(paths[i]))
+    every = _with_groups(every, rows, request.groups_per_domain)
+    names, domain_of = rows.numbered("domain")
+    problems = list(rows.problems)
+    for i, reason in sorted(reasons.items()):
+        if i in mended:
+            problems.append(Problem(every.path(i), f"{reason}; kept, with the missing part grey"))
+        elif reason != index.SHEET:
+            problems.append(
+                Problem(every.path(i), reason, "unusable", names[domain_of[i]] or manifest.holder)
+            )
     # A domain stays even if nothing in it is usable, so that the others keep their places and splits.
-    domains = {name: every.take(domain_of == place).named(name) for place, name in enumerate(names)}
+    usable = np.setdiff1d(every.rows, list(reasons.keys() - mended))
+    usable = usable[np.argsort(domain_of[usable], kind="stable")]
+    members = np.split(usable, np.searchsorted(domain_of[usable], range(1, len(names))))
+    sets = [every.take(own).named(name or manifest.holder) for name, own in zip(names, members, strict=True)]
     parts, part_of = rows.numbered("split")
     splits = np.array(parts, object)[part_of]
-    found = Catalog(
-        manifest.noting(problems=problems), request, domains, traits, splits, bool(rows.has("domain").any())
-    )
-    return found.with_range(request.pixel_range)
+    found = Catalog(manifest.noting(problems=problems), request, {}, traits, splits, any(names))
+    return found.replacing(sets).with_range(request.pixel_range)
 
 
-def _usable_rows(manifest: Manifest, request: Request) -> tuple[Manifest, list[Problem]]:
-    """In the order that DomainBed gives each domain: by class, folder and file name."""
-    faulty = manifest.where(manifest.has("fault"))
-    columns = (strings(faulty[name]) for name in ("path", "fault", "domain"))
-    problems = [
-        Problem(manifest.store.shown(path), fault, "unusable", domain)
-        for path, fault, domain in zip(*columns, strict=True)
-    ]
+def _usable(manifest: Manifest, request: Request) -> Manifest:
+    """Without the rows that have a fault or lack a needed label, which become problems."""
+    shown = manifest.store.shown
+    faulty = manifest.where(manifest.has("fault")).rows("path", "fault", "domain")
+    problems = [Problem(shown(path), fault, "unusable", domain) for path, fault, domain in faulty]
     rows = manifest.where(~manifest.has("fault"))
     if not request.keeps_unlabelled and (request.labels == "needed" or problems or rows.has("label").any()):
-        problems += _left_out(rows.where(~rows.has("label")))
+        unlabelled = sorted(
+            os.path.split(shown(path)) for path in strings(rows.where(~rows.has("label"))["path"])
+        )
+        for folder, own in itertools.groupby(unlabelled, lambda halves: halves[0]):
+            names = [name for _, name in own]
+            problems.append(
+                Problem(folder, f"left out: {count(len(names), 'image')} with no label ({listed(names, 3)})")
+            )
         rows = rows.where(rows.has("label"))
     if not len(rows):
         raise DataError(f"{manifest.name} holds no usable image:{bullets([*problems, *manifest.problems])}")
-    if manifest.keeps_order or request.labels == "ignored":
-        return rows, problems
+    return rows.noting(problems=problems)
+
+
+def _in_order(rows: Manifest, request: Request) -> Manifest:
+    """As DomainBed orders each domain: by class, folder and file name."""
+    if rows.keeps_order or request.labels == "ignored":
+        return rows
     keys = pa.table([rows.numbered("label")[1], *rows.folders_and_names()], ["label", "folder", "name"])
     order = pc.sort_indices(keys, [(name, "ascending") for name in keys.column_names])
-    return rows.replace(table=rows.table.take(order)), problems
+    return rows.replace(table=rows.table.take(order))
 
 
-def _left_out(rows: Manifest) -> Iterator[Problem]:
-    names: dict[str, list[str]] = {}
-    for folder, name in (os.path.split(rows.store.shown(path)) for path in strings(rows["path"])):
-        names.setdefault(folder, []).append(name)
-    for folder, own in names.items():
-        yield Problem(
-            folder or rows.name, f"left out: {count(len(own), 'image')} with no label ({listed(own, 3)})"
-        )
-
-
-def _images(
-    rows: Manifest, paths: list[str], digests: np.ndarray, mended: set[int], groups_per_domain: bool
-) -> Images:
-    store = rows.store
-
-    def read(i: int) -> bytes:
-        content = _unchanged(store, paths[i], int(digests[i]))
-        return content + END_OF_JPEG if i in mended else content
-
-    if groups_per_domain:
-        pairs = zip(strings(rows["domain"]), strings(rows["group"]), strict=True)
+def _with_groups(images: Images, rows: Manifest, per_domain: bool) -> Images:
+    """A named group's value is a hash of its name, and so is the same in every load."""
+    if per_domain:
+        pairs = rows.rows("domain", "group")
         rows = rows.replace(group=[group and f"{domain or rows.holder}/{group}" for domain, group in pairs])
-    group_names, group_of = rows.numbered("group")
-    values = np.array([hash_bytes(name.encode(errors="backslashreplace")) for name in group_names], np.uint64)
-    groups = np.where(rows.has("group"), values[group_of], digests)
-    named = {value: name for value, name in zip(values.tolist(), group_names, strict=True) if name}
-    labels, label_of = rows.numbered("label")
-    places = np.arange(len(rows))
-    return Images(
-        "",
-        tuple(labels),
-        label_of,
-        digests,
-        groups,
-        digests,
-        places,
-        read,
-        lambda i: store.shown(paths[i]),
-        None,
-        named,
-    )
+    names, places = rows.numbered("group")
+    values = [hash_bytes(name.encode(errors="backslashreplace")) for name in names]
+    groups = np.where(rows.has("group"), np.array(values, np.uint64)[places], images.digests)
+    named = {value: name for value, name in zip(values, names, strict=True) if name}
+    return dataclasses.replace(images, groups=groups, group_names=named)
 
 
 def _unchanged(store: Store, path: str, known: int) -> bytes:

@@ -30,13 +30,17 @@ def say(found: Catalog, text: str, level: int = logging.WARNING) -> None:
         log.log(level, "%s", message)
 
 
+def inform(found: Catalog, text: str) -> None:
+    say(found, text, logging.INFO)
+
+
 def warn(found: Catalog, summary: str, problems: Sequence[Problem]) -> None:
     if problems:
         say(found, f"{summary or count(len(problems), 'problem')}:{bullets(problems)}")
 
 
 def say_how_it_was_read(found: Catalog) -> None:
-    say(found, f"{found.layout}.", logging.INFO)
+    inform(found, f"{found.layout}.")
     warn(found, "", [problem for problem in found.manifest.problems if problem.kind == "note"])
 
 

@@ -53,9 +53,8 @@ def mapped(manifest: Manifest, request: Request) -> Manifest:
         f"{label} is {names[label] or 'left out'}" for label in labels if _entry(label, request) is not None
     ]
     manifest = manifest.noting(*([f"Class map: {listed(changes, 12)}"] if changes else []), problems=problems)
-    return manifest.where(~manifest.among("label", dropped)).renaming(
-        "label", lambda label: names.get(label) or ""
-    )
+    kept = manifest.where(~manifest.among("label", dropped))
+    return kept.renaming("label", {label: name or "" for label, name in names.items()})
 
 
 def new_names(labels: Sequence[str], request: Request) -> dict[str, str | None]:

@@ -2,18 +2,18 @@
 
 import os
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dgjax.data.manifest import Manifest, first_filled, is_filled, mapped, strings, texts
+from dgjax.data.manifest import Manifest, first_filled, is_filled, mapped, strings
 from dgjax.data.names import class_key, clean, is_filler, part_of
-from dgjax.data.problems import Problem
 from dgjax.data.request import NONE, Request, option
 from dgjax.errors import DataError
-from dgjax.runtime.words import count, listed
+from dgjax.runtime.words import count
 
 
 class Rule(NamedTuple):
@@ -32,41 +32,42 @@ def _before(suffix: str) -> str:
     return rf"(?:^|/)(?P<id>[^/]*?[^-_ ./])(?:[-_ .]+|/|/(?:frames|tiles|patches|images)/){suffix}[^/]*$"
 
 
-_EDIT = (
-    r"(?:aug(?:mented)?|[hv]?flip(?:ped|lr|tb|_?[hv])?|mirror(?:ed)?|rot(?:ated?)?|crop(?:ped)?|copy|\d+deg)"
-)
+_PATIENT = "patient|subject|subj|sub|participant|person|pat|pt|case"
+_FRAME = r"(?:(?:frame|frm|mp4|avi|mov|mkv)[-_ ]?\d|f\d{3})"
+_TILE = r"(?:(?:tile|patch)[-_ ]?[xr]?\d|\[?(?:x|r|row)[-_=]?\d+[-_, ]*(?:y|c|col)[-_=]?\d)"
+_EDIT = r"(?:aug(?:mented)?|[hv]?flip(?:ped|lr|tb|_?[hv])?|mirror(?:ed)?|rot(?:ated?)?|crop(?:ped)?|\d+deg)"
 _ORIGINAL = r"(?P<id>[^/]*?\d[^/]*?)"
 _VERSIONS = "versions of one photo"
+_PHOTOS = ("domain", "label")
 _CLIPS = ("domain", "label", "split")
 RULES = (  # the coarsest first
-    Rule(
-        "images of one patient", _word_and_number("patient|subject|subj|sub|participant|person|pat|pt|case")
-    ),
+    Rule("images of one patient", _word_and_number(_PATIENT)),
     Rule("images of one patient", r"(?:^|/)(?P<id>tcga-\w\w-\w{4}|p\d{1,5})[-_/]"),
     Rule("images of one slide or lesion", _word_and_number("slide|wsi|lesion")),
-    Rule("frames of one clip", _before(r"(?:(?:frame|frm|mp4|avi|mov|mkv)[-_ ]?\d|f\d{3})"), _CLIPS),
+    Rule("frames of one clip", _before(_FRAME), _CLIPS),
     Rule("frames of one clip", _word_and_number("video|vid|clip|sequence|seq|burst"), _CLIPS),
-    Rule(
-        "tiles of one image",
-        _before(r"(?:(?:tile|patch)[-_ ]?[xr]?\d|\[?(?:x|r|row)[-_=]?\d+[-_, ]*(?:y|c|col)[-_=]?\d)"),
-    ),
-    Rule(_VERSIONS, r"(?:^|/)(?P<id>[^/]+?)(?:_(?:jpe?g|png))?\.rf\.[0-9a-f]+[^/]*$", _CLIPS[:2]),
-    Rule(_VERSIONS, rf"(?:^|/){_ORIGINAL}(?:[-_ ]+(?:{_EDIT}|orig(?:inal)?|v\d)[-_ (]*\d*\)?)+$", _CLIPS[:2]),
-    Rule(_VERSIONS, rf"(?:^|/){_EDIT}\d*[-_](?:\d+[-_])?{_ORIGINAL}$", _CLIPS[:2]),
+    Rule("tiles of one image", _before(_TILE)),
+    Rule(_VERSIONS, r"(?:^|/)(?P<id>[^/]+?)(?:_(?:jpe?g|png))?\.rf\.[0-9a-f]+[^/]*$", _PHOTOS),  # Roboflow
+    Rule(_VERSIONS, rf"(?:^|/){_ORIGINAL}(?:[-_ ]+(?:{_EDIT}|copy|orig|original|v\d)[-_ ]?\d*)+$", _PHOTOS),
+    Rule(_VERSIONS, rf"(?:^|/){_EDIT}\d*[-_](?:\d+[-_])?{_ORIGINAL}$", _PHOTOS),
 )
 
 
 def found(manifest: Manifest, request: Request) -> Manifest:
     if request.group_pattern not in ("", NONE):
         manifest = _by_pattern(manifest, request.group_pattern)
-    manifest = _counting_blanks(manifest)
-    is_wanted = not (request.group_pattern or manifest.has_final_groups or manifest.benchmark)
-    if is_wanted and not manifest.has("group").all():
+    blanks = int(np.sum(~manifest.has("group") & manifest.has("label")))
+    if blanks and manifest.has("group").any() and not manifest.has_final_groups:
+        manifest = manifest.warning(manifest.name, f"no group is given for {count(blanks, 'image')}")
+    is_settled = request.group_pattern or manifest.has_final_groups or manifest.benchmark
+    if not is_settled and not manifest.has("group").all():
         paths = _telling_parts(manifest)
+        known = [*request.classes, *manifest.distinct("label"), *manifest.distinct("domain")]
         for rule in RULES:
-            manifest = _by_rule(manifest, paths, rule)
-    spelling = {class_key(name): name for name in reversed(manifest.distinct("group"))}  # `P01` is `p01`
-    return manifest.renaming("group", lambda name: spelling.get(class_key(name), ""))
+            manifest = _by_rule(manifest, paths, rule, known)
+    typed = manifest.distinct("group")
+    spelling = {class_key(name): name for name in reversed(typed)}  # `P01` is `p01`
+    return manifest.renaming("group", {name: spelling[class_key(name)] for name in typed})
 
 
 def _by_pattern(manifest: Manifest, pattern: str) -> Manifest:
@@ -84,66 +85,49 @@ def _by_pattern(manifest: Manifest, pattern: str) -> Manifest:
     return manifest.replace(group=names).noting(f"Groups are taken from the names, by the pattern {pattern}")
 
 
-def _counting_blanks(manifest: Manifest) -> Manifest:
-    blank = manifest.where(~manifest.has("group") & manifest.has("label"))
-    if not len(blank) or not manifest.has("group").any() or manifest.has_final_groups:
-        return manifest
-    examples = listed(map(os.path.basename, strings(blank["path"][:3])))
-    return manifest.noting(
-        problems=[
-            Problem(manifest.name, f"no group is given for {count(len(blank), 'image')}, such as {examples}")
-        ]
-    )
-
-
 def _telling_parts(manifest: Manifest) -> pa.Array:
     """Each path without its extension, and without the folders that all share."""
-    ends = strings(texts([each.as_py() for each in pc.min_max(manifest["path"]).values()]))
+    ends = list(pc.min_max(manifest["path"]).as_py().values())
     shared = os.path.commonprefix(ends).rfind("/") + 1  # noqa: RUF071
     paths = pc.utf8_slice_codeunits(manifest["path"], shared)
     return pc.replace_substring_regex(paths, r"\.[A-Za-z][A-Za-z0-9]{2,3}$", "")
 
 
-def _by_rule(manifest: Manifest, paths: pa.Array, rule: Rule) -> Manifest:
+def _by_rule(manifest: Manifest, paths: pa.Array, rule: Rule, known: Sequence[str]) -> Manifest:
     ids = pc.struct_field(pc.extract_regex(paths, f"(?i){rule.pattern}"), "id").fill_null("")
     if not is_filled(ids).any():
         return manifest
     names = pc.replace_substring_regex(paths, "(?s)^.*/", "")
     if rule.what == _VERSIONS:  # the original has no suffix
         ids = first_filled(ids, pc.if_else(pc.is_in(names, ids), names, ""))
-    known = [
-        class_key(name)
-        for role in ("domain", "label")
-        for name in manifest.distinct(role)
-        if not name.isdecimal()
-    ]
-    words = {*known, *(word for name in known for word in name.split() if not word.isdecimal())}
-    ids = mapped(ids, lambda name: "" if _says_nothing(name, words) else clean(name))
+    ids = _without_class_names(ids, known)
     taken = is_filled(ids) & ~manifest.has("group")
     rows = manifest.replace(group=ids, path=names).where(taken)
-    scopes = [role for role in rule.restarts_by if _restarts(rows, role)]
-    for role in reversed(scopes):
-        rows = rows.replace(group=pc.binary_join_element_wise(rows[role], rows["group"], texts(["/"])[0]))
+    for role in reversed([role for role in rule.restarts_by if _restarts(rows, role)]):
+        rows = rows.replace(group=[f"{scope}/{name}" for scope, name in rows.rows(role, "group")])
     # A camera's running number gives each image an id of its own, or one id to a whole domain.
-    if not _combinations(rows, "domain") < _combinations(rows, "domain", "group") or _combinations(
-        rows, "group"
-    ) == _combinations(rows, "group", "path"):
+    joins_files = _combinations(rows, "group") < _combinations(rows, "group", "path")
+    divides_a_domain = _combinations(rows, "domain") < _combinations(rows, "domain", "group")
+    if not (joins_files and divides_a_domain):
         return manifest
-    example = os.path.basename(manifest.where(taken)["path"][0].as_py())
-    line = (
+    groups = pc.replace_with_mask(manifest["group"], pa.array(taken), rows["group"])
+    return manifest.replace(group=groups).noting(
         f"Groups are taken from the names, as {rule.what}: {count(len(rows), 'image')} in "
-        f"{count(len(rows.distinct('group')), 'group')}, such as {rows['group'][0].as_py()!r} for {example}. "
+        f"{count(_combinations(rows, 'group'), 'group')}, such as {rows['group'][0]} for {rows['path'][0]}. "
         f"If that is wrong, set {option('group_pattern', NONE)} or another pattern"
     )
-    return manifest.replace(
-        group=pc.replace_with_mask(manifest["group"], pa.array(taken), rows["group"])
-    ).noting(line)
 
 
-def _says_nothing(name: str, known: set[str]) -> bool:
-    """As `cat` does in `cat_frame_7`, where it is the class."""
-    key = class_key(name)
-    return key in known or all(word in known or is_filler(word) or part_of(word) for word in key.split())
+def _without_class_names(ids: pa.Array, names: Sequence[str]) -> pa.Array:
+    """In `cat_frame_7`, `cat` is no clip if it is a class or a domain."""
+    keys = set(map(class_key, names))
+    known = {word for key in keys for word in (key, *key.split()) if not word.isdecimal()}
+
+    def telling(name: str) -> str:
+        words = [] if class_key(name) in known else class_key(name).split()
+        return "" if all(word in known or is_filler(word) or part_of(word) for word in words) else clean(name)
+
+    return mapped(ids, telling)
 
 
 def _combinations(rows: Manifest, *columns: str) -> int:

@@ -4,11 +4,10 @@ import concurrent.futures
 import contextlib
 import hashlib
 import io
-import json
+import itertools
 import os
 import pathlib
 import time
-import zipfile
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -31,36 +30,42 @@ TRAITS = np.dtype(
     [("digest", "<u8"), ("phash", "<u8"), ("low", "<f4"), ("high", "<f4"), ("black", "<f4"), ("white", "<f4")]
 )
 Traits = tuple[int, int, float, float, float, float]
+_NO_TRAITS = (0, 0, 0, 0, 0, 0)
+_ENTRY = np.dtype([("key", "<u8"), ("traits", TRAITS)])  # 40 bytes a file
 _CHUNK = 32
 _SAVE_SECONDS = 60
 
 
 def check(store: Store, names: Sequence[str]) -> tuple[np.ndarray, dict[int, str]]:
     """Each file's `TRAITS`, and by position the reason why any of them cannot be used."""
-    keys, reasons = _keys(store, names)
-    known = _Index(_file(store))
-    traits, done = known.look_up(keys)
-    reasons |= {int(i): known.reasons[int(keys[i])] for i in np.flatnonzero(np.isin(keys, known.bad_keys()))}
-    todo = [i for i in np.flatnonzero(~done).tolist() if i not in reasons]
+    file = _file(store)
+    known = _load(file)
+    traits = np.zeros(len(names), TRAITS)
+    keys = _keys(store, names)
+    at = np.minimum(np.searchsorted(known["key"], keys), len(known) - 1)
+    is_known = known["key"][at] == keys if len(known) else np.zeros(len(keys), bool)
+    traits[is_known] = known["traits"][at[is_known]]
+    reasons = {}
+    saved = time.monotonic()
+    todo = np.flatnonzero(~is_known).tolist()
     try:
-        for i, (own, reason) in _inspect_all(store, names, todo):
-            if own:  # a failure to read may pass: try again
-                traits[i] = own
-                done[i] = True
+        for i, (traits[i], reason) in _inspect_all(store, names, todo):
+            is_known[i] = not reason  # a failure may pass: try again next time
             if reason:
                 reasons[i] = reason
-            if time.monotonic() > known.saved + _SAVE_SECONDS:
-                known.save(keys, traits, done, reasons)
+            if time.monotonic() > saved + _SAVE_SECONDS:
+                _save(file, known, keys[is_known], traits[is_known])
+                saved = time.monotonic()
     finally:  # an interrupted first run keeps what it has checked
-        if done[todo].any():
-            known.save(keys, traits, done, reasons)
+        if is_known[todo].any():
+            _save(file, known, keys[is_known], traits[is_known])
     return traits, reasons
 
 
 def distrust(store: Store, name: str) -> None:
     """For a file that lacks its digest. If its stamp would not give that away, every file is read again."""
     file = _file(store)
-    if file and _Index(file).look_up(_keys(store, [name])[0])[1].any():
+    if file and _keys(store, [name])[0] in _load(file)["key"]:
         with contextlib.suppress(OSError):
             file.unlink()
 
@@ -69,7 +74,7 @@ def _file(store: Store) -> pathlib.Path | None:
     """None without a cache, and then every load checks the files again."""
     try:
         return (
-            storage.cache_dir("index") / f"{storage.digest(store.root)}.v{VERSION}.npz"
+            storage.cache_dir("index") / f"{storage.digest(store.root)}.v{VERSION}.npy"
             if store.root
             else None
         )
@@ -77,55 +82,63 @@ def _file(store: Store) -> pathlib.Path | None:
         return None
 
 
-def _keys(store: Store, names: Sequence[str]) -> tuple[np.ndarray, dict[int, str]]:
-    """A hash of each file's name and stamp. This loop is most of a later load's time."""
+def _load(file: pathlib.Path | None) -> np.ndarray:
+    with contextlib.suppress(OSError, ValueError, EOFError):  # if it is absent or damaged, start again
+        return np.load(file or "").astype(_ENTRY, casting="no")
+    return np.zeros(0, _ENTRY)
+
+
+def _save(file: pathlib.Path | None, known: np.ndarray, keys: np.ndarray, traits: np.ndarray) -> None:
+    """Keeps the older entries too, since another list may name other files in the same folder."""
+    entries = np.concatenate([np.rec.fromarrays([keys, traits], _ENTRY), known])
+    buffer = io.BytesIO()
+    np.save(buffer, entries[np.unique(entries["key"], return_index=True)[1]])
+    if file:
+        with contextlib.suppress(StorageError):
+            storage.write_bytes(file, buffer.getvalue())
+
+
+def _keys(store: Store, names: Sequence[str]) -> np.ndarray:
+    """A hash of each file's name and stamp, or 0. This loop is most of a later load's time."""
     keys = [bytes(8)] * len(names)
-    reasons = {}
     for i, name in enumerate(progress(names, desc="Looking for changes", unit=" files", miniters=1000)):
         try:
-            keys[i] = hashlib.sha256(
-                f"{name}\0{store.stamp(name)}".encode("utf-8", "surrogatepass")
-            ).digest()[:8]
-        except (OSError, ValueError) as error:
-            reasons[i] = _describe(error)
-    return np.frombuffer(b"".join(keys), "<u8"), reasons
+            keys[i] = hashlib.sha256(os.fsencode(f"{name}\0{store.stamp(name)}")).digest()[:8]
+        except (OSError, ValueError):
+            continue  # reading it will say why
+    return np.frombuffer(b"".join(keys), "<u8")
 
 
 def _inspect_all(
     store: Store, names: Sequence[str], todo: list[int]
-) -> Iterator[tuple[int, tuple[Traits | None, str]]]:
+) -> Iterator[tuple[int, tuple[Traits, str]]]:
     """Threads are enough: reading, hashing and decoding all release the interpreter's lock."""
-
-    def inspect_chunk(chunk: list[int]) -> list[tuple[int, tuple[Traits | None, str]]]:
-        return [(i, _inspect(store, names[i])) for i in chunk]
-
     chunks = (todo[start : start + _CHUNK] for start in range(0, len(todo), _CHUNK))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     pool = concurrent.futures.ThreadPoolExecutor(min(cores, 16))
     try:
-        with progress(desc="Checking images (once)", total=len(todo), unit=" images") as bar:
-            for outcomes in pool.map(inspect_chunk, chunks):
-                yield from outcomes
-                bar.update(len(outcomes))
+        outcomes = pool.map(lambda chunk: [(i, _inspect(store, names[i])) for i in chunk], chunks)
+        yield from progress(
+            itertools.chain.from_iterable(outcomes), desc="Checking images (once)", total=len(todo)
+        )
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _inspect(store: Store, name: str) -> tuple[Traits | None, str]:
+def _inspect(store: Store, name: str) -> tuple[Traits, str]:
     """A file's row of `TRAITS`, and the reason why it cannot be used, if there is one."""
     try:
         content = store.read(name)
-    except OSError as error:
-        return None, _describe(error)
-    digest = hash_bytes(content)
-    try:
-        return (digest, *_appearance(content)), SHEET if sheet.has_mark(content) else ""
+        return (hash_bytes(content), *_appearance(content)), SHEET if sheet.has_mark(content) else ""
     except UnreadableError as error:
-        reason = error.reason
-    if format_of(content) == "JPEG":
-        with contextlib.suppress(UnreadableError):
-            return (digest, *_appearance(content + END_OF_JPEG)), TRUNCATED
-    return (digest, 0, 0, 0, 0, 0), reason
+        if format_of(content) == "JPEG":
+            with contextlib.suppress(UnreadableError):
+                return (hash_bytes(content), *_appearance(content + END_OF_JPEG)), TRUNCATED
+        return _NO_TRAITS, error.reason
+    except FileNotFoundError:
+        return _NO_TRAITS, "the file does not exist"
+    except (OSError, ValueError) as error:
+        return _NO_TRAITS, str(getattr(error, "strerror", None) or error).lower()
 
 
 def _appearance(content: bytes) -> tuple[int, float, float, float, float]:
@@ -142,51 +155,3 @@ def _appearance(content: bytes) -> tuple[int, float, float, float, float]:
     depth = picture.info.get("depth")
     (low, high), (black, white) = depth or ((low, high), (0, 0))
     return phash, low, high, black, white
-
-
-def _describe(error: Exception) -> str:
-    missing = isinstance(error, FileNotFoundError)
-    return "the file does not exist" if missing else str(getattr(error, "strerror", None) or error).lower()
-
-
-class _Index:
-    """The outcomes for one store, under a hash of each file's name and stamp: 40 bytes a file."""
-
-    def __init__(self, file: pathlib.Path | None) -> None:
-        self.file = file
-        self.saved = time.monotonic()
-        self.keys = np.zeros(0, np.uint64)
-        self.traits = np.zeros(0, TRAITS)
-        self.reasons: dict[int, str] = {}
-        if file:
-            with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
-                self._load(file)  # if it is absent or damaged, start again
-
-    def _load(self, file: pathlib.Path) -> None:
-        with file.open("rb") as opened, np.load(opened) as saved:
-            arrays = dict(saved)
-        reasons = {int(key): why for key, why in json.loads(arrays["reasons"].tobytes()).items()}
-        self.traits = arrays["traits"]
-        self.keys = arrays["keys"]
-        self.reasons = reasons
-
-    def bad_keys(self) -> np.ndarray:
-        return np.array(list(self.reasons), np.uint64)
-
-    def look_up(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if not len(self.keys):
-            return np.zeros(len(keys), TRAITS), np.zeros(len(keys), bool)
-        at = np.minimum(np.searchsorted(self.keys, keys), len(self.keys) - 1)
-        return self.traits[at], self.keys[at] == keys
-
-    def save(self, keys: np.ndarray, traits: np.ndarray, done: np.ndarray, reasons: dict[int, str]) -> None:
-        """Keeps the older entries too, since another list may name other files in the same folder."""
-        merged, first = np.unique(np.concatenate([keys[done], self.keys]), return_index=True)
-        why = self.reasons | {int(keys[i]): reason for i, reason in reasons.items() if done[i]}
-        buffer = io.BytesIO()
-        text = np.frombuffer(json.dumps(why).encode(), np.uint8)
-        np.savez(buffer, keys=merged, traits=np.concatenate([traits[done], self.traits])[first], reasons=text)
-        if self.file:
-            with contextlib.suppress(StorageError):
-                storage.write_bytes(self.file, buffer.getvalue())
-        self.saved = time.monotonic()

@@ -1,65 +1,54 @@
 """From whatever the user gives to a manifest with its classes and groups. No image is opened."""
 
-import collections
 import dataclasses
-import functools
 import os
 import re
-from collections.abc import Sequence
 from typing import Any
 
 from dgjax.data import arrays, benchmarks
 from dgjax.data.benchmarks import Benchmark
 from dgjax.data.checking import classes, groups
-from dgjax.data.manifest import Manifest
+from dgjax.data.images import hash_bytes, join
+from dgjax.data.manifest import Manifest, Store
 from dgjax.data.names import class_key, clean, spellings
-from dgjax.data.problems import Problem
+from dgjax.data.problems import merges
 from dgjax.data.readers import memory
 from dgjax.data.readers.find import find
-from dgjax.data.readers.walk import is_image
+from dgjax.data.readers.walk import absolute, is_image
 from dgjax.data.request import Request
 from dgjax.errors import ConfigError, DataError
 from dgjax.runtime.console import log
 from dgjax.runtime.words import listed
 
 
-def read(
-    source: Any,
-    request: Request,
-    labels: Any = None,
-    domains: Any = None,
-    groups: Any = None,
-    classes: Sequence[str] | None = None,
-) -> Manifest:
-    """`source` is a name, a path, several paths, or the images themselves. The last four describe those."""
-    if all(each is None for each in (labels, domains, groups)):
-        given = [source] if source is None or arrays.is_path(source) else source
-        given = given if hasattr(given, "shape") else list(arrays.items(given))
-        if isinstance(given, list) and given and all(map(_is_a_data_set, given)):
-            manifests = [_read_path(each, request) for each in given]
-            return _with_rules(manifests[0] if len(given) == 1 else memory.read_several(manifests), request)
-        source = given
-        labels = _folder_names(given) if request.labels == "needed" else None
-    if unused := [*request.for_tables, *(["lists"] if request.lists else [])]:
-        raise ConfigError(f"These images come with no table, so {listed(unused)} would do nothing.")
-    manifest = memory.read_given(source, request, labels, domains, groups, classes)
-    return _with_rules(manifest, request)
+def read(source: Any, request: Request) -> Manifest:
+    """`source` is a name, a path, several paths, or images without labels."""
+    given: list[Any] = [source] if source is None else list(arrays.items(source))
+    if given and all(map(_is_a_data_set, given)):
+        manifests = [_read_path(each, request) for each in given]
+        return _with_rules(manifests[0] if len(given) == 1 else memory.read_several(manifests), request)
+    if request.labels != "needed":
+        return read_given(given, request)
+    if not all(map(arrays.is_path, given)):
+        raise DataError("Images in memory need their classes: evaluate(model, images, labels).")
+    log.warning("No labels were given, so each file's class is the name of its folder.")
+    return read_given(given, request, [os.path.basename(os.path.dirname(absolute(file))) for file in given])
+
+
+def read_given(images: Any, request: Request, labels: Any = None, **columns: Any) -> Manifest:
+    """Images that a program gives, with any of their `labels`, `domains`, `groups` and `classes`."""
+    if request.for_tables:
+        raise ConfigError(f"These images have no table, so {listed(request.for_tables)} would do nothing.")
+    return _with_rules(memory.read_given(images, request.pixel_range, labels, **columns), request)
 
 
 def _is_a_data_set(given: Any) -> bool:
+    """As opposed to an image, which may have no extension."""
     if not arrays.is_path(given):
         return given is None
-    path = os.path.expanduser(given)
-    return os.path.isdir(path) or not (
-        is_image(path) or (os.path.isfile(path) and not os.path.splitext(path)[1])
-    )
-
-
-def _folder_names(files: Any) -> list[str]:
-    if not all(map(arrays.is_path, files)):
-        raise DataError("Images in memory need their classes: evaluate(model, images, labels).")
-    log.warning("No labels were given, so each file's class is the name of its folder.")
-    return [os.path.basename(os.path.dirname(os.path.abspath(file))) for file in files]
+    path = absolute(given)
+    has_no_extension = os.path.isfile(path) and not os.path.splitext(path)[1]
+    return os.path.isdir(path) or not (is_image(path) or has_no_extension)
 
 
 def _read_path(source: Any, request: Request) -> Manifest:
@@ -77,20 +66,18 @@ def _read_path(source: Any, request: Request) -> Manifest:
 def _demo(request: Request) -> Manifest:
     from dgjax.data.demo import demo_domains
 
-    if request.root or request.lists:
+    if request.root or request.pixel_range or request.for_tables:
         raise ConfigError(
-            f"The demo draws its own images. To train on {request.root or request.lists}, use "
+            "The demo draws its own 8-bit images. For a root, a table or a pixel range, use "
             "configs/folder.py."
         )
-    if unused := [*request.for_tables, *(["data.pixel_range"] if request.pixel_range else [])]:
-        raise ConfigError(
-            f"The demo has no table and its images have 8 bits, so {listed(unused)} would do nothing."
-        )
-    rows = [(each, i) for each in demo_domains() for i in range(len(each))]
-    readers = {each.path(i): functools.partial(each.read, i) for each, i in rows}
-    labels = [each.classes[each.labels[i]] for each, i in rows]
-    manifest = Manifest.of("drawn in memory", memory.Given(readers, "demo"), list(readers), label=labels)
-    return manifest.replace(domain=[each.name for each, _ in rows], name="demo", keeps_order=True)
+    every = join(demo_domains())
+    content = {every.path(i): every.read(i) for i in range(len(every))}
+    store = Store("demo", read=content.__getitem__, stamp=lambda path: str(hash_bytes(content[path])))
+    labels = [every.classes[label] for label in every.labels]
+    domains = list(map(os.path.dirname, content))
+    manifest = Manifest.of("drawn in memory", store, list(content), label=labels, domain=domains)
+    return manifest.replace(name="demo", keeps_order=True)
 
 
 def _where(source: str, root: str, benchmark: Benchmark | None) -> tuple[str, str]:
@@ -108,7 +95,7 @@ def _name_of(path: str) -> str:
     """The name of a folder or file, without a pattern, a version or a file type."""
     levels = os.path.abspath(path.removeprefix("tfds:")).split(os.sep)
     name = next(
-        (n for n in reversed(levels) if n and "*" not in n and not re.fullmatch(r"\d+\.\d+\.\d+", n)), "data"
+        (each for each in reversed(levels) if not re.fullmatch(r"|.*\*.*|\d+\.\d+\.\d+", each)), "data"
     )
     return clean(name if os.path.isdir(path) else re.sub(r"(\.tar)?\.\w+$", "", name))
 
@@ -117,37 +104,19 @@ def _as_published(manifest: Manifest, benchmark: Benchmark) -> Manifest:
     """Gives domains and classes their usual names, so that every layout of a benchmark splits alike."""
     found = manifest.distinct("domain") or [""]
     domains = benchmark.usual_domains(found, manifest.holder)
-    strays = [name for name in found if name not in domains]
-    manifest = manifest.where(~manifest.among("domain", strays))
+    for name in (name for name in found if name not in domains):
+        manifest = manifest.where(~manifest.among("domain", [name]))
+        manifest = manifest.warning(name, f"left out: not a domain of {benchmark.name}")
     labels = benchmark.usual_classes(manifest.distinct("label"))
-    manifest = manifest.renaming("domain", lambda name: domains.get(name, name))
-    manifest = manifest.renaming("label", lambda name: labels.get(name, name))
-    renamed = [
-        f"{old or manifest.holder} is {new}" for old, new in (*domains.items(), *labels.items()) if old != new
-    ]
-    lines = [f"Names as in {benchmark.name}: {listed(renamed, 16)}"] if renamed else []
-    return manifest.noting(
-        *lines, problems=[Problem(name, f"left out: not a domain of {benchmark.name}") for name in strays]
-    )
+    pairs = [*domains.items(), *labels.items()]
+    if renamed := [f"{old or manifest.holder} is {new}" for old, new in pairs if old != new]:
+        manifest = manifest.noting(f"Names as in {benchmark.name}: {listed(renamed, 16)}")
+    return manifest.renaming("domain", domains).renaming("label", labels)
 
 
 def _with_rules(manifest: Manifest, request: Request) -> Manifest:
-    manifest = _with_one_spelling_of_domains(manifest)
-    manifest = classes.mapped(manifest, request)
-    return groups.found(manifest, request)
-
-
-def _with_one_spelling_of_domains(manifest: Manifest) -> Manifest:
-    spelling = spellings([[clean(name)] for name in manifest.distinct("domain")])
-    typed = collections.defaultdict(list)
-    for name in manifest.distinct("domain"):
-        typed[class_key(name)].append(name)
-    merges = [
-        Problem(
-            manifest.name,
-            f"{listed(map(repr, names), 5, ' and ')} are taken as one domain. If they differ, rename one",
-        )
-        for names in typed.values()
-        if len(names) > 1
-    ]
-    return manifest.renaming("domain", lambda name: spelling.get(clean(name), "")).noting(problems=merges)
+    typed = manifest.distinct("domain")
+    spelling = spellings([[clean(name)] for name in typed])
+    manifest = manifest.renaming("domain", {name: spelling[clean(name)] for name in typed})
+    manifest = manifest.noting(problems=merges(manifest.name, "domain", typed, class_key))
+    return groups.found(classes.mapped(manifest, request), request)

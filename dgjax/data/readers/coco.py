@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from dgjax.data.benchmarks import TERRA_INCOGNITA
-from dgjax.data.manifest import Files, Manifest
+from dgjax.data.manifest import Manifest, Store
 from dgjax.data.readers.text import read_text
 from dgjax.data.readers.walk import Tree
 from dgjax.errors import DataError
@@ -57,7 +57,7 @@ def read_terra(tree: Tree, is_named: bool) -> Manifest | None:
         return None
     paths, labels, domains = zip(*sorted(rows), strict=True)
     manifest = Manifest.of(
-        "Caltech Camera Traps annotations", Files(tree.root), paths, label=labels, domain=domains
+        "Caltech Camera Traps annotations", Store(tree.root), paths, label=labels, domain=domains
     )
     kept = manifest.among("domain", TERRA_INCOGNITA.counts) & manifest.among("label", TERRA_INCOGNITA.classes)
     line = "Left out: the locations and species that are not Terra Incognita's"

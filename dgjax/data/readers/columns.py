@@ -45,7 +45,6 @@ class Table:
     notes: tuple[str, ...] = ()
     has_header: bool = True
     is_guessed: bool = False  # its label is only the second of two columns
-    is_partial: bool = False  # it has only the start of the file
     joined: tuple[str, ...] = ()  # the files whose columns were added to its own
 
     @property

@@ -5,8 +5,10 @@ subfolders have names in common, however deep they lie: that is what tells a dom
 """
 
 import collections
+import contextlib
 import dataclasses
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,7 +16,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from dgjax.data import class_map
-from dgjax.data.manifest import Files, Manifest, strings, texts
+from dgjax.data.manifest import Manifest, Store, strings, texts
 from dgjax.data.names import cell_key, class_key, clean, is_filler, loose_key, part_of, similar
 from dgjax.data.problems import WRITE_A_MANIFEST, LayoutError, NoLabels, Problem
 from dgjax.data.readers.walk import Tree, unread_pictures
@@ -22,6 +24,8 @@ from dgjax.data.request import Request
 from dgjax.runtime.words import listed
 
 _EXPECTED = f"Arrange the images as <domain>/<class>/<image>, or label them in a table. {WRITE_A_MANIFEST}"
+_GROUP = re.compile(r"(patient|case|lesion|slide|wsi|video|vid|clip|sequence|seq)[-_ ]?[a-z]?\d", re.I)
+_VISIT = re.compile(r"(study|series|visit|scan)[-_ ]?\d|frames|tiles|patches", re.I)
 
 Key = Callable[[str], str]  # equal for two names of one class
 
@@ -62,8 +66,41 @@ def every_image(tree: Tree, places: Mapping[str, Place] | None = None) -> Manife
         for name in tree.images[folder]
     ]
     owners = np.repeat(np.arange(len(places)), [len(tree.images[folder]) for folder in places])
-    manifest = Manifest.of("images without labels", Files(tree.root), paths)
+    manifest = Manifest.of("images without labels", Store(tree.root), paths)
     return _placed(manifest, list(places.values()), owners).noting(problems=tree.problems)
+
+
+def with_unlisted(tabled: Manifest, tree: Tree) -> Manifest:
+    """With the images that no table names, which get no label."""
+    every = every_image(tree)
+    return tabled.plus(every.where(~every.among("path", tabled["path"])))
+
+
+def class_folders(tree: Tree, request: Request) -> Manifest | None:
+    """The images as their folders label them, if they do."""
+    if request.labels == "site":
+        return read_folders(tree, request) if _look_like_classes(tree, request) else None
+    with contextlib.suppress(LayoutError):
+        return read_folders(tree, request) if request.labels != "ignored" else None
+    return None
+
+
+def _look_like_classes(tree: Tree, request: Request) -> bool:
+    """A site's folders may as well be days or cameras, such as `day1`."""
+    known = [*request.classes, *request.renames]
+    levels = {class_key(name) for folder in tree.images for name in folder.split("/")}
+    names = [
+        name
+        for name in set(map(os.path.basename, tree.images))
+        if name and not is_filler(name) and not part_of(name)
+    ]
+    is_numbered = any(not name.isdecimal() and re.search(r"\d", name) for name in names)
+    is_as_many = len(names) == len(request.classes) and not is_numbered
+    return (
+        is_as_many
+        or not levels.isdisjoint(map(class_key, known))
+        or any(similar(name, known) for name in names)
+    )
 
 
 def _slashed(*levels: str) -> str:
@@ -165,6 +202,8 @@ def _class_names(node: _Node) -> Iterator[str]:
 
 
 def _drop_levels(node: _Node, classes: set[str]) -> None:
+    if node.path and _holds_groups(node):
+        node.held, node.children = list(node.below()), {}
     for child in node.children.values():
         _drop_levels(child, classes)
     parts = _split_level(node, classes)
@@ -175,6 +214,14 @@ def _drop_levels(node: _Node, classes: set[str]) -> None:
         lifted = [(node.children.popitem()[1], "")]
     for child, part in lifted:
         _merge(node, child, "train" if part == "full" else part)
+
+
+def _holds_groups(node: _Node) -> bool:
+    """Whether the subfolders are patients or clips, with no class folders in them."""
+    inner = (name for child in node.children.values() for name in child.children)
+    return all(map(_GROUP.match, node.children)) and all(
+        is_filler(name) or _VISIT.match(name) for name in inner
+    )
 
 
 def _split_level(node: _Node, classes: set[str]) -> dict[str, str]:

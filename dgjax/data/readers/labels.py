@@ -51,7 +51,7 @@ def named(rows: Manifest, class_of: Mapping[str, str], source: str) -> Manifest:
     numbers = sorted(int(label) for label, name in class_of.items() if is_number(label) and label != name)
     meanings = listed(f"{number} is {class_of[str(number)]}" for number in numbers)
     rows = rows.noting(f"Numbered labels are named by {source}: {meanings}") if numbers else rows
-    return rows.renaming("label", lambda label: class_of.get(label, label))
+    return rows.renaming("label", class_of)
 
 
 def named_by_files(lists: Mapping[str, Manifest], encoding: str) -> dict[str, Manifest]:

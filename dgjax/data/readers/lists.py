@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pyarrow.compute as pc
 
-from dgjax.data.manifest import Files, Manifest, first_filled, mapped
+from dgjax.data.manifest import Manifest, Store, first_filled, mapped
 from dgjax.data.names import class_key, clean, list_name, part_of
 from dgjax.data.problems import Problem
 from dgjax.data.readers import labels
 from dgjax.data.readers.columns import Table
 from dgjax.data.readers.folders import what_folders_say
-from dgjax.data.readers.locate import Search, locate
+from dgjax.data.readers.locate import locate
 from dgjax.data.readers.rows import rows_of, with_faults
 from dgjax.data.request import NONE, Request
 from dgjax.errors import DataError
@@ -23,10 +23,11 @@ _RANK = {"train": 0, "validation": 1, "test": 2, "": 3}
 Lists = Mapping[str, Manifest]  # the rows of each file
 
 
-def read_lists(given: Sequence[Table], search: Search, request: Request) -> Manifest:
+def read_lists(given: Sequence[Table], roots: Sequence[str], request: Request) -> Manifest:
+    """The images that some tables name, which are in or below one of `roots`."""
     tables = {table.file: table for table in given}
     lists = {file: rows_of(table, request) for file, table in tables.items()}
-    lists = {file: locate(rows, file, search) for file, rows in lists.items() if len(rows)}
+    lists = {file: _located(rows, file, roots, request) for file, rows in lists.items() if len(rows)}
     if not lists:
         raise DataError(f"{listed(tables)} names no images. Expected lines of `path label`, or such a table.")
     files = list(lists)
@@ -38,12 +39,20 @@ def read_lists(given: Sequence[Table], search: Search, request: Request) -> Mani
     lists = {file: with_faults(rows, tables[file], request, has_domains) for file, rows in lists.items()}
 
     source = files[0] if len(files) == 1 else f"{count(len(files), 'list')} in {os.path.commonpath(files)}"
-    whole = Manifest.of(f"{source}, naming images in {root}", Files(root), []).plus(*lists.values())
+    whole = Manifest.of(f"{source}, naming images in {root}", Store(root), []).plus(*lists.values())
     whole = whole.replace(holder=list_name(files[0])[0], tables=tuple(files), has_final_groups=is_manifest)
     if is_manifest and len(whole.distinct("domain")) == 1:  # as it is written for data without domains
-        whole = whole.replace(holder=whole.distinct("domain")[0]).renaming("domain", lambda _: "")
-    whole = whole.renaming("split", lambda part: part.replace("full", "train"))
+        whole = whole.replace(holder=whole.distinct("domain")[0], domain="")
+    whole = whole.renaming("split", {"full": "train"})
     return _once_each(whole, np.repeat(np.array(files, object), list(map(len, lists.values()))), request)
+
+
+def _located(rows: Manifest, file: str, roots: Sequence[str], request: Request) -> Manifest:
+    """`pick` writes paths as they were typed, so a site's may also start in the working directory."""
+    own = os.path.dirname(file)
+    if request.labels == "site":
+        return locate(rows, file, [*roots, own, os.curdir], roots, is_strict=True)
+    return locate(rows, file, [own, *roots] if own.startswith(f"{roots[0]}/") else roots, roots[:-1] or roots)
 
 
 def _completed(lists: Lists, tables: Mapping[str, Table], root: str, request: Request) -> dict[str, Manifest]:
@@ -51,17 +60,14 @@ def _completed(lists: Lists, tables: Mapping[str, Table], root: str, request: Re
     folders = dict(zip(lists, what_folders_say(list(lists.values()), root, request), strict=True))
     by_folder = _labelled_by_folders(lists, folders, request)
     result = by_folder or labels.named_by_files(lists, request.encoding)
-    without_column = [file for file in lists if "domain" not in tables[file].roles]
+    lacking = [file for file in lists if "domain" not in tables[file].roles]
     if by_folder and any(said.has("domain").any() for said in folders.values()):
-        for file in without_column:
-            result[file] = result[file].replace(domain=folders[file]["domain"])
-            result[file] = result[file].noting("Domains are taken from the folders in the paths")
-    elif request.labels != "site":
-        for file, domain in _domains_by_name(list(lists), without_column).items():
-            result[file] = result[file].renaming("domain", lambda _, name=domain: name)  # type: ignore[misc]
-            result[file] = result[file].noting(
-                "Domains are taken from the names of the lists or their folders"
-            )
+        domains, source = {file: folders[file]["domain"] for file in lacking}, "the folders in the paths"
+    else:
+        domains = {} if request.labels == "site" else _domains_by_name(list(lists), lacking)
+        source = "the names of the lists or of their folders"
+    for file, domain in domains.items():
+        result[file] = result[file].replace(domain=domain).noting(f"Domains are taken from {source}")
     return {file: _with_split(rows, file, folders[file]) for file, rows in result.items()}
 
 

@@ -1,6 +1,5 @@
 """Lists the images that a program gives: arrays, PIL images, files, or other manifests."""
 
-import dataclasses
 import functools
 import os
 import pathlib
@@ -9,59 +8,50 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from dgjax.data import arrays
-from dgjax.data.images import hash_bytes
-from dgjax.data.manifest import Manifest, first_filled, strings
+from dgjax.data.manifest import Manifest, Store, first_filled, strings
 from dgjax.data.names import clean, guarded, spellings
 from dgjax.data.readers.walk import find_images
-from dgjax.data.request import Request
 from dgjax.errors import DataError
 from dgjax.runtime.words import listed
 
 
-@dataclasses.dataclass(frozen=True)
-class Given:
-    """The store of images that lie in no one folder."""
-
-    readers: Mapping[str, Callable[[], bytes]]
-    root: str = ""  # with one, the images are known by their bytes, and are opened only once
-
-    def shown(self, path: str) -> str:
-        return path
-
-    def read(self, path: str) -> bytes:
-        return self.readers[path]()
-
-    def stamp(self, path: str) -> str:
-        return str(hash_bytes(self.read(path))) if self.root else ""
+def store_of(readers: Mapping[str, Callable[[], bytes]]) -> Store:
+    return Store("", read=lambda path: readers[path](), stamp=lambda path: "")
 
 
 def read_given(
-    images: Any, request: Request, labels: Any, domains: Any, groups: Any, classes: Sequence[str] | None
+    images: Any,
+    pixel_range: str | None,
+    labels: Any,
+    domains: Any = None,
+    groups: Any = None,
+    classes: Any = None,
 ) -> Manifest:
     """A label that is a number is a place among `classes`. Without labels, folders give their files."""
-    names = None if labels is None else _names(labels, "labels", classes)
-    is_grey_batch = len(getattr(images, "shape", ())) == 3 and len(images) == len(names or ()) > 1
+    typed = {"label": labels, "domain": domains, "group": groups}
+    columns = {
+        role: _names(values, f"{role}s", classes if role == "label" else None)
+        for role, values in typed.items()
+        if values is not None
+    }
+    is_grey_batch = (
+        len(getattr(images, "shape", ())) == 3 and len(images) == len(columns.get("label", ())) > 1
+    )
     given = list(images if is_grey_batch else arrays.items(images))
-    if names is None:
+    if labels is None:
         given = [each for item in given for each in (find_images(item) if arrays.is_path(item) else [item])]
     if not given:
         raise DataError("There are no images. Give files, folders that hold some, PIL images or arrays.")
+    for role in (role for role in columns if len(columns[role]) != len(given)):
+        raise DataError(
+            f"There are {len(given)} images, {len(columns[role])} {role}s. Give the same number of each."
+        )
     paths = [os.fspath(each) if arrays.is_path(each) else f"images[{i}]" for i, each in enumerate(given)]
-    readers = {
-        path: _reader(each, path, request.pixel_range) for path, each in zip(paths, given, strict=True)
-    }
-    manifest = Manifest.of("given in memory", Given(readers), paths).replace(
-        holder="images", keeps_order=True
+    readers = {path: _reader(each, path, pixel_range) for path, each in zip(paths, given, strict=True)}
+    manifest = Manifest.of(
+        "given in memory", store_of(readers), paths, holder="images", keeps_order=True, **columns
     )
-    for role, values in {"label": names, "domain": domains, "group": groups}.items():
-        if values is not None:
-            column = values if role == "label" else _names(values, f"{role}s")
-            if len(column) != len(given):
-                raise DataError(
-                    f"There are {len(given)} images, {len(column)} {role}s. Give the same number of each."
-                )
-            manifest = manifest.replace(**{role: column})
-    return manifest.renaming("label", lambda name: guarded(name) if name in (classes or ()) else name)
+    return manifest.renaming("label", {name: guarded(name) for name in classes or ()})
 
 
 def _reader(image: Any, name: str, pixel_range: str | None) -> Callable[[], bytes]:
@@ -75,20 +65,13 @@ def read_several(manifests: Sequence[Manifest]) -> Manifest:
     """Each keeps its domains, or else is one."""
     readers: dict[str, Callable[[], bytes]] = {}
     parts = []
-    for manifest in manifests:
-        own = {
-            manifest.store.shown(path): functools.partial(manifest.store.read, path)
-            for path in strings(manifest["path"])
-        }
-        readers |= own
-        manifest = manifest.renaming("path", manifest.store.shown)
-        parts.append(manifest.replace(domain=first_filled(manifest["domain"], manifest.holder)))
-    layout = "; ".join(manifest.layout[0] for manifest in manifests)
-    return (
-        Manifest.of(layout, Given(readers), [])
-        .replace(tables=tuple(file for each in parts for file in each.tables))
-        .plus(*parts)
-    )
+    for each in manifests:
+        shown = {path: each.store.shown(path) for path in strings(each["path"])}
+        readers |= {shown[path]: functools.partial(each.store.read, path) for path in shown}
+        parts.append(each.renaming("path", shown).replace(domain=first_filled(each["domain"], each.holder)))
+    layout = "; ".join(each.layout[0] for each in manifests)
+    tables = tuple(file for each in manifests for file in each.tables)
+    return Manifest.of(layout, store_of(readers), [], tables=tables).plus(*parts)
 
 
 def class_table(classes: Any, labels: Any) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from dgjax.data.manifest import Files, Manifest, first_filled, strings, texts
+from dgjax.data.manifest import Manifest, Store, first_filled, strings, texts
 from dgjax.data.names import clean, guarded, is_placeholder, part_of, unguarded
 from dgjax.data.readers.columns import Table, table_of
 from dgjax.data.readers.rows import rows_of, with_faults
@@ -22,30 +22,28 @@ from dgjax.errors import DataError
 from dgjax.runtime.console import progress
 from dgjax.runtime.words import count, listed
 
-_NAMES = ".names.json"
-
 
 def read_parquet(files: Sequence[str], request: Request) -> Manifest:
     try:
         tables = [
             _table(file, domain, request) for file, domain in zip(files, _domains_by_name(files), strict=True)
         ]
-        folder = cached(
+        folder, unpacked = cached(
             files, lambda folder: _unpack(tables, folder), variant=[table.roles for table in tables]
         )
     except pa.ArrowException as error:
         raise DataError(
             f"Cannot read {listed(files)} as parquet: {error} If it was downloaded, fetch it again."
         ) from error
-    manifest = Manifest.of(count(len(files), "parquet file"), Files(folder, os.path.commonpath(files)), [])
-    for table, names in zip(tables, json.loads(pathlib.Path(folder, _NAMES).read_bytes()), strict=True):
+    manifest = Manifest.of(count(len(files), "parquet file"), Store(folder, os.path.commonpath(files)), [])
+    for table, names in zip(tables, unpacked, strict=True):
         columns = table.columns | {"image": texts([f"{folder}/{name}" for name in names])}
         rows = rows_of(
             dataclasses.replace(table, columns=columns, roles=table.roles | {"path": "image"}), request
         )
         rows = rows.replace(split=first_filled(rows["split"], part_of(_split_name(table.file))))
         manifest = manifest.plus(with_faults(rows, table, request, "domain" in table.roles))
-    return manifest.renaming("split", lambda part: part.replace("full", "train"))
+    return manifest.renaming("split", {"full": "train"})
 
 
 def _table(file: str, domain: str, request: Request) -> Table:
@@ -91,7 +89,7 @@ def _literal(text: str) -> str:
     return text if is_placeholder(text) else guarded(text)
 
 
-def _unpack(tables: Sequence[Table], folder: pathlib.Path) -> None:
+def _unpack(tables: Sequence[Table], folder: pathlib.Path) -> list[list[str]]:
     names: list[list[str]] = []
     for table in tables:
         budget = Budget(table.file, folder)
@@ -106,7 +104,7 @@ def _unpack(tables: Sequence[Table], folder: pathlib.Path) -> None:
             number = sum(map(len, names))
             name = re.split(r"[/\\]", own or path)[-1] or f"{number:08d}"
             names[-1].append(_write(folder, [*map(unguarded, levels), name], content, number))
-    (folder / _NAMES).write_text(json.dumps(names))
+    return names
 
 
 def _images(file: str) -> Iterator[tuple[bytes, str]]:

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dgjax.data.manifest import Files, Manifest, first_filled, is_filled, mapped, strings
+from dgjax.data.manifest import Manifest, Store, first_filled, is_filled, mapped, strings
 from dgjax.data.names import is_placeholder, loose_key, part_of, plain_value, unguarded
-from dgjax.data.problems import Problem
+from dgjax.data.problems import Problem, merges
 from dgjax.data.readers.columns import Table, usual_columns
 from dgjax.data.request import SKIP, Request, option
 from dgjax.errors import DataError
@@ -20,7 +20,7 @@ _WILDS_PARTS = {"idval": "validation", "oodval": "validation", "idtest": "test",
 
 def rows_of(table: Table, request: Request) -> Manifest:
     """The rows that are wanted, with each one's `line`."""
-    rows = Manifest.of(table.file, Files(""), table.cells("path"))
+    rows = Manifest.of(table.file, Store(""), table.cells("path"))
     rows = rows.replace(table=rows.table.append_column("line", pa.array(table.lines)))
     rows = rows.noting(*table.notes, *_columns_used(table))
     if "label" in table.roles and request.labels != "ignored":
@@ -33,9 +33,13 @@ def rows_of(table: Table, request: Request) -> Manifest:
         rows = _with_split(
             rows.replace(split=mapped(_cells(table, "split"), plain_value)), table.file, request
         )
+    for role in table.roles.keys() & {"label", "domain"}:
+        rows = rows.noting(
+            problems=merges(table.file, role, strings(pc.unique(table.cells(role))), plain_value)
+        )
     if table.is_guessed:
         reason = f"the column {table.roles['label']!r} is taken as the label. To confirm or change that, set "
-        rows = rows.noting(problems=[Problem(table.file, reason + option("label_column"))])
+        rows = rows.warning(table.file, reason + option("label_column"))
     has_path = is_filled(pc.utf8_trim_whitespace(rows["path"]))
     pathless = [Problem(table.file, f"left out: line {line} has no path") for line in table.lines[~has_path]]
     return rows.where(has_path & ~rows.among("split", [SKIP])).noting(problems=pathless)
@@ -119,8 +123,8 @@ def _with_split(rows: Manifest, file: str, request: Request) -> Manifest:
             f"the split values {listed(unknown, 10)} are not taken as train, val or test. To use that split, "
             f"say what they mean, as in {option('split_names', '0=train,1=val,2=test,3=skip')}"
         )
-        rows = rows.noting(problems=[Problem(file, reason)])
-    return rows.renaming("split", lambda value: parts.get(value, ""))
+        rows = rows.warning(file, reason)
+    return rows.renaming("split", parts)
 
 
 def with_faults(rows: Manifest, table: Table, request: Request, has_domains: bool) -> Manifest:

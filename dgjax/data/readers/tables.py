@@ -161,6 +161,9 @@ def _one_cell(label: str, path: str, where: str) -> str:
     """A label with a separator in it may be two columns, unless it is quoted or is the image's folder."""
     if re.fullmatch(r'"[^"]*"', label):
         return label.strip('"')
-    if re.search(r"[,;|\t]|^-?\d+\s", plain_value(label)) and label not in re.split(r"[/\\]", path):
+    folders = re.split(r"[/\\]", path)[-2::-1]
+    if re.split(r"[,;|\t]", label) == folders[:2]:  # a class and a domain, as the path confirms
+        return folders[0]
+    if re.search(r"[,;|\t]|^-?\d+\s", plain_value(label)) and label not in folders:
         raise DataError(f"{where}: cannot tell which of {label!r} is the label. {_ADD_A_HEADER}")
     return label

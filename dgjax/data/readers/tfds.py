@@ -5,29 +5,28 @@ index TFRecord files, its default format.
 """
 
 import contextlib
-import dataclasses
 import functools
 import glob
-import json
 import os
-import pathlib
 import re
 import struct
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dgjax.data.manifest import Manifest
+from dgjax.data.manifest import Manifest, Store
 from dgjax.data.names import clean, guarded, part_of
-from dgjax.data.readers.unpack import cached
+from dgjax.data.readers.unpack import cached, mirror
+from dgjax.data.readers.walk import absolute
+from dgjax.data.request import Request
 from dgjax.errors import DataError
+from dgjax.runtime import storage
 from dgjax.runtime.console import progress
 from dgjax.runtime.words import count, listed
 
 VERSION = 1  # the major version of the sets that `prepare` writes
 NAME = "dgjax_images"
 INFO_FILE = "dataset_info.json"
-_ROWS = "rows.json"
 
 
 @contextlib.contextmanager
@@ -43,8 +42,25 @@ def offline_tfds() -> Iterator[Any]:
         gcs_utils._is_gcs_disabled = before
 
 
-def default_folder() -> str:
-    return os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
+def folders_named(path: str, root: str) -> list[str]:
+    """The sets that a TFDS name or a pattern stands for, such as `domainnet/*`. None for any other path."""
+    name = path.removeprefix("tfds:")
+    home = root or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
+    in_home = name if storage.is_remote(name) else os.path.join(home, name)
+    if name == path and ("*" not in path or os.path.exists(path)):
+        return [] if os.path.exists(path) or os.path.isabs(path) else prepared_folders(absolute(in_home))
+    for pattern in [in_home] if name != path else [name, in_home]:
+        matches = (
+            [mirror(pattern.removesuffix("/*"))]
+            if storage.is_remote(pattern)
+            else glob.glob(absolute(pattern))
+        )
+        if folders := {folder for match in matches for folder in prepared_folders(match)}:
+            return sorted(folders)
+    raise DataError(
+        f"No prepared TensorFlow Datasets set matches {name}, here or in {home}. Set data.root or "
+        "TFDS_DATA_DIR to the folder that holds it. For ordinary folders, give the one above the domains."
+    )
 
 
 def prepared_folders(path: str) -> list[str]:
@@ -66,36 +82,48 @@ def _is_prepared(folder: str, versioned: bool) -> bool:
     return bool(finished) and os.path.isfile(os.path.join(folder, "features.json"))
 
 
-def read_prepared(folders: Sequence[str]) -> Manifest:
+def read_prepared(folders: Sequence[str], request: Request) -> Manifest:
     """Each set is a domain. Within one set, a `domain` feature or else the splits' names give domains."""
+    if request.for_tables:
+        raise DataError(
+            f"{folders[0]} is a prepared set. Give {listed(request.for_tables)} when preparing it."
+        )
     files = sorted(entry.path for folder in folders for entry in os.scandir(folder) if entry.is_file())
-    folder = cached(files, lambda into: (into / _ROWS).write_text(json.dumps(_scan(folders))), variant=_ROWS)
-    found = json.loads(pathlib.Path(folder, _ROWS).read_bytes())
-    if not found["rows"]:
+    folder, rows = cached(files, lambda _: _scan(folders))
+    if not rows:
         raise DataError(f"{listed(folders)} holds no image.")
     root = os.path.commonpath(folders)
-    names, labels, domains, splits, groups, *places = zip(*found["rows"], strict=True)
+    names, labels, domains, splits, groups, places = zip(*rows, strict=True)
     paths = [f"{root}/{name}" for name in names]
-    shards = [_Shard(*shard) for shard in found["shards"]]
-    store = _Records(
-        root, {path: (shards[k], at) for path, k, at in zip(paths, *places, strict=True)}, folder
-    )
+    place_of = dict(zip(paths, places, strict=True))
+    shard = functools.cache(_Shard)
+
+    def read(path: str) -> bytes:
+        file, position, image = place_of[path]
+        return b"".join(shard(file).features(position)[image].bytes_list.value)
+
+    store = Store(root, read=read, stamp=lambda path: folder)
     layout = f"TensorFlow Datasets, {count(len(folders), 'prepared set')}"
-    faults = ["" if label else "it has no label" for label in labels]
     manifest = Manifest.of(layout, store, paths, label=labels, domain=domains, split=splits, group=groups)
-    return manifest.replace(fault=faults, holder=found["holder"], has_final_groups=True)
+    return manifest.replace(fault=["" if label else "no label" for label in labels], has_final_groups=True)
 
 
-def _scan(folders: Sequence[str]) -> dict[str, Any]:
+def _scan(folders: Sequence[str]) -> list[tuple[Any, ...]]:
     """Reads every record once, for its label and position."""
     infos = [_info(folder) for folder in folders]
-    found: dict[str, Any] = {"rows": [], "shards": [], "holder": infos[0].config_name or ""}
+    rows: list[tuple[Any, ...]] = []
     for folder, info, name in zip(folders, infos, _set_names(folders, infos), strict=True):
         by_split = not name and len(info.splits) > 1 and not any(map(part_of, info.splits))
         for split in info.splits.values():
             prefix = f"{name}/{split.name}".lstrip("/")
-            _scan_split(folder, info, split, split.name if by_split else name, prefix, found)
-    return found
+            own = list(_scan_split(folder, info, split, split.name if by_split else name, prefix))
+            if len(own) != split.num_examples:
+                raise DataError(
+                    f"{folder} has {len(own):,} of the {split.num_examples:,} records of {split.name}. Copy "
+                    "it again."
+                )
+            rows += own
+    return rows
 
 
 def _set_names(folders: Sequence[str], infos: Sequence[Any]) -> list[str]:
@@ -134,27 +162,20 @@ def _feature(info: Any, kind: str, usual: str, folder: str) -> str:
     return usual if usual in names else names[0]
 
 
-def _scan_split(folder: str, info: Any, split: Any, domain: str, prefix: str, found: dict[str, Any]) -> None:
+def _scan_split(folder: str, info: Any, split: Any, domain: str, prefix: str) -> Iterator[tuple[Any, ...]]:
     image, label = _feature(info, "Image", "image", folder), _feature(info, "ClassLabel", "label", folder)
     names = {name: getattr(feature, "names", None) for name, feature in info.features.items()}
-    number = 0
-    with progress(desc=f"Reading labels of {prefix}", total=split.num_examples) as bar:
-        for file in (os.path.join(folder, name) for name in split.filenames):
-            found["shards"].append((file, image))
-            for position, features in _Shard(file, image).examples():
-                text = functools.partial(_text, features, names)
-                name = f"{prefix}/{number:08d} {os.path.basename(text('file_name'))}".rstrip()
-                if info.name == NAME:
-                    row = guarded(text(label)), text("domain") or domain, text("part"), text("group")
-                else:
-                    row = text(label), text("domain") or domain, part_of(split.name), ""
-                found["rows"].append((name, *row, len(found["shards"]) - 1, position))
-                number += 1
-                bar.update()
-    if number != split.num_examples:
-        raise DataError(
-            f"{folder} has {number:,} of the {split.num_examples:,} records of {split.name}. Copy it again."
-        )
+    files = (os.path.join(folder, name) for name in split.filenames)
+    records = ((file, *example) for file in files for example in _Shard(file).examples())
+    bar = progress(records, desc=f"Reading labels of {prefix}", total=split.num_examples)
+    for number, (file, position, features) in enumerate(bar):
+        text = functools.partial(_text, features, names)
+        name = f"{prefix}/{number:08d} {os.path.basename(text('file_name'))}".rstrip()
+        place = file, position, image
+        if info.name == NAME:
+            yield name, guarded(text(label)), text("domain") or domain, text("part"), text("group"), place
+        else:
+            yield name, text(label), text("domain") or domain, part_of(split.name), "", place
 
 
 def _text(features: Any, names: dict[str, Any], key: str) -> str:
@@ -169,8 +190,8 @@ def _text(features: Any, names: dict[str, Any], key: str) -> str:
 class _Shard:
     """One file of records. A position is an index in ArrayRecord, and a byte offset in TFRecord."""
 
-    def __init__(self, file: str, image: str) -> None:
-        self.file, self.image, self._lock = file, image, threading.Lock()
+    def __init__(self, file: str) -> None:
+        self.file, self._lock = file, threading.Lock()
         self._indexed = ".array_record" in os.path.basename(file)
 
     @functools.cached_property
@@ -214,22 +235,3 @@ class _Shard:
             file.seek(position)
             (length,) = struct.unpack("<Q4x", file.read(12))
             return file.read(min(length, os.path.getsize(self.file)))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Records:
-    """The store of prepared sets."""
-
-    root: str
-    places: dict[str, tuple[_Shard, int]]
-    version: str
-
-    def shown(self, path: str) -> str:
-        return path
-
-    def read(self, path: str) -> bytes:
-        shard, position = self.places[path]
-        return b"".join(shard.features(position)[shard.image].bytes_list.value)
-
-    def stamp(self, path: str) -> str:
-        return self.version

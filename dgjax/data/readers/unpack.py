@@ -24,13 +24,13 @@ from dgjax.errors import DataError
 from dgjax.runtime import storage
 from dgjax.runtime.console import log, progress
 
-VERSION = 3
+VERSION = 4
 ARCHIVE_SUFFIXES = (".zip", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar")
 MAX_BYTES = 2**40
 MAX_FILES = 20_000_000
 MAX_RATIO = 200  # of unpacked to packed size, once past a gibibyte; images barely compress
 MAX_BUCKET_FILES = 10_000
-_LEFT_OUT = ".left_out.json"
+_RESULT = ".result.json"
 _SEAL = ".seal"
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -45,38 +45,40 @@ _DAMAGE = (
 
 def cached(
     sources: Sequence[str], fill: Callable[[pathlib.Path], object], stamps: Any = None, variant: Any = None
-) -> str:
-    """A folder that `fill` makes from `sources`. It appears whole, and is made again if it or they change.
+) -> tuple[str, Any]:
+    """A folder that `fill` makes from `sources`, and what `fill` returned, as JSON.
 
-    Each `variant` of the same sources has a folder of its own.
+    It appears whole, and is made again if it or they change. Each `variant` has a folder of its own.
     """
     import filelock
 
     stamps = stamps or [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, sources)]
     home = storage.cache_dir("unpacked") / storage.digest([*sources, *([variant] if variant else [])])
     folder = home / f"v{VERSION}-{storage.digest(stamps)}"
-    if _is_intact(folder):
-        return str(folder)
-    with filelock.FileLock(f"{home}.lock"):
-        if not _is_intact(folder):
-            if folder.is_dir():
-                log.warning(
-                    "Files in %s, the cached copy of %s, have changed. Making it again.", folder, sources[0]
-                )
-            shutil.rmtree(home, ignore_errors=True)
-            try:
-                (home / "partial").mkdir(parents=True)
-                fill(home / "partial")
-                (home / "partial" / _SEAL).write_bytes(_seal(home / "partial"))
-                (home / "partial").rename(folder)
-            except OSError as error:
-                raise DataError(
-                    f"Cannot unpack {sources[0]} into {home}: {error.strerror or error}. Check that the file "
-                    "is whole and that the disk has room; DGJAX_CACHE chooses another folder."
-                ) from error
-            finally:
-                shutil.rmtree(home / "partial", ignore_errors=True)
-    return str(folder)
+    if not _is_intact(folder):
+        with filelock.FileLock(f"{home}.lock"):
+            if not _is_intact(folder):
+                _make(folder, fill, sources[0])
+    return str(folder), json.loads((folder / _RESULT).read_bytes())
+
+
+def _make(folder: pathlib.Path, fill: Callable[[pathlib.Path], object], source: str) -> None:
+    if folder.is_dir():
+        log.warning("Files in %s, the cached copy of %s, have changed. Making it again.", folder, source)
+    shutil.rmtree(folder.parent, ignore_errors=True)
+    partial = folder.with_name("partial")
+    try:
+        partial.mkdir(parents=True)
+        (partial / _RESULT).write_text(json.dumps(fill(partial)))
+        (partial / _SEAL).write_bytes(_seal(partial))
+        partial.rename(folder)
+    except OSError as error:
+        raise DataError(
+            f"Cannot unpack {source} into {folder.parent}: {error.strerror or error}. Check that the file is "
+            "whole and that the disk has room. DGJAX_CACHE chooses another folder."
+        ) from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _is_intact(folder: pathlib.Path) -> bool:
@@ -132,15 +134,14 @@ def is_archive(path: str) -> bool:
 def unpack_archives(archives: Sequence[str]) -> tuple[str, list[Problem]]:
     """Unpacks one archive into a folder, or several into a subfolder each, and says what was left out."""
 
-    def fill(folder: pathlib.Path) -> None:
+    def fill(folder: pathlib.Path) -> list[str]:
         left_out = []
         for archive in archives:
             stem = re.sub(r"(\.tar)?\.\w+$", "", os.path.relpath(archive, os.path.commonpath(archives)))
             left_out += _extract(archive, folder / stem if len(archives) > 1 else folder)
-        (folder / _LEFT_OUT).write_text(json.dumps(left_out))
+        return left_out
 
-    folder = cached(archives, fill)
-    left_out = json.loads(pathlib.Path(folder, _LEFT_OUT).read_text())
+    folder, left_out = cached(archives, fill)
     return folder, [Problem(path, "left out: a link to no file in the archive") for path in left_out]
 
 
@@ -249,7 +250,7 @@ def mirror(url: str) -> str:
             with _reaching(url), file.open("rb") as source, folder.joinpath(*levels).open("wb") as copy:
                 shutil.copyfileobj(source, copy, 2**24)
 
-    return os.path.join(cached([url], fill, stamps), remote.name)
+    return os.path.join(cached([url], fill, stamps)[0], remote.name)
 
 
 def _remote_files(remote: epath.Path) -> list[epath.Path]:

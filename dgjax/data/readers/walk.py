@@ -10,6 +10,7 @@ from dgjax.data.problems import Problem
 from dgjax.errors import DataError
 from dgjax.runtime.console import progress
 from dgjax.runtime.storage import PathLike
+from dgjax.runtime.words import listed
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".png", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
@@ -48,7 +49,8 @@ class Tree:
 
     @property
     def other_files(self) -> list[str]:
-        return [os.path.join(self.root, path) for path in self.others]
+        """The topmost first."""
+        return [f"{self.root}/{path}" for path in sorted(self.others, key=lambda path: path.count("/"))]
 
 
 def is_image(path: str) -> bool:
@@ -148,6 +150,18 @@ def _starts_as_image(path: str) -> bool:
             return format_of(file.read(16)) is not None
     except OSError:
         return False
+
+
+def nothing_in(tree: Tree) -> str:
+    for path, kind in unread_pictures(tree).items():
+        return (
+            f"{tree.root} holds {kind} files, such as {path}. Convert them to PNG or JPEG, in the same "
+            "folders."
+        )
+    holds = f"It holds {listed(tree.others, 3)}." if tree.others else "It has no files."
+    return (
+        f"Found no images in {tree.root}. {holds} Expected <domain>/<class>/<image>, an archive or a table."
+    )
 
 
 def unread_pictures(tree: Tree) -> dict[str, str]:

@@ -9,23 +9,26 @@ import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from dgjax.data.checking.catalog import Catalog
-from dgjax.data.images import Images, hash_bytes, join
+from dgjax.data.images import Images, join
 from dgjax.data.problems import Problem
 from dgjax.data.splitting import likeness
 from dgjax.errors import StorageError
 from dgjax.runtime import storage
 from dgjax.runtime.console import progress
 
-VERSION = 4  # of the decisions that are kept
+VERSION = 5  # of the decisions that are kept
 _DISTANCE = 8  # of a hash's 64 bits
 # Hashes that differ in up to four bits agree in two of these six blocks, and most that differ in more do.
 _BLOCKS = [sum(1 << bit for bit in range(start, 64, 6)) for start in range(6)]
-_NEIGHBOURS = 4  # hashes compared after each in a sort, and pictures compared with each: this bounds the work
+_NEIGHBOURS = 4  # hashes compared after each in a sort: this bounds the work
+_AXES = 10  # frequencies by which look-alikes are told apart
 _FEW = 2  # close hashes, with which a picture is still unlike the rest
 _SAMPLE = 24  # images of a domain, which show whether its camera is fixed
 _SIGNATURE = np.dtype(
@@ -85,18 +88,14 @@ def near(found: Catalog, domains: Sequence[Images]) -> np.ndarray:
     pairs = first[close_pairs(hashes[first])]
     if not len(pairs):
         return pairs
-    is_alone = np.bincount(pairs.ravel()) <= _FEW
-    pairs = _worth_comparing(pairs)
     # Deciding decodes the pictures, so the outcome is kept.
-    key = storage.digest([VERSION, hash_bytes(pairs.tobytes()), [each.fingerprint for each in domains]])
-    decided = b""
-    with contextlib.suppress(StorageError, OSError):
-        decided = (storage.cache_dir("index") / f"{key}.copies").read_bytes()
-    if len(decided) != len(pairs):
-        decided = bytes(_decide(domains, pairs, is_alone))
-        with contextlib.suppress(StorageError):
-            storage.write_bytes(storage.cache_dir("index") / f"{key}.copies", decided)
-    return pairs[np.frombuffer(decided, bool)]
+    name = storage.digest([VERSION, [each.fingerprint for each in domains]]) + ".copies"
+    with contextlib.suppress(StorageError, OSError, ValueError):
+        return np.frombuffer((storage.cache_dir("index") / name).read_bytes(), np.int64).reshape(-1, 2)
+    pairs = _confirmed(domains, pairs)
+    with contextlib.suppress(StorageError):
+        storage.write_bytes(storage.cache_dir("index") / name, pairs.tobytes())
+    return pairs
 
 
 def close_pairs(hashes: np.ndarray) -> np.ndarray:
@@ -113,39 +112,46 @@ def close_pairs(hashes: np.ndarray) -> np.ndarray:
     return pairs[np.argsort(np.bitwise_count(hashes[pairs[:, 0]] ^ hashes[pairs[:, 1]]), kind="stable")]
 
 
-def _worth_comparing(pairs: np.ndarray) -> np.ndarray:
-    """Of pairs that come closest first: the first few of each later image, and those that join clusters."""
-    from scipy.sparse import coo_array, csgraph
-
-    place = np.arange(len(pairs))
-    order = np.argsort(pairs[:, 1], kind="stable")
-    later = pairs[order, 1]
-    closest = order[place - np.searchsorted(later, later) < _NEIGHBOURS]
-    size = pairs.max() + 1
-    graph = coo_array((place + 1, tuple(pairs.T.astype(np.int32))), shape=(size, size))
-    joining = csgraph.minimum_spanning_tree(graph).data.astype(int) - 1
-    return pairs[np.union1d(closest, joining)]
-
-
-def _decide(domains: Sequence[Images], pairs: np.ndarray, is_alone: np.ndarray) -> list[bool]:
+def _confirmed(domains: Sequence[Images], proposed: np.ndarray) -> np.ndarray:
     images = join(domains)
     ends = np.cumsum([len(each) for each in domains])
+    is_alone = np.bincount(proposed.ravel()) <= _FEW
     thumbnail = functools.lru_cache(2**14)(functools.partial(likeness.thumbnail, images))
     sample = functools.cache(lambda domain: _sample(domains[domain]))
 
     def are_copies(pair: list[int]) -> bool:
-        domain = int(np.searchsorted(ends, pair[0], side="right"))
         one, other = map(thumbnail, pair)
-        files = functools.partial(list, map(images.read, pair))
-        return likeness.are_copies(one, other, lambda: sample(domain), files, is_alone[pair].all())
+        domain = int(np.searchsorted(ends, pair[0], side="right"))
+        alone = bool(is_alone[pair].all())
+        return likeness.are_copies(
+            one, other, lambda: sample(domain), lambda: [*map(images.read, pair)], alone
+        )
 
-    def decide_chunk(start: int) -> list[bool]:
-        return [are_copies(pair) for pair in pairs[start : start + 256].tolist()]
+    members = np.unique(proposed)
+    strengths = _in_threads(lambda i: likeness.strengths(thumbnail(i).grey)[:_AXES], members.tolist())
+    pairs = _worth_comparing(proposed, members, np.array(strengths))
+    return pairs[np.array(_in_threads(are_copies, pairs.tolist()), bool)]
 
-    starts = range(0, len(pairs), 256)
+
+def _worth_comparing(proposed: np.ndarray, members: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """The closest hashes that join each cluster, and each picture with its nearest by thumbnails."""
+    from scipy import spatial
+    from scipy.sparse import coo_array, csgraph
+
+    size = proposed.max() + 1
+    graph = coo_array((np.arange(len(proposed)) + 1, tuple(proposed.T.astype(np.int32))), shape=(size, size))
+    joining = proposed[csgraph.minimum_spanning_tree(graph).data.astype(int) - 1]
+    nearest = members[spatial.KDTree(points).query(points, min(_FEW + 1, len(points)))[1]]
+    pairs = np.stack([np.repeat(members, nearest.shape[1]), nearest.ravel()], 1)
+    pairs = np.unique(np.sort(np.concatenate([joining, pairs]), axis=1), axis=0)
+    return pairs[pairs[:, 0] != pairs[:, 1]].astype(np.int64)
+
+
+def _in_threads(function: Callable[[Any], Any], items: list[Any]) -> list[Any]:
+    chunks = (items[start : start + 256] for start in range(0, len(items), 256))
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        chunks = progress(pool.map(decide_chunk, starts), desc="Looking for copies (once)", total=len(starts))
-        return list(itertools.chain.from_iterable(chunks))
+        results = itertools.chain.from_iterable(pool.map(lambda chunk: [*map(function, chunk)], chunks))
+        return list(progress(results, desc="Looking for copies (once)", total=len(items)))
 
 
 def _sample(images: Images) -> list[likeness.Thumbnail]:
@@ -158,7 +164,7 @@ def signatures(images: Images) -> np.ndarray:
     rows = np.zeros(len(images), _SIGNATURE)
     for i in progress(range(len(images)), desc="Looking for copies", unit=" images"):
         grey, encoding, is_tiny = likeness.thumbnail(images, i)
-        rows[i] = likeness.hash_of(grey), encoding, is_tiny, grey
+        rows[i] = likeness.perceptual_hash(Image.fromarray(grey)), encoding, is_tiny, grey
     return rows.view(np.uint8).reshape(len(images), SIGNATURE_BYTES)
 
 

@@ -3,19 +3,19 @@
 One rule serves every split: a group is on one side, across all sources. A published benchmark is exempt.
 """
 
-import logging
 from collections.abc import Sequence
 
 import numpy as np
 
 from dgjax.data.checking.catalog import Catalog
-from dgjax.data.checking.checks import IF_IDS_RESTART, say
+from dgjax.data.checking.checks import IF_IDS_RESTART, inform, say
 from dgjax.data.images import Images, join
 from dgjax.data.splitting import copies
-from dgjax.data.splitting.splits import PROTOCOLS, hold_out_groups, require_both_parts
+from dgjax.data.splitting.splits import PROTOCOLS, hold_out_groups
 from dgjax.errors import DataError
 from dgjax.runtime.words import count, listed
 
+Halves = tuple[Images, Images]  # what is kept, and what is held out
 _RESTART = f"{IF_IDS_RESTART} data.groups_per_domain."
 
 
@@ -43,7 +43,7 @@ def without_test_parts(
         elif not mask.all():
             size = count(int(np.sum(~mask)), "image")
             hint = "" if found.labelled_domains else " To score it, set data.target to test."
-            say(found, f"the test part of {name} ({size}) is not used.{hint}", logging.INFO)
+            inform(found, f"the test part of {name} ({size}) is not used.{hint}")
     kept = found.replacing([found.domains[name].take(mask) for name, mask in masks.items()])
     return kept, tuple(name for name in sources if name not in emptied)
 
@@ -96,7 +96,7 @@ def _what_is_shared(found: Catalog, shared: Images) -> str:
     return " or ".join(reasons)
 
 
-def split(found: Catalog, domains: Sequence[Images], protocol: str, seed: int) -> list[tuple[Images, Images]]:
+def split(found: Catalog, domains: Sequence[Images], protocol: str, seed: int) -> list[Halves]:
     """The kept and the held-out part of each domain."""
     positions = _by_group(found, domains, protocol, seed)
     halves = []
@@ -134,68 +134,56 @@ def _by_group(
     return dict(zip((images.name for images in grouped), positions, strict=True))
 
 
-def split_sources(
-    found: Catalog, sources: Sequence[Images], protocol: str, seed: int
-) -> list[tuple[Images, Images]]:
+def split_sources(found: Catalog, sources: Sequence[Images], protocol: str, seed: int) -> list[Halves]:
     """As `split`, for domains that need something to train on and something to validate on."""
+    halves = split(found, sources, protocol, seed)
+    grouped = _grouped(found, sources, protocol)
     if protocol == "official" and not found.published:
-        halves, grouped = _official(found, sources, seed)
-    else:
-        halves, grouped = split(found, sources, protocol, seed), _grouped(found, sources, protocol)
+        lacking = [train for train, validation in halves if len(train) and not len(validation)]
+        drawn = {
+            train.name: (train, rest)
+            for train, rest in split(found.replacing(lacking), lacking, "deepdg", seed)
+        }
+        for name in drawn:
+            inform(found, f"{name} has no validation part, so a fifth of its training part validates.")
+        halves = _without_trained_groups(found, [drawn.get(pair[0].name, pair) for pair in halves])
+        grouped = _grouped(found, lacking, "deepdg")
     for images, (train, validation) in zip(sources, halves, strict=True):
         if images.name in grouped and not len(validation):
             raise _too_few_groups(found, images)
-        require_both_parts(protocol, images.name, len(images), len(train), len(validation))
+        if not len(train) or not len(validation):
+            raise DataError(
+                f"Source domain {images.name!r} has {len(images)} images: {len(train)} for training and "
+                f"{len(validation)} for validation. The {protocol} protocol needs "
+                f"{PROTOCOLS[protocol].needs}."
+            )
+        if protocol == "official" and (rest := int(np.sum(found.parts(images.name) == ""))):
+            say(found, f"left out of source {images.name}: {count(rest, 'image')} in no part of its split.")
     if grouped:
-        say(
+        inform(found, "each group, such as a patient or a picture with its copies, is kept on one side.")
+    pooled = sorted({part for images in sources for part in set(found.parts(images.name))} - {""})
+    if protocol != "official" and len(pooled) > 1:
+        inform(
             found,
-            "each group (a patient, or a picture with its copies) is in training or in validation, never "
-            "in both.",
-            logging.INFO,
+            f"{protocol} pools the parts {listed(pooled)}. To keep them, set data.protocol to official.",
         )
-    _say_what_became_of_the_parts(found, sources, protocol)
     return halves
 
 
-def _official(
-    found: Catalog, sources: Sequence[Images], seed: int
-) -> tuple[list[tuple[Images, Images]], list[str]]:
-    """A source with no validation part gives a fifth of its training part. Names any split by group."""
-    halves = dict(
-        zip((images.name for images in sources), split(found, sources, "official", seed), strict=True)
-    )
-    lacking = [train for train, validation in halves.values() if len(train) and not len(validation)]
-    drawn = split(found.replacing(lacking), lacking, "deepdg", seed)
-    halves |= {train.name: (train, validation) for train, validation in drawn}
-    if lacking:
-        names = listed(images.name for images in lacking)
-        say(
-            found, f"{names} has no validation part, so a fifth of the training part validates.", logging.INFO
-        )
-    return _without_trained_groups(found, list(halves.values())), _grouped(found, lacking, "deepdg")
-
-
 def _too_few_groups(found: Catalog, images: Images) -> DataError:
-    size = count(len(np.unique(images.groups)), "group")
     names = found.names_of(images.groups)
-    if names:
-        which = listed(names)
-        remedy = (
-            "Choose a finer data.group_column or data.group_pattern, or set both to none if the images are "
-            "independent."
-        )
-    else:
-        which = "pictures, each with its copies"
-        remedy = "Add different pictures. `dgjax data PATH` lists the copies."
+    finer = (
+        "Choose a finer data.group_column or data.group_pattern, or set both to none if the images are "
+        "independent."
+    )
     return DataError(
-        f"Source domain {images.name!r} has {size} ({which}), and none can be held out and leave enough to "
-        f"train on. {remedy}"
+        f"Source domain {images.name!r} has {count(len(set(images.groups)), 'group')} "
+        f"({listed(names) or 'pictures, each with its copies'}), and none can be held out and leave enough "
+        f"to train on. {finer if names else 'Add different pictures.'}"
     )
 
 
-def _without_trained_groups(
-    found: Catalog, halves: Sequence[tuple[Images, Images]]
-) -> list[tuple[Images, Images]]:
+def _without_trained_groups(found: Catalog, halves: Sequence[Halves]) -> list[Halves]:
     """The data's own split is refused if it divides a patient. A stray copy just does not validate."""
     trained = join([train for train, _ in halves]).groups
     both = np.intersect1d(trained, join([validation for _, validation in halves]).groups)
@@ -218,27 +206,3 @@ def _without_trained_groups(
             say(found, f"left out of the validation of {train.name}: {size} with a copy in training.")
         kept.append((train, validation.take(~copied)))
     return kept
-
-
-def _say_what_became_of_the_parts(found: Catalog, sources: Sequence[Images], protocol: str) -> None:
-    if protocol != "official":
-        pooled = {part for images in sources for part in set(found.parts(images.name))} - {""}
-        if len(pooled) > 1:
-            say(
-                found,
-                f"the {protocol} protocol pools the data's own parts ({listed(sorted(pooled))}) and draws a "
-                "new split. To keep them, set data.protocol to official.",
-                logging.INFO,
-            )
-        return
-    for images in sources:
-        parts = found.parts(images.name)
-        tests = int(np.sum(parts == "test"))
-        if tests:
-            use = "is not used" if "validation" in parts else "validates it, since it has no validation part"
-            say(
-                found, f"the test part of source {images.name} ({count(tests, 'image')}) {use}.", logging.INFO
-            )
-        rest = int(np.sum(parts == ""))
-        if rest:
-            say(found, f"left out of source {images.name}: {count(rest, 'image')} in no part of its split.")

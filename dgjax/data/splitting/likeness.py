@@ -31,15 +31,15 @@ class Thumbnail(NamedTuple):
     is_tiny: bool
 
 
+def strengths(thumbnail: np.ndarray) -> np.ndarray:
+    """Of 64 low frequencies. Flips change only their signs, and turns only swap their axes."""
+    sizes = np.abs(_WAVES @ thumbnail @ _WAVES.T)
+    return (sizes + sizes.T)[_FREQUENCIES] * np.hypot(*_FREQUENCIES) ** 1.5
+
+
 def perceptual_hash(grey: Image.Image) -> int:
-    return hash_of(_shrunk(grey, (SIDE, SIDE)))
-
-
-def hash_of(thumbnail: np.ndarray) -> int:
-    """Which low frequencies are strong. Flips change only their signs, and turns swap their axes."""
-    strengths = np.abs(_WAVES @ thumbnail @ _WAVES.T)
-    weighted = (strengths + strengths.T)[_FREQUENCIES] * np.hypot(*_FREQUENCIES) ** 1.5
-    return int.from_bytes(np.packbits(weighted > np.median(weighted)).tobytes())
+    own = strengths(_shrunk(grey, (SIDE, SIDE)))
+    return int.from_bytes(np.packbits(own > np.median(own)).tobytes())
 
 
 def _shrunk(grey: Image.Image, size: tuple[int, int]) -> np.ndarray:

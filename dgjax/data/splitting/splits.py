@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dgjax.errors import DataError
-
 HELD_OUT = 0.2
 
 
@@ -134,11 +132,3 @@ def hold_out_groups(
                 hold(best)
     masks = [np.array([group in held for group in own_groups], bool) for own_groups in groups]
     return [(np.flatnonzero(~mask), np.flatnonzero(mask)) for mask in masks]
-
-
-def require_both_parts(protocol: str, domain: str, images: int, train: int, validation: int) -> None:
-    if not train or not validation:
-        raise DataError(
-            f"Source domain {domain!r} has {images} images: {train} for training and {validation} for "
-            f"validation. The {protocol} protocol needs {PROTOCOLS[protocol].needs}."
-        )

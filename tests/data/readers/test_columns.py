@@ -165,4 +165,4 @@ def test_merged_spellings_are_announced(disk, warned):
     )
     disk.fill(domains=["a", "a ", "b"])
     assert [len(images) for images in load_images(disk.root / "set")] == [20, 10]
-    assert ["'a' and 'a ' are taken as one domain" in message for message in warned] == [True]
+    assert ["'a' and 'a ' are taken as one domain" in message for message in warned] == [True, True]

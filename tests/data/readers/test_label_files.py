@@ -57,13 +57,6 @@ def sidecars(folder, suffix, pattern):
     return {f"{folder}/{path[:-4]}{suffix}": pattern.format(label) for path, label in SHOWN.items()}
 
 
-@pytest.fixture
-def cameras(disk):
-    for path in SHOWN:
-        disk.write(f"set/images/{path}")
-    return disk.root / "set"
-
-
 LABEL_FILES = {
     "cvat": {"task.xml": lines('<image name="{path}"><tag label="{label}"/></image>')},
     "studio": {"export.json": lines('{{"image": "\\/data\\/upload\\/1\\/0a1b2c3d-{name}", "v": "{label}"}}')},
