@@ -1,1 +1,5 @@
 """See `manifest`."""
+
+
+class Files:
+    stamp = None

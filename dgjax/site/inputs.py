@@ -60,9 +60,8 @@ def read_sites(
             f"No image has a label. Fill in the table's label column, and save it. {WITHOUT_LABELS}"
         )
     sets = load.whole(_sample(_with_sites(manifest) if labelled and manifest.tables else manifest), request)
-    for each in sets:  # a few images stand for the files of one camera
-        for i in range(0, len(each), len(each) // 8 + 1):
-            prediction.pixels(model, each.read(i), each.path(i))
+    for each in sets:
+        prediction.require_visible(model, each)
     first, *rest = _sites(sets, request)
     return [first._replace(skipped=sum(_skipped(file, request) for file in manifest.tables)), *rest]
 

@@ -13,6 +13,7 @@ from dgjax.data import Images, arrays, sheet
 from dgjax.data.images import join
 from dgjax.data.manifest import write_csv
 from dgjax.errors import ConfigError, DataError
+from dgjax.inference import labels_seen
 from dgjax.model import Model, linear
 from dgjax.model.heads import unit
 from dgjax.runtime import outputs, settings, storage
@@ -71,6 +72,7 @@ def pick(
     )
     others = join([site.others for site in sites])
     others = others.take(~np.isin(others.pictures, join([site.labelled for site in sites]).pictures))
+    others = others.take(~labels_seen.among(model, others))  # a student was taught on those
     _, first, copies = np.unique(others.pictures, return_index=True, return_counts=True)
     if len(first) < count:
         raise DataError(f"The site has {len(first):,} distinct unlabelled images. Give a count up to that.")

@@ -18,6 +18,7 @@ def numbers(images):
     return [int(images.path(i)[len("images[") : -1]) for i in range(len(images))]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("classes", [["normal", "cancer"], ["normal", "unseen", "cancer"]])
 def test_numbers_mean_the_same_in_training_and_in_evaluate(tmp_path, classes):
     images = NOISE + np.uint8(180) * LABELS[:, None, None, None].astype(np.uint8)

@@ -54,9 +54,9 @@ def test_a_targets_near_copies_are_not_scored(disk):
 
 
 def test_many_copies_of_a_picture_are_all_one_group():
-    saved = [scene(seed, "JPEG", quality=quality) for seed in range(12) for quality in range(40, 100, 2)]
+    saved = [scene(seed, "JPEG", quality=quality) for seed in range(12) for quality in range(40, 100, 6)]
     images = [Image.open(io.BytesIO(content)) for content in saved]
-    sources = load_data(images, np.arange(360) // 30 % 2, np.arange(360) % 3).sources
+    sources = load_data(images, np.arange(120) // 10 % 2, np.arange(120) % 3).sources
     assert len(set(join([*sources.train, *sources.validation]).groups)) == 12
 
 

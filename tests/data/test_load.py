@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import shutil
@@ -10,6 +11,7 @@ from sklearn.model_selection import StratifiedShuffleSplit
 
 from dgjax.data import Images, load_data, load_images
 from dgjax.data.checking import index
+from dgjax.data.readers import folders
 from dgjax.data.splitting import splits
 from dgjax.errors import ConfigError, DataError
 
@@ -123,6 +125,20 @@ def test_only_changed_files_are_read_again(disk, monkeypatch):
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert load_data(disk.root / "set").record["fingerprint"] != before
     assert read == [str(file)]
+
+
+@pytest.mark.parametrize("stamps_tell", [True, False])
+def test_swapped_folders_stop_a_run_and_the_next_reads_them_afresh(disk, monkeypatch, stamps_tell):
+    if not stamps_tell:  # files of one size, written within one tick of the clock
+        monkeypatch.setattr(folders, "Store", functools.partial(folders.Store, stamp=lambda path: ""))
+    disk.fill()
+    before, folder = load_data(disk.root / "set", target="a").target, disk.root / "set/a"
+    for old, new in (("cat", "x"), ("dog", "cat"), ("x", "dog")):
+        (folder / old).rename(folder / new)
+    with pytest.raises(DataError, match=r"\d\.png has changed since"):
+        before.read(0)
+    after = load_data(disk.root / "set", target="a").target
+    assert after.fingerprint != before.fingerprint and after.read(0)
 
 
 def test_a_damaged_index_is_rebuilt(disk):

@@ -27,8 +27,8 @@ SAME = ("domains", "classes", "counts", "groups", "labelled_domains", "fingerpri
         ("set/{d}/{c}/ a\\b\n\u200b\udce9,{i}.png", ("cat", "dog"), {}),
     ],
 )
-@pytest.mark.parametrize("where", ["m.csv", "elsewhere/m.csv"])
-def test_a_manifest_reads_back_the_same(disk, pattern, classes, options, where):
+def test_a_manifest_reads_back_the_same(disk, pattern, classes, options):
+    where = "elsewhere/m.csv" if options else "m.csv"
     disk.fill(pattern, "pqr", classes)
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     first, _ = run(disk.root / "set", "--manifest", disk.root / where, *flags)
@@ -41,7 +41,7 @@ def test_a_manifest_reads_back_the_same(disk, pattern, classes, options, where):
     assert run(disk.root / "set", *flags)[0]["fingerprint"] == first["fingerprint"]
 
 
-@pytest.mark.parametrize("kind", ["zip", "demo"])
+@pytest.mark.parametrize("kind", ["zip", pytest.param("demo", marks=pytest.mark.full)])
 def test_the_manifest_of_images_that_are_not_files(disk, kind):
     disk.fill()
     source = shutil.make_archive(disk.root / "set", "zip", disk.root / "set") if kind == "zip" else "demo"

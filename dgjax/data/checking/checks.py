@@ -40,7 +40,8 @@ def warn(found: Catalog, summary: str, problems: Sequence[Problem]) -> None:
 
 
 def say_how_it_was_read(found: Catalog) -> None:
-    inform(found, f"{found.layout}.")
+    if found.request.labels != "ignored" or len(found.manifest.layout) > 1:
+        inform(found, f"{found.layout}.")
     warn(found, "", [problem for problem in found.manifest.problems if problem.kind == "note"])
 
 

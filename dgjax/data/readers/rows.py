@@ -59,9 +59,9 @@ def _columns_used(table: Table) -> list[str]:
     if not table.has_header:
         return []
     lines = ["Columns: " + ", ".join(f"{role} from {name!r}" for role, name in table.roles.items())]
-    if table.unused:
+    if unused := [name for name in table.unused if name not in ("number", "suggestion")]:  # as `pick` writes
         hint = "" if "domain" in table.roles else f". If one holds the domain, set {option('domain_column')}"
-        lines.append(f"Columns not used: {listed(map(repr, table.unused), 40)}{hint}")
+        lines.append(f"Columns not used: {listed(map(repr, unused), 40)}{hint}")
     return lines
 
 

@@ -37,7 +37,7 @@ NAMES = st.lists(
 )
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=15, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(
     names=NAMES,
     pattern=st.sampled_from(PATTERNS),

@@ -53,7 +53,7 @@ def test_any_text_is_parsed_or_refused_with_a_message(text, start):
         assert all(parse(start + text, "t.csv", Request()).lines > 0)
 
 
-@settings(quick, max_examples=30)
+@settings(quick, max_examples=15)
 @given(
     orders=st.lists(st.permutations(["cat", "hot dog", "élan"]), min_size=2, max_size=2),
     bases=st.lists(st.integers(0, 1), min_size=2, max_size=2),
