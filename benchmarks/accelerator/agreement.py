@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from benchmarks.accelerator.papers import Setup, untrained_parents
+from benchmarks.accelerator.papers import FAMILIES, Setup, untrained_parents
 from benchmarks.accelerator.workers import pool
 from dgjax import algorithms
 from dgjax.algorithms.core.interface import Parents, State
@@ -31,6 +31,7 @@ from dgjax.training.step import steps
 STEPS = 2  # DANN takes one for each side
 LIMITS = {"logits": 1e-4, "float32 loss": 1e-4, "float32 update": 1e-2, "bfloat16 loss": 5e-2}
 BACKBONES = {"resnet50": 224, "dinov2_small": 112, "resnet18": 224, "alexnet": 112}  # ERM, at these sizes
+BACKBONES |= dict.fromkeys(FAMILIES, 112)
 # What lets every term act within two steps.
 EARLY: dict[str, dict[str, Any]] = {
     **{name: {"anneal_steps": 1} for name in ("irm", "vrex", "fishr")},
@@ -114,7 +115,7 @@ def _case(setup: Setup, name: str) -> tuple[Any, Sources]:
     settings = {} if name == "global_mask" else {"optimizer": "sgd", "lr": 0.01} | EARLY.get(name, {})
     choice = f"algorithm={name}"
     if name in BACKBONES:
-        weights = setup.weights(name) if name.startswith("resnet") else "none"
+        weights = setup.weights(name) if name.startswith("resnet") or name in FAMILIES else "none"
         settings |= {"weights": weights, "batch_norm": "frozen", "batch_size": 8, "lr": 1e-3}
         choice = f"algorithm=erm,backbone={name}"
     overrides = {f"algorithm.{setting}": value for setting, value in settings.items()}

@@ -14,6 +14,12 @@ from dgjax.nets.backbones import get_backbone
 from dgjax.weights import load_weights, weights_identity
 
 BACKBONES = ("resnet18", "resnet50")
+FAMILIES = (
+    "densenet121",
+    "efficientnet_b0",
+    "convnext_tiny",
+    "mobilenetv3_large_100",
+)  # with default weights
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class Setup:
         return {"data": load_data(self.data).record, "lists": bool(self.lists), "tiny": self.tiny, **weights}
 
     def weights(self, backbone: str) -> Any:
-        return "none" if self.tiny else getattr(self, backbone)
+        return "none" if self.tiny else getattr(self, backbone, "default")
 
     def _load(self, paper: str, backbone: str, settings: dict[str, Any], data: dict[str, Any]) -> Any:
         data = data | {"name": None, "root": self.data} | ({"image_size": 16} if self.tiny else {})

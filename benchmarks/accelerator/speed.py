@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from benchmarks.accelerator import timing, torch_trainers
-from benchmarks.accelerator.papers import Setup, first_classifier, untrained_parents
+from benchmarks.accelerator.papers import FAMILIES, Setup, first_classifier, untrained_parents
 from benchmarks.accelerator.workers import pool
 from benchmarks.measure import process
 from dgjax import load_data
@@ -22,7 +22,8 @@ from dgjax.runtime import storage
 from dgjax.training.keys.graph import task_of
 from dgjax.training.loop import Loop, Options
 
-ROWS = ("erm_resnet18", "dispel", "lrdg_stage_1", "lrdg_stage_2", "erm_resnet50")
+ROWS: tuple[str, ...] = ("erm_resnet18", "dispel", "lrdg_stage_1", "lrdg_stage_2", "erm_resnet50")
+ROWS += tuple(f"erm_{name}" for name in FAMILIES)
 
 
 def names(setup: Setup) -> list[str]:
@@ -57,7 +58,7 @@ def stage(setup: Setup, name: str) -> tuple[Any, Data]:
     if name.startswith("lrdg"):
         lrdg, data = setup.lrdg(target)
         return (first_classifier(lrdg, task_of(data.sources)) if name == "lrdg_stage_1" else lrdg), data
-    dispel, data = setup.dispel(target, "resnet50" if name == "erm_resnet50" else "resnet18")
+    dispel, data = setup.dispel(target, name.removeprefix("erm_") if name != "dispel" else "resnet18")
     return (dispel if name == "dispel" else dispel.base), data
 
 
@@ -68,7 +69,7 @@ def work(setup: Setup, name: str) -> torch_trainers.Work:
     augmentation = AUGMENTATIONS[algorithm.augmentation]
     return torch_trainers.Work(
         algorithm.name,
-        "resnet50" if name in ("erm_resnet50", "dispel") else "resnet18",
+        algorithm.generator if name == "dispel" else algorithm.spec(task).backbone,
         tuple(tuple(f"{setup.data}/{task.sources[source]}" for source in group) for group in plan.groups),
         plan.batch_size,
         task.image_size,

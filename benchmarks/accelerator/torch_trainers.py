@@ -59,8 +59,9 @@ def _method(work: Work) -> tuple[Any, Callable[[Any, Any], Any]]:
 
     from benchmarks.torch_unet import UNet
 
-    def resnet(name: str = "resnet18", outputs: int = work.classes) -> Any:
-        return timm.create_model(name, num_classes=outputs, zero_init_last=False)
+    def create(name: str = "resnet18", outputs: int = work.classes) -> Any:
+        options = {"zero_init_last": False} if name.startswith("resnet") else {}
+        return timm.create_model(name, num_classes=outputs, **options)
 
     def frozen(network: Any) -> Any:
         return network.eval().requires_grad_(False)
@@ -94,17 +95,17 @@ def _method(work: Work) -> tuple[Any, Callable[[Any, Any], Any]]:
     match work.algorithm:
         case "erm":
             loss = erm
-            nets = [resnet(work.backbone)]
+            nets = [create(work.backbone)]
         case "dispel":
-            base = [frozen(resnet(outputs=0)), frozen(torch.nn.Linear(512, work.classes))]
+            base = [frozen(create(outputs=0)), frozen(torch.nn.Linear(512, work.classes))]
             loss = dispel
-            nets = [resnet(work.backbone, 512), *base]
+            nets = [create(work.backbone, 512), *base]
         case "domain_specific":
             loss = stage_1
-            nets = [resnet().eval()]
+            nets = [create().eval()]
         case _:
             loss = stage_2
-            nets = [UNet(), resnet(), *(frozen(resnet()) for _ in work.groups)]
+            nets = [UNet(), create(), *(frozen(create()) for _ in work.groups)]
     return torch.nn.ModuleList(nets), loss
 
 

@@ -1,6 +1,6 @@
 """A training step (forward, backward and Adam) and inference, on random images already on the device.
 
-A ResNet has a linear head and a cross-entropy loss. A U-Net reconstructs its input.
+A backbone has a linear head and a cross-entropy loss. A U-Net reconstructs its input.
 """
 
 import math
@@ -16,6 +16,16 @@ CLASSES = 7
 RATE = 5e-5
 # timm's names for the transformers, whose only convolution is the first layer.
 TIMM = {"dinov2_small_concat": "vit_small_patch14_dinov2", "siglip_b16": "vit_base_patch16_siglip_224"}
+# These have their pretrained weights. With random ones, their activations fade into slow denormal numbers.
+FAMILIES = {
+    "densenet121": "densenet121.ra_in1k",
+    "efficientnet_b0": "efficientnet_b0.ra_in1k",
+    "efficientnetv2_b0": "tf_efficientnetv2_b0.in1k",
+    "convnext_atto": "convnext_atto.d2_in1k",
+    "convnext_tiny": "convnext_tiny.fb_in1k",
+    "mobilenetv3_small": "mobilenetv3_small_100.lamb_in1k",
+    "mobilenetv3_large": "mobilenetv3_large_100.ra_in1k",
+}
 ALSO_BFLOAT16 = ("train_resnet18_112", "infer_resnet18_224", "infer_dinov2_small_224", "infer_siglip_224")
 
 
@@ -43,6 +53,7 @@ def _jax_network(job: Job) -> tuple[Any, Any, Any]:
 
     from dgjax.nets.backbones import get_backbone
     from dgjax.nets.unet import UNet
+    from dgjax.weights import load_weights
 
     def random(init: Any) -> tuple[Any, Any]:
         """Weights from NumPy, at a scale that keeps activations finite. JAX would take longer to compile."""
@@ -53,8 +64,13 @@ def _jax_network(job: Job) -> tuple[Any, Any, Any]:
     if not isinstance(job.network, str):
         unet = UNet(*job.network)
         return partial(unet.apply, train_bn=job.train_bn), *random(unet.init)
-    backbone = get_backbone(job.network)
-    params, stats = random(partial(backbone.init, image_size=job.size))
+    if job.network in FAMILIES:
+        model = f"timm/{FAMILIES[job.network]}"
+        backbone = get_backbone(model)
+        params, stats = jax.device_put(load_weights(model, model))
+    else:
+        backbone = get_backbone(job.network)
+        params, stats = random(partial(backbone.init, image_size=job.size))
     head = 0.01 * _normal((backbone.width(job.size), CLASSES)), np.zeros(CLASSES, np.float32)
 
     def forward(params: Any, stats: Any, x: jax.Array) -> tuple[jax.Array, Any]:
@@ -122,6 +138,8 @@ def with_torch(job: Job, channels_last: bool) -> Work:
     layout = torch.channels_last if channels_last else torch.contiguous_format
     if job.network in TIMM:
         model = timm.create_model(TIMM[job.network], num_classes=CLASSES, img_size=job.size)
+    elif job.network in FAMILIES:
+        model = timm.create_model(FAMILIES[job.network], pretrained=True, num_classes=CLASSES)
     elif isinstance(job.network, str):
         model = timm.create_model(job.network, num_classes=CLASSES, zero_init_last=False)
     else:
@@ -148,6 +166,8 @@ def with_torch(job: Job, channels_last: bool) -> Work:
 
 def _row(name: str, job: Job) -> Row:
     sides = {"dgjax": partial(with_dgjax, job), "torch channels_last": partial(with_torch, job, True)}
+    if job.network in FAMILIES:
+        return Row(name, job.batch, sides, device="gpu" if job.gpu else "cpu", repeats=30 if job.gpu else 6)
     if job.train and not job.gpu:
         sides["torch default"] = partial(with_torch, job, False)
     if not job.gpu and job.network not in TIMM:
@@ -169,6 +189,13 @@ ROWS = [
     _row("infer_resnet50_224", Job("resnet50", 224, 16, train=False)),
     _row("infer_dinov2_small_224", Job("dinov2_small_concat", 224, 4, train=False)),
     _row("infer_siglip_224", Job("siglip_b16", 224, 4, train=False)),
+    *(_row(f"train_{name}_112", Job(name, 112, 32)) for name in FAMILIES),
+    *(
+        _row(f"train_{name}_112_bn", Job(name, 112, 32, train_bn=True))
+        for name in FAMILIES
+        if "convnext" not in name
+    ),
+    *(_row(f"infer_{name}_224", Job(name, 224, 16, train=False)) for name in FAMILIES),
     _row("gpu_train_resnet50_224", Job("resnet50", 224, 96, gpu=True)),
     Row(
         "huge_pages",

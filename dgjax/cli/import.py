@@ -8,27 +8,15 @@ images were prepared, so test them on a few labelled images with --check.
 """
 
 import argparse
+import inspect
 from typing import Any
-
-_OPTIONS = (
-    "backbone",
-    "classes",
-    "image_size",
-    "resize",
-    "mean",
-    "std",
-    "pixel_range",
-    "network",
-    "head",
-    "check",
-)
 
 
 def _numbers(text: str) -> list[float]:
     try:
         return [float(word) for word in text.split(",")]
     except ValueError:
-        raise argparse.ArgumentTypeError(f"give three numbers, as in 0.5,0.5,0.5, not {text!r}") from None
+        raise argparse.ArgumentTypeError(f"give numbers, as in 0.5,0.5,0.5, not {text!r}") from None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,12 +30,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--image-size", type=int, metavar="N", help="the side of its square input")
     parser.add_argument("--resize", metavar="MODE", help="squash, crop, or such as crop:0.875:bicubic")
     for name in ("mean", "std"):
-        parser.add_argument(f"--{name}", type=_numbers, metavar="R,G,B", help="of its normalisation")
+        parser.add_argument(
+            f"--{name}", type=_numbers, metavar="R,G,B", help="of its normalisation, or one number"
+        )
     parser.add_argument("--pixel-range", metavar="LOW,HIGH", help="black and white, above 8 bits")
     parser.add_argument(
         "--network", metavar="NAME", help="which of a checkpoint's networks, such as model_ema"
     )
     parser.add_argument("--head", metavar="NAME", help="which linear layer gives the classes, if in doubt")
+    parser.add_argument("--activation", metavar="NAME", help="after the head's hidden layers, if not relu")
     parser.add_argument("--check", metavar="PATH", help="a few labelled images: stop if it scores as chance")
     parser.add_argument("--out", required=True, metavar="DIR", help="the model's folder")
     parser.add_argument("--overwrite", action="store_true", help="replace what is there, but never an input")
@@ -72,7 +63,7 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
     from dgjax.runtime.words import count, listed
 
     _check_out(args)
-    model = import_model(args.weights, **{name: getattr(args, name) for name in _OPTIONS})
+    model = import_model(**{name: getattr(args, name) for name in inspect.signature(import_model).parameters})
     save(model, args.out, overwrite=args.overwrite)
     spec = model.spec
     backbone = get_backbone(spec.backbone)

@@ -14,12 +14,14 @@ import dgjax
 from dgjax.errors import ConfigError, DataError, WeightsError
 from dgjax.inference.evaluation import evaluate
 from dgjax.model import Model, Spec
-from dgjax.nets import backbones, configs, families
+from dgjax.nets import backbones, configs, families, layers
+from dgjax.nets.densenet import DenseNet
 from dgjax.nets.families import Design
+from dgjax.nets.neck import Neck
 from dgjax.nets.vit import ViT
 from dgjax.runtime import hub, ranges, resizing, settings, storage
 from dgjax.runtime.console import log, show_logs
-from dgjax.weights import classifier, fetch, layouts, port, sources
+from dgjax.weights import classifier, fetch, layouts, notes, port, sources, stack
 
 
 def import_model(
@@ -29,11 +31,12 @@ def import_model(
     classes: Sequence[str] | None = None,
     image_size: int | None = None,
     resize: str | None = None,
-    mean: Sequence[float] | None = None,
-    std: Sequence[float] | None = None,
+    mean: Sequence[float] | float | None = None,
+    std: Sequence[float] | float | None = None,
     pixel_range: str | None = None,
     network: str | None = None,
     head: str | None = None,
+    activation: str | None = None,
     check: Any = None,
 ) -> Model:
     """A timm, torchvision or transformers classifier, with its head. A config supplies what is left out.
@@ -46,40 +49,49 @@ def import_model(
             class.
         image_size: The side of the square images that it takes.
         resize: How images become square, as in `load_data`.
-        mean: What it subtracts from red, green and blue in [0, 1].
+        mean: What it subtracts from red, green and blue in [0, 1], or from grey.
         std: What it then divides by.
         pixel_range: Black and white in images of more than 8 bits, as in `load_data`.
         network: Which of a checkpoint's networks to take, such as "model_ema".
         head: Which linear layer gives the classes, where the checkpoint leaves that in doubt.
+        activation: What follows the head's hidden layers, such as "gelu" or "none". By default, "relu".
         check: Labelled images, as in `evaluate`. A model that does no better than chance on them is refused.
     """
     show_logs()
     source, named_in_source = sources.split(os.fspath(weights))
+    network = network or named_in_source
     if sources.kind(source) == "hub":
         hub.refresh(source)
     config = _config(source)
     design = _design(source, config, backbone, with_resizing=not resize)
     given_classes = _given_classes(classes)
-    checkpoint = fetch.read(source)
+    tensors, stated = fetch.read(source)
 
-    design = _fitted_to_tensors(design, layouts.plain_names(checkpoint.tensors))
-    what = backbone or "its config"
-    found = port.find(design.network, checkpoint.tensors, source, what, network or named_in_source)
-    stored = classifier.stored_classes({**checkpoint.notes, **config.get("pretrained_cfg", {}), **config})
+    member = port.sized(design.network, tensors, source, network, "--network=")
+    design = _fitted_to_tensors(dataclasses.replace(design, network=member), layouts.plain_names(tensors))
+    found = port.find(design.network, tensors, source, backbone or "its config", network)
+    stored = notes.stored_classes({**stated, **config.get("pretrained_cfg", {}), **config})
     count = len(given_classes or next(iter(stored.values()), ()))
-    head = classifier.find_head(found, source, _widths(design), count, head)
-    outputs, width = found.rest[f"{head}.weight"].shape
-    _check_task(config, outputs)
-    names = classifier.class_names(given_classes, stored, outputs)
+    head_layers = classifier.find_head(found, source, _widths(design, found), count, head)
+    activation = stack.activation(head_layers, found.rest, stated, activation)
+    dense = stack.dense_layers(head_layers, found.rest, source, activated=activation != "none")
+    *hidden, last = dense
+    _check_task(config, len(last["bias"]))
+    names = notes.class_names(given_classes, stored, len(last["bias"]))
 
+    width = len(dense[0]["kernel"])
     design = _fitted_to_place(design, found.place, width, from_config=bool(config))
-    buffers = _normalising_buffers(found.rest)
+    design, encoder = _with_neck(design, found, width, hidden, activation)
+    buffers = _normalising_buffers(found)
     colours = _stored_colours(found.rest, buffers)
     colours |= {
         name: _colour(name, each) for name, each in dict(mean=mean, std=std).items() if each is not None
     }
     design = dataclasses.replace(design, **colours)
+    if found.grey:
+        _check_grey(design, source, known=bool(config) or len(colours) == 2)
     name = _define(backbone, design)
+    image_size = notes.image_size(image_size, stated, [len(layer["kernel"]) for layer in dense])
     spec = Spec(
         names,
         (),
@@ -88,17 +100,18 @@ def import_model(
         str(resizing.parse(resize or design.resize or "squash")._replace(whole=True)),
         pixel_range=ranges.parse(pixel_range),
     )
+    in_head = [name for name in found.rest if name.rpartition(".")[0] in head_layers]
     card = {
         "algorithm": "imported",
         "pretrained": [_provenance(source)],
         "classes": spec.classes,
         "unknown_sources": True,
-        "left_out": found.left_out([f"{head}.weight", f"{head}.bias", *buffers.values()]),
+        "left_out": found.left_out([*in_head, *buffers.values()]),
         "versions": {"dgjax": dgjax.__version__},
     }
     if card["left_out"]:
         log.info("Left out: %s", card["left_out"])
-    params = {"encoder": found.weights["params"], "head": classifier.head_weights(found.rest, head, source)}
+    params = {"encoder": encoder, "head": _for_a_softmax(last)}
     model = Model(spec, params, {"encoder": found.weights["stats"]}, card)
     if not design.resize:  # no config described the input
         _say_what_was_assumed(spec, design, normalised=len(colours) == 2, resized=bool(resize))
@@ -111,7 +124,7 @@ def _provenance(source: str) -> str:
     """A card may be handed to a stranger, so it holds no path, and no address, which may carry a token."""
     if sources.kind(source) == "url":
         return source.partition("?")[0].rpartition("/")[2]
-    return sources.identity(source)
+    return source if sources.kind(source) == "hub" else sources.identity(source)
 
 
 def _config(source: str) -> dict[str, Any]:
@@ -131,7 +144,7 @@ def _design(source: str, config: Mapping[str, Any], backbone: str | None, *, wit
         return _named(backbone)
     design = configs.design(source, functools.partial(sources.find, source), with_resizing=with_resizing)
     if backbone and _outline(_named(backbone)) != _outline(design):
-        raise ConfigError(f"The config of {source} gives {design.network}, not {backbone}. Leave it out.")
+        raise ConfigError(f"The config of {source} gives another network, not {backbone}. Leave it out.")
     return design
 
 
@@ -148,8 +161,10 @@ def _named(backbone: str | None) -> Design:
 
 
 def _outline(design: Design) -> Any:
-    vit = design.network
-    return (vit.width, vit.depth, vit.patch, vit.layer_scale, vit.siglip) if isinstance(vit, ViT) else vit
+    net = design.network
+    if isinstance(net, ViT):
+        return net.width, net.depth, net.patch, net.layer_scale, net.siglip
+    return type(net) if isinstance(net, families.Scalable) else net
 
 
 def _given_classes(classes: Sequence[str] | None) -> list[str]:
@@ -183,12 +198,53 @@ def _fitted_to_tensors(design: Design, tensors: port.Tensors) -> Design:
     return dataclasses.replace(design, network=vit)
 
 
-def _widths(design: Design) -> list[int]:
+def _is_fastais(found: port.Found) -> bool:
+    """fastai saves `Sequential(body, head)`. The body ends in maps, which the head pools."""
+    body = r"0\." if found.place.layout is layouts.NUMBERED_RESNET else r"0\.(0|model|model\.features)\."
+    holder = re.fullmatch(rf"(.*\.)??{body}", found.place.prefix)
+    heads = [f"{holder[1] or ''}1.{number}.weight" for number in (2, 3, 4)] if holder else []
+    return any(name in found.rest for name in heads)
+
+
+def _channels(design: Design) -> int:
+    return layers.output(design.network, 64, stop=-1).shape[-1]
+
+
+def _widths(design: Design, found: port.Found) -> list[int]:
     """How many features a head may take. That of transformers adds the mean patch token to DINOv2's."""
     network = design.network
-    if not isinstance(network, ViT):
-        return [network.width]
-    return [network.width, 2 * network.width] if network.layer_scale else [network.clip or network.width]
+    if isinstance(network, ViT):
+        return [network.width, 2 * network.width] if network.layer_scale else [network.clip or network.width]
+    if _is_fastais(found):
+        return [_channels(design), 2 * _channels(design)]
+    return [layers.output(network, 64).shape[-1]]
+
+
+def _with_neck(
+    design: Design, found: port.Found, width: int, hidden: Sequence[stack.Dense], activation: str
+) -> tuple[Design, dict[str, Any]]:
+    """The design and the encoder's weights, with all that the head does before its last layer."""
+    params = dict(found.weights["params"])
+    network = design.network
+    last = network().blocks[-1][0]
+    neck = Neck(tuple(len(layer["bias"]) for layer in hidden), activation)
+    if _is_fastais(found) and not isinstance(network, ViT):
+        if params.pop(last, None) or width != _channels(design):
+            neck = dataclasses.replace(neck, pooling="mean" if width == _channels(design) else "max_and_mean")
+        if isinstance(network, DenseNet) and not found.place.prefix.endswith("features."):
+            network = dataclasses.replace(network, last_relu=False)  # torchvision's is outside the body
+    if neck == Neck():
+        return dataclasses.replace(design, network=network), params
+    block = {"own": params.pop(last)} if last in params else {}
+    block |= {f"dense{i}": layer for i, layer in enumerate(hidden)}
+    return dataclasses.replace(design, network=network, neck=neck), params | ({last: block} if block else {})
+
+
+def _for_a_softmax(head: stack.Dense) -> stack.Dense:
+    """One output z becomes the logits 0 and z, whose softmax gives the second class sigmoid(z)."""
+    if len(head["bias"]) > 1:
+        return head
+    return {name: np.concatenate([np.zeros_like(each), each], -1) for name, each in head.items()}
 
 
 def _fitted_to_place(design: Design, place: port.Place, width: int, *, from_config: bool) -> Design:
@@ -205,10 +261,11 @@ def _fitted_to_place(design: Design, place: port.Place, width: int, *, from_conf
     return dataclasses.replace(design, network=vit)
 
 
-def _normalising_buffers(tensors: port.Tensors) -> dict[str, str]:
+def _normalising_buffers(found: port.Found) -> dict[str, str]:
     """The names of the mean and std of a module that normalises its own input."""
     pattern = r"(?<!running_)(mean|std)$"
-    matches = (re.search(pattern, name) for name, tensor in tensors.items() if tensor.size == 3)
+    channels = 1 if found.grey else 3
+    matches = (re.search(pattern, name) for name, tensor in found.rest.items() if tensor.size == channels)
     names = {match[1]: match.string for match in matches if match}
     return names if len(names) == 2 else {}
 
@@ -219,10 +276,21 @@ def _stored_colours(tensors: port.Tensors, buffers: Mapping[str, str]) -> dict[s
     return {part: _colour(part, np.round(each / white, 6).tolist()) for part, each in values.items()}
 
 
-def _colour(name: str, values: Sequence[float]) -> families.Colour:
-    if len(values) != 3 or not all(math.isfinite(each) and (name == "mean" or each > 0) for each in values):
-        raise ConfigError(f"{name} takes a number each for red, green and blue, not {values}. No std is 0.")
-    return families.colour(values)
+def _colour(name: str, values: Sequence[float] | float) -> families.Colour:
+    numbers = np.ravel(values)
+    if len(numbers) not in (1, 3) or not np.isfinite(numbers).all() or (name == "std" and min(numbers) <= 0):
+        raise ConfigError(
+            f"{name} takes one number, or three for red, green and blue, not {values}. No std is 0."
+        )
+    return families.colour(numbers)
+
+
+def _check_grey(design: Design, source: str, *, known: bool) -> None:
+    if not known or len({*design.mean}) > 1 or len({*design.std}) > 1:
+        raise ConfigError(
+            f"{source} takes grey images, which have no usual normalisation. Give the two numbers that "
+            "training used, as in --mean=0.5 --std=0.25."
+        )
 
 
 def _define(backbone: str | None, design: Design) -> str:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
 
 import flax.linen as nn
 import jax
@@ -42,27 +41,21 @@ class DenseBlock(nn.Module):
         x = jnp.einsum("nhwc,ih,jw->ncij", x, rows, columns).reshape(-1, x.shape[-1] * 36)
         for name in ("dense1", "dense2"):
             x = nn.Dropout(0.5, deterministic=not self.has_rng("dropout"))(x)
-            x = nn.relu(Dense(AlexNet.width, name=name)(x))
+            x = nn.relu(Dense(4096, name=name)(x))
         return x
-
-
-def alexnet() -> Chain:
-    blocks: dict[str, Callable[..., nn.Module]] = {
-        "stem": partial(ConvBlock, 64, size=11, stride=4, padding=2, pool=True),
-        "layer1": partial(ConvBlock, 192, size=5, padding=2, pool=True),
-        "layer2": partial(ConvBlock, 384),
-        "layer3": partial(ConvBlock, 256),
-        "layer4": partial(ConvBlock, 256, pool=True),
-        "dense": DenseBlock,
-    }
-    return Chain(tuple(blocks.items()))
 
 
 @dataclass(frozen=True)
 class AlexNet:
     """A family of one. Calling it builds the network."""
 
-    width: ClassVar[int] = 4096  # the number of features
-
     def __call__(self) -> Chain:
-        return alexnet()
+        blocks: dict[str, Callable[..., nn.Module]] = {
+            "stem": partial(ConvBlock, 64, size=11, stride=4, padding=2, pool=True),
+            "layer1": partial(ConvBlock, 192, size=5, padding=2, pool=True),
+            "layer2": partial(ConvBlock, 384),
+            "layer3": partial(ConvBlock, 256),
+            "layer4": partial(ConvBlock, 256, pool=True),
+            "dense": DenseBlock,
+        }
+        return Chain(tuple(blocks.items()))

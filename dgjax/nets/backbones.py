@@ -1,5 +1,6 @@
 """The encoders by name, each behind pure functions so that nothing outside `nets` needs Flax."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,11 +9,12 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import safetensors
 
-from dgjax.errors import ConfigError, unknown
+from dgjax.errors import ConfigError, WeightsError, unknown
 from dgjax.nets import configs, families, layers, ops, resnet
 from dgjax.nets.alexnet import AlexNet
-from dgjax.nets.families import HALF, IMAGENET_MEAN, IMAGENET_STD, Colour, Design
+from dgjax.nets.families import HALF, IMAGENET_MEAN, IMAGENET_STD, Colour, Design, Scalable
 from dgjax.nets.layers import BatchNorm, Chain, Mode, Tree
 from dgjax.nets.vit import ViT
 from dgjax.runtime import hub
@@ -89,39 +91,26 @@ class Backbone:
     def infer(
         self, params: Tree, stats: Tree, x: jax.Array, start: int = 0, stop: int | None = None
     ) -> jax.Array:
-        """The output of `apply` outside training. A ResNet's first blocks have large maps and few weights."""
-        if start == 0 and isinstance(self.module, resnet.ResNet):
+        """The output of `apply` outside training. The first blocks have large maps and few weights."""
+        if start == 0 and self.maps:
             start = min(3, stop or len(self.blocks))
             x = ops.in_cache(lambda x: self.apply(params, stats, x, stop=start)[0], x)
         return self.apply(params, stats, x, start=start, stop=stop)[0]
 
     def width(self, image_size: int) -> int:
         """The number of features, d."""
-        return _output(self.module, image_size).shape[-1]
+        return layers.output(self.module, image_size).shape[-1]
 
     def operations(self, image_size: int) -> float:
         """Roughly those of one image's forward pass. A ResNet uses a weight about as often as a ViT/16."""
-        return (
-            2 * _weight_count(self.module, image_size) * (image_size / max(self.patch, 16 * self.maps)) ** 2
+        weights = sum(
+            array.size for array in jax.tree.leaves(layers.shapes(self.module, image_size)["params"])
         )
+        return 2 * weights * (image_size / max(self.patch, 16 * self.maps)) ** 2
 
     def map_shapes(self, image_size: int) -> list[tuple[int, int, int]]:
         """The height, width and channels after each block but the last, for a backbone with `maps`."""
-        return [_output(self.module, image_size, stop).shape[1:] for stop in range(1, len(self.blocks))]
-
-
-@functools.cache
-def _output(module: Callable[[], nn.Module], image_size: int, stop: int | None = None) -> Any:
-    """The shape of a network's output for one image, or that of its first `stop` blocks."""
-    image = jax.ShapeDtypeStruct((1, image_size, image_size, 3), jnp.float32)
-    with ops.stock():
-        return jax.eval_shape(lambda x: module().init_with_output(jax.random.key(0), x, stop=stop)[0], image)
-
-
-@functools.cache
-def _weight_count(module: Callable[[], nn.Module], image_size: int) -> int:
-    params, _ = jax.eval_shape(lambda: layers.init(module(), jax.random.key(0), image_size))
-    return sum(array.size for array in jax.tree.leaves(params))
+        return [layers.output(self.module, image_size, stop).shape[1:] for stop in range(1, len(self.blocks))]
 
 
 def _blocks(module: Callable[[], Chain]) -> tuple[str, ...]:
@@ -133,7 +122,8 @@ def _backbone(design: Design, weights: str | None) -> Backbone:
     limits: Any = dict(min_size=63) if isinstance(network, AlexNet) else {}
     if isinstance(network, ViT):
         limits = dict(min_size=network.patch, patch=network.patch, maps=False)
-    return Backbone(network, _blocks(network), weights, design.mean, design.std, design=design, **limits)
+    module = design if design.neck else network
+    return Backbone(module, _blocks(module), weights, design.mean, design.std, design=design, **limits)
 
 
 _VIT_B16: Any = dict(width=768, depth=12, heads=12, patch=16, grid=14, layer_scale=False)
@@ -154,6 +144,14 @@ _RESIZING = {f"facebook/dinov2-{size}": "crop:0.875:bicubic" for size in ("small
 _RESIZING["google/siglip-base-patch16-224"] = "squash:bicubic"
 BUILT_IN = {name: _backbone(*each) for name, each in _PRETRAINED.items()}
 BUILT_IN["small"] = Backbone(resnet.small, _blocks(resnet.small), min_size=8)
+ON_THE_HUB = {  # short names for hub ids
+    "densenet121": "timm/densenet121.ra_in1k",
+    "efficientnet_b0": "timm/efficientnet_b0.ra_in1k",
+    "convnext_atto": "timm/convnext_atto.d2_in1k",
+    "convnext_tiny": "timm/convnext_tiny.fb_in1k",
+    "mobilenetv3_small_100": "timm/mobilenetv3_small_100.lamb_in1k",
+    "mobilenetv3_large_100": "timm/mobilenetv3_large_100.ra_in1k",
+}
 _defined: dict[str, Backbone] = {}  # by a hub's config, an import or a saved model
 _registered: dict[str, Backbone] = {}
 
@@ -162,14 +160,32 @@ def get_backbone(name: str) -> Backbone:
     backbones = BUILT_IN | _defined | _registered
     if name in backbones:
         return backbones[name]
-    if not hub.is_id(name):
+    model = ON_THE_HUB.get(name, name)
+    if not hub.is_id(model):
         raise ConfigError(
-            f"{unknown('backbone', name, BUILT_IN | _registered)} Or give a hub id, such as "
+            f"{unknown('backbone', name, [*BUILT_IN, *ON_THE_HUB, *_registered])} Or give a hub id, such as "
             "timm/resnet34.a1_in1k. For a network of your own, call dgjax.register_backbone first, in "
             "every process that trains or loads the model: --plugin=FILE.py runs a file that does."
         )
-    define(name, configs.design(name, functools.partial(hub.find, name)))
+    hub.refresh_once(model)
+    design = configs.design(model, functools.partial(hub.find, model))
+    define(name, _sized_from_the_hub(design, model) if isinstance(design.network, Scalable) else design)
     return _defined[name]
+
+
+def _sized_from_the_hub(design: Design, model: str) -> Design:
+    """timm's config names a member and does not describe it."""
+    file = hub.find(model, "model.safetensors")
+    if file is None:
+        raise WeightsError(
+            f"{model} has no model.safetensors, so its widths are unknown. Use `dgjax import`."
+        )
+    with safetensors.safe_open(file, "numpy") as tensors:
+        shapes = {name: tuple(tensors.get_slice(name).get_shape()) for name in tensors.keys()}  # noqa: SIM118
+    members = families.sized(design.network, shapes, model)
+    if "" not in members:
+        raise WeightsError(f"The weights of {model} are not those of the network in its config.")
+    return dataclasses.replace(design, network=members[""])
 
 
 def define(name: str, design: Design) -> None:
@@ -177,7 +193,7 @@ def define(name: str, design: Design) -> None:
     known = BUILT_IN | _defined | _registered
     if name in known and known[name].design != design:
         raise ConfigError(f"The backbone {name} is another network in this process. Use a new process.")
-    _defined.setdefault(name, _backbone(design, name if hub.is_id(name) else None))
+    _defined.setdefault(name, _backbone(design, name if hub.is_id(name) else ON_THE_HUB.get(name)))
 
 
 class _UserBlock(nn.Module):
@@ -223,7 +239,7 @@ def register_backbone(
             "weights takes Flax variables, or a function that loads them: `lambda: load(path)`."
         )
     module = functools.partial(Chain, (("network", functools.partial(_UserBlock, module_factory)),))
-    features = _output(module, max(min_size, 224))
+    features = layers.output(module, max(min_size, 224))
     if len(getattr(features, "shape", ())) != 2:
         found = getattr(features, "shape", type(features).__name__)
         raise ConfigError(f"Backbone {name!r} must return [N, d] features, and for one image gives {found}.")

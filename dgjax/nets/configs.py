@@ -32,14 +32,14 @@ _HARMLESS = re.compile(
     | encoder_stride | pooler_(act|output_size) | (text|vision)_config(_dict)? | projection_(dim|size)
     | (max|min)_length | do_sample | early_stopping | num_(beams|beam_groups|return_sequences) | .*_penalty
     | temperature | top_[kp] | typical_p | .*no_repeat_ngram_size | bad_words_ids | remove_invalid_values
-    | .*suppress_tokens | vision_use_head""",
+    | .*suppress_tokens | vision_use_head | num_channels""",
     re.VERBOSE,
 )
 _HARMLESS_IN_TIMM = re.compile(
     r""".*drop.* | num_(classes|features) | label_(names|descriptions) | labels | tag | architecture | source
     | url | file | hf_hub_.* | custom_load | fixed_input_size | (test|min)_.* | pool_size | first_conv
     | classifier | license | description | origin_url | paper_.* | notes | weight_init | zero_init_last
-    | dynamic_img_size | pretrained.* | model_args""",
+    | dynamic_img_size | in_chans | pretrained.* | model_args""",
     re.VERBOSE,
 )
 _HARMLESS_IN_PROCESSORS = re.compile(
@@ -64,7 +64,6 @@ _TEXT_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 # The one value that dgjax implements.
 _USUAL: dict[str, Any] = dict(
-    num_channels=3,
     qkv_bias=True,
     use_swiglu_ffn=False,
     pruned_heads={},
@@ -153,7 +152,7 @@ def _from_timm(name: str, config: Json, with_resizing: bool) -> Design:
         raise unsupported(name, f"the architecture {config['architecture']}")
     arguments = config.get("model_args", {})
     own = config["pretrained_cfg"]
-    usual = dict(global_pool="token" if isinstance(found.network, ViT) else "avg", in_chans=3)
+    usual = dict(global_pool="token" if isinstance(found.network, ViT) else "avg")
     read = ("img_size", "input_size", "interpolation", "crop_pct", "crop_mode", "mean", "std")
     _check(name, {**own, **config, **arguments}, read, usual, _HARMLESS_IN_TIMM)
     found = Design(found.network, colour(own["mean"]), colour(own["std"]))
@@ -270,8 +269,7 @@ def _with_processor(name: str, kind: str, found: Design, processor: Json, with_r
 
 
 def _divided(values: Any, scale: float) -> tuple[float, float, float]:
-    channels = [values] * 3 if isinstance(values, int | float) else values
-    return colour(round(value / scale, 9) for value in channels)
+    return colour([round(value / scale, 9) for value in colour(values)])
 
 
 def _resizing(name: str, processor: Json, *, convnext: bool) -> tuple[int, Resizing]:

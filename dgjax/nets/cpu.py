@@ -68,7 +68,7 @@ def _take(x: jax.Array, rows: np.ndarray, step: int, images: int) -> jax.Array:
     return jnp.where(jnp.broadcast_to(rows >= 0, index.shape).reshape(-1, 1), taken, 0)
 
 
-def _unfused(fn: Callable[..., jax.Array], *args: jax.Array) -> jax.Array:
+def unfused(fn: Callable[..., jax.Array], *args: jax.Array) -> jax.Array:
     """`fn(*args)` as a loop of its own, in a branch that is always taken.
 
     Fused with its neighbours, a copy recomputes its input for each overlapping window and, after a reshape,
@@ -77,6 +77,14 @@ def _unfused(fn: Callable[..., jax.Array], *args: jax.Array) -> jax.Array:
     once = jax.jit(fn, inline=True)  # One trace for both branches.
     always = jax.lax.optimization_barrier(True)
     return jax.lax.cond(always, once, lambda *args: jnp.zeros_like(once.eval_shape(*args)), *args)
+
+
+def fence(x: jax.Array) -> jax.Array:
+    """`x`, unchanged, through an operation that XLA's library of sums and products lacks.
+
+    XLA would hand that library the arithmetic around them too, which it runs several times slower.
+    """
+    return jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=23)
 
 
 def _linear(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., jax.Array]:
@@ -90,7 +98,7 @@ def _linear(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callab
 def _copy_out(grid: _Grid, x: jax.Array) -> jax.Array:
     """NHWC images to their windows, `[taps, N, windows, C]`, or else `[1, N, windows × taps, C]`."""
     pixels = _pixels(grid)
-    windows = _unfused(lambda x: _take(x, pixels, grid.height * grid.width, len(x)), x)
+    windows = unfused(lambda x: _take(x, pixels, grid.height * grid.width, len(x)), x)
     return windows.reshape(len(pixels), len(x), pixels.shape[1], x.shape[-1])
 
 
@@ -99,11 +107,11 @@ def _add_back(grid: _Grid, windows: jax.Array) -> jax.Array:
     _, images, length, channels = windows.shape
     readers = _readers(grid)
     rows = np.where(readers < 0, -1, readers // length * (images * length) + readers % length)
-    x = _unfused(lambda windows: _total([_take(windows, row, length, images) for row in rows]), windows)
+    x = unfused(lambda windows: total([_take(windows, row, length, images) for row in rows]), windows)
     return x.reshape(images, grid.height, grid.width, channels)
 
 
-def _total(terms: list[jax.Array]) -> jax.Array:
+def total(terms: list[jax.Array]) -> jax.Array:
     return functools.reduce(jnp.add, terms)
 
 
@@ -163,9 +171,9 @@ def winograd_conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 def xla_conv(x: jax.Array, kernel: jax.Array, strides: tuple[int, int], padding: int) -> jax.Array:
     layout = ("NHWC", "HWIO", "NHWC")
-    return jax.lax.conv_general_dilated(
-        x, kernel, strides, [(padding, padding)] * 2, dimension_numbers=layout
-    )
+    margins = [(padding, padding)] * 2
+    groups = x.shape[3] // kernel.shape[2]
+    return jax.lax.conv_general_dilated(x, kernel, strides, margins, None, None, layout, groups)
 
 
 @jax.custom_vjp
@@ -208,7 +216,7 @@ narrow_conv.defvjp(lambda x, kernel: (narrow_conv(x, kernel), (x, kernel)), _nar
 def _combine(matrix: np.ndarray, terms: list[jax.Array], axis: int) -> jax.Array:
     """`matrix @ terms`, along a new `axis`. For so small a matrix, one fused loop beats a product."""
     columns = matrix.astype(np.float32).T.reshape(len(terms), -1, *[1] * (terms[0].ndim - axis))
-    return _total([jnp.expand_dims(term, axis) * column for term, column in zip(terms, columns, strict=True)])
+    return total([jnp.expand_dims(term, axis) * column for term, column in zip(terms, columns, strict=True)])
 
 
 def _strip_weights(kernel: jax.Array) -> jax.Array:
@@ -231,8 +239,8 @@ def _strips(matrix: np.ndarray, x: jax.Array, start: jax.Array, size: int, margi
     def transformed(x: jax.Array) -> jax.Array:
         return _combine(matrix, [jax.lax.slice_in_dim(x, i, i + end, 4, 1) for i in range(len(matrix.T))], 0)
 
-    x = _unfused(padded, x, start)
-    return _unfused(transformed, x.reshape(*x.shape[:2], -1))
+    x = unfused(padded, x, start)
+    return unfused(transformed, x.reshape(*x.shape[:2], -1))
 
 
 def _strip_windows(x: jax.Array, start: jax.Array, size: int) -> jax.Array:
@@ -245,7 +253,7 @@ def _strip_windows(x: jax.Array, start: jax.Array, size: int) -> jax.Array:
         runs = jax.lax.GatherDimensionNumbers(offset_dims=(1,), collapsed_slice_dims=(), start_index_map=(0,))
         return jax.lax.gather(strips.ravel(), starts.reshape(-1, 1), runs, (3 * channels,), mode=_IN_BOUNDS)
 
-    return _unfused(copy, strips).reshape(6, -1, 3 * channels)
+    return unfused(copy, strips).reshape(6, -1, 3 * channels)
 
 
 def chunk_size(x: jax.Array, pixels: int) -> int:
@@ -269,7 +277,7 @@ def _taps(grid: _Grid, x: jax.Array) -> list[jax.Array]:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _max_pool(grid: _Grid, x: jax.Array) -> jax.Array:
-    y = _unfused(lambda x: functools.reduce(jnp.maximum, _taps(grid, x)), x)
+    y = unfused(lambda x: functools.reduce(jnp.maximum, _taps(grid, x)), x)
     return y.reshape(len(x), grid.rows, grid.columns, x.shape[-1])
 
 
@@ -285,7 +293,7 @@ def _max_pool_forward(grid: _Grid, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         return winner
 
     y = _max_pool(grid, x)
-    return y, _unfused(winners, *jax.lax.stop_gradient((x, y)))
+    return y, unfused(winners, *jax.lax.stop_gradient((x, y)))
 
 
 def _max_pool_backward(grid: _Grid, winner: jax.Array, g: jax.Array) -> tuple[jax.Array]:
@@ -297,9 +305,7 @@ def _max_pool_backward(grid: _Grid, winner: jax.Array, g: jax.Array) -> tuple[ja
         won = _take(winner, window, length, images) == jnp.tile(tap.astype(np.int8), images)[:, None]
         return jnp.where(won, _take(g, window, length, images), 0)
 
-    x = _unfused(
-        lambda *args: _total([share(*at, *args) for at in zip(taps, windows, strict=True)]), winner, g
-    )
+    x = unfused(lambda *args: total([share(*at, *args) for at in zip(taps, windows, strict=True)]), winner, g)
     return (x.reshape(images, grid.height, grid.width, g.shape[-1]),)
 
 

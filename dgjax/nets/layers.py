@@ -3,8 +3,10 @@
 Weights and statistics are float32. Each layer computes in the dtype of its input.
 """
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -16,9 +18,36 @@ from dgjax.nets import ops
 
 Tree = dict[str, Any]
 Initializer = Callable[..., jax.Array]
+Shapes = Mapping[str, tuple[int, ...]]  # of a PyTorch network's tensors, by name
 
 EPSILON = 1e-5
 MOMENTUM = 0.1
+HE_NORMAL = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
+
+
+def gelu(x: jax.Array) -> jax.Array:
+    return x * ((1 + jax.lax.erf(x * 0.5**0.5)) / 2)
+
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "relu": nn.relu,
+    "relu6": nn.relu6,
+    "leaky_relu": nn.leaky_relu,
+    "gelu": gelu,
+    "silu": nn.silu,
+    "hardswish": nn.hard_swish,
+    "tanh": jnp.tanh,
+}
+
+
+def layer_norm(x: jax.Array, epsilon: float, name: str) -> jax.Array:
+    return nn.LayerNorm(epsilon, dtype=x.dtype, use_fast_variance=False, name=name)(ops.fence(x))
+
+
+def numbered(names: Shapes, prefix: str) -> list[int]:
+    """The numbers that follow `prefix` in the tensors' names."""
+    matches = (re.match(rf"{re.escape(prefix)}(\d+)\.", name) for name in names)
+    return sorted({int(match[1]) for match in matches if match})
 
 
 def uniform(fan_in: int) -> Initializer:
@@ -34,7 +63,7 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel = self.param("kernel", uniform(x.shape[-1]), (x.shape[-1], self.features))
-        y = x @ kernel.astype(x.dtype)
+        y = ops.fence(ops.fence(x) @ kernel.astype(x.dtype))
         if self.use_bias:
             y += self.param("bias", uniform(x.shape[-1]), (self.features,)).astype(x.dtype)
         return y
@@ -48,6 +77,7 @@ class Conv(nn.Module):
     stride: int = 1
     padding: int | None = None
     use_bias: bool = True
+    depthwise: bool = False  # each channel has a filter of its own
     kernel_init: Initializer | None = None
     bias_init: Initializer | None = None
 
@@ -58,7 +88,7 @@ class Conv(nn.Module):
     @nn.compact
     def terms(self, x: jax.Array, gain: jax.Array | float = 1.0) -> tuple[jax.Array, jax.Array]:
         """The convolution times `gain`, and the bias. Batch norm adds that to its own, to save a pass."""
-        shape = (self.size, self.size, x.shape[-1], self.features)
+        shape = (self.size, self.size, 1 if self.depthwise else x.shape[-1], self.features)
         default = uniform(math.prod(shape[:-1]))
         kernel = self.param("kernel", self.kernel_init or default, shape)
         y = ops.conv(x, kernel * gain, self.stride, self.size // 2 if self.padding is None else self.padding)
@@ -147,7 +177,7 @@ def _normalise(
 
 class GlobalMean(nn.Module):
     def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
-        return x.mean((1, 2), dtype=jnp.float32)
+        return ops.mean_of_map(x)
 
 
 class Chain(nn.Module):
@@ -181,6 +211,21 @@ def run_block(block: nn.Module, x: Any, mode: Mode, remat: bool) -> jax.Array:
         return nn.remat(call)(block, x)
     # XLA's CPU compiler would merge the second pass with the first, but it keeps a branch apart.
     return nn.cond(jax.lax.optimization_barrier(True), nn.remat(call), nn.remat(call), block, x)
+
+
+@functools.cache
+def output(network: Callable[[], nn.Module], image_size: int, stop: int | None = None) -> Any:
+    """The shape of a network's output for one image, or that of its first `stop` blocks."""
+    image = jax.ShapeDtypeStruct((1, image_size, image_size, 3), jnp.float32)
+    with ops.stock():
+        return jax.eval_shape(lambda x: network().init_with_output(jax.random.key(0), x, stop=stop)[0], image)
+
+
+@functools.cache
+def shapes(network: Callable[[], nn.Module], image_size: int = 256) -> Tree:
+    """The shapes of the network's `params` and `stats`."""
+    params, stats = jax.eval_shape(lambda: init(network(), jax.random.key(0), image_size))
+    return {"params": params, "stats": stats}
 
 
 def init(module: nn.Module, key: jax.Array, image_size: int) -> tuple[Tree, Tree]:

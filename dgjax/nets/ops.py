@@ -13,7 +13,7 @@ import jax
 import jax.export
 import jax.numpy as jnp
 
-from dgjax.nets import cpu, gpu
+from dgjax.nets import cpu, depthwise, gpu
 
 CACHED_PIXELS = 2 * 224**2  # of images whose early maps in a ResNet fit a processor's last cache
 
@@ -31,8 +31,12 @@ def is_exported(x: jax.Array) -> bool:
     return jax.export.is_symbolic_dim(x.shape[0])
 
 
+def _on_cpus() -> bool:
+    return not _stock.value and jax.default_backend() == "cpu"
+
+
 def _on_one_cpu() -> bool:
-    return not _stock.value and jax.default_backend() == "cpu" and jax.device_count() == 1
+    return _on_cpus() and jax.device_count() == 1
 
 
 def _on_gpus() -> bool:
@@ -47,7 +51,10 @@ def _special(x: jax.Array) -> bool:
 def conv(x: jax.Array, kernel: jax.Array, stride: int, padding: int) -> jax.Array:
     """A square convolution of NHWC maps with an HWIO kernel, in the dtype of `x`."""
     kernel = kernel.astype(x.dtype)
-    if _special(x):
+    if kernel.shape[2] < x.shape[3]:
+        if _on_cpus():
+            return depthwise.conv(x, kernel[:, :, 0], stride, padding)
+    elif _special(x):
         size, _, channels, features = kernel.shape
         images, height, width, _ = x.shape
         plain = (size, stride, padding) == (3, 1, 1)
@@ -59,7 +66,7 @@ def conv(x: jax.Array, kernel: jax.Array, stride: int, padding: int) -> jax.Arra
         tiled = min(height, width) > 2 and images * height * width >= 256
         if plain and tiled and channels >= 16 and features >= 32:
             return cpu.winograd_conv(x, kernel)
-        if features >= 32 or size == 1:
+        if features >= 32 or size == 1 or stride > 1:
             return cpu.windowed_conv(x, kernel, stride, padding)
     stem = (*kernel.shape[:3], stride, padding) == (7, 7, 3, 2, 3)
     if _on_gpus() and stem and x.shape[1] % 2 == x.shape[2] % 2 == 0:
@@ -76,6 +83,21 @@ def max_pool(x: jax.Array, size: int, stride: int, padding: int) -> jax.Array:
         padded = pad(pad(x, 1, padding, padding, -jnp.inf), 2, padding, padding, -jnp.inf)
         return nn.max_pool(padded, window_shape=(size, size), strides=(stride, stride))
     return nn.max_pool(x, (size, size), (stride, stride), [(padding, padding)] * 2)
+
+
+def fence(x: jax.Array) -> jax.Array:
+    return cpu.fence(x) if _on_cpus() and x.dtype == jnp.float32 else x
+
+
+def mean_of_map(x: jax.Array) -> jax.Array:
+    return fence(x).mean((1, 2), dtype=jnp.float32)
+
+
+def halve(x: jax.Array) -> jax.Array:
+    """The mean of each 2×2 square. An odd row or column is dropped."""
+    _, height, width, channels = x.shape
+    squares = x[:, : height // 2 * 2, : width // 2 * 2].reshape(-1, height // 2, 2, width // 2, 2, channels)
+    return cpu.total([squares[:, :, i, :, j] for i in (0, 1) for j in (0, 1)]) / 4
 
 
 def in_cache(fn: Callable[[jax.Array], jax.Array], images: jax.Array) -> jax.Array:

@@ -7,21 +7,21 @@ import flax.linen as nn
 import jax
 
 from dgjax.nets import ops
-from dgjax.nets.layers import Chain, Conv, GlobalMean, Mode
-
-_HE_NORMAL = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
+from dgjax.nets.layers import HE_NORMAL, Chain, Conv, GlobalMean, Mode
 
 
 def _conv_bn(x: jax.Array, mode: Mode, suffix: str, features: int, size: int, stride: int = 1) -> jax.Array:
-    conv = Conv(features, size, stride, use_bias=False, kernel_init=_HE_NORMAL, name=f"conv{suffix}")
+    conv = Conv(features, size, stride, use_bias=False, kernel_init=HE_NORMAL, name=f"conv{suffix}")
     return mode.batch_norm(f"bn{suffix}")(x, conv)
 
 
 class Stem(nn.Module):
+    features: int = 64
+
     @nn.compact
     def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
         # ReLU commutes with a maximum, and has a quarter of the work after it.
-        return nn.relu(ops.max_pool(_conv_bn(x, mode, "1", 64, 7, 2), 3, 2, 1))
+        return nn.relu(ops.max_pool(_conv_bn(x, mode, "1", self.features, 7, 2), 3, 2, 1))
 
 
 class Residual(nn.Module):
@@ -64,11 +64,6 @@ class ResNet:
 
     lengths: tuple[int, ...]  # the residual units in each stage
     bottleneck: bool = False
-
-    @property
-    def width(self) -> int:
-        """The number of features."""
-        return 32 * 2 ** len(self.lengths) * (4 if self.bottleneck else 1)
 
     def __call__(self) -> Chain:
         stages = [

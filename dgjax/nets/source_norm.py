@@ -28,8 +28,8 @@ class SourceNorm(BatchNorm):
         return y.astype(maps.dtype).reshape(maps.shape)
 
     def _batch_moments(self, image_mean: jax.Array, image_var: jax.Array) -> tuple[jax.Array, jax.Array]:
-        stored_mean = self.variable("batch_stats", "mean")
-        stored_var = self.variable("batch_stats", "var")
+        stored_mean = self.variable("batch_stats", "mean", jnp.zeros, image_mean.shape[1:])
+        stored_var = self.variable("batch_stats", "var", jnp.ones, image_var.shape[1:])
         if not self.train:
             return stored_mean.value, stored_var.value
         mean = image_mean.mean(0)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dgjax.nets.layers import Chain, Conv, Dense, Mode
+from dgjax.nets.layers import Chain, Conv, Dense, Mode, gelu, layer_norm
 
 _SMALL_NOISE = nn.initializers.normal(0.02)
 
@@ -149,8 +149,8 @@ def _mlp(vit: ViT, x: jax.Array) -> jax.Array:
 def _gelu(vit: ViT, x: jax.Array) -> jax.Array:
     if vit.quick_gelu:
         return x * jax.nn.sigmoid(1.702 * x)
-    return jax.nn.gelu(x) if vit.siglip else x * ((1 + jax.lax.erf(x * 0.5**0.5)) / 2)
+    return jax.nn.gelu(x) if vit.siglip else gelu(x)
 
 
 def norm(vit: ViT, name: str, x: jax.Array) -> jax.Array:
-    return nn.LayerNorm(vit.epsilon, dtype=x.dtype, use_fast_variance=False, name=name)(x)
+    return layer_norm(x, vit.epsilon, name)

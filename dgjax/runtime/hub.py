@@ -1,6 +1,7 @@
 """Files from the Hugging Face hub, through its own client: its cache, retries and token."""
 
 import contextlib
+import functools
 import os
 import pathlib
 import re
@@ -9,12 +10,14 @@ from typing import Any
 
 from dgjax.errors import WeightsError
 
+INDEX = ".index.json"  # ends the name of the file that lists a large model's shards
+WEIGHTS = ("model.safetensors", f"model.safetensors{INDEX}", "pytorch_model.bin", f"pytorch_model.bin{INDEX}")
 _TIMEOUT = 10  # seconds in which the hub must answer at all
-_FILES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".pkl", ".tar", ".json")
+ENDINGS = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".pkl", ".tar")  # of files of weights
 
 
 def is_id(name: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not name.endswith(_FILES)
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not name.endswith((*ENDINGS, ".json"))
 
 
 def client(name: str, file: str, **where: Any) -> Any:
@@ -51,9 +54,23 @@ def find(name: str, *files: str) -> pathlib.Path | None:
 
 def refresh(name: str) -> None:
     """Moves the cache on to the model's latest revision, if the hub can be reached."""
-    if cached(name, "config.json"):
-        with contextlib.suppress(WeightsError), _fetching(name, "config.json"):
-            client(name, "config.json").hf_hub_download(name, "config.json")
+    if file := next((file for file in ("config.json", *WEIGHTS) if cached(name, file)), None):
+        with contextlib.suppress(WeightsError), _fetching(name, file):
+            client(name, file).hf_hub_download(name, file)
+
+
+refresh_once = functools.cache(refresh)  # so that a model does not change in the middle of a run
+
+
+@functools.cache
+def checksum(name: str, file: str) -> str | None:
+    """The SHA-256 of a large file, without fetching it. None if the hub does not say."""
+    from huggingface_hub import hf_hub_url
+
+    with contextlib.suppress(WeightsError), _fetching(name, file):
+        api = client(name, file)
+        return api.get_hf_file_metadata(url=hf_hub_url(name, file, endpoint=api.endpoint)).etag
+    return None
 
 
 @contextlib.contextmanager

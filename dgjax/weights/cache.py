@@ -9,8 +9,7 @@ import orbax.checkpoint as ocp
 
 from dgjax.errors import WeightsError
 from dgjax.runtime import storage
-
-VERSION = 1
+from dgjax.weights.sources import CACHE_VERSION
 
 
 def _checkpointer() -> ocp.Checkpointer:
@@ -36,7 +35,7 @@ def save(folder: pathlib.Path, weights: dict[str, Any], about: dict[str, Any]) -
     try:
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
             partial = pathlib.Path(scratch, "weights")
-            storage.write_record(partial / "weights.json", "weights", VERSION, about)
+            storage.write_record(partial / "weights.json", "weights", CACHE_VERSION, about)
             _checkpointer().save(partial / "arrays", args=ocp.args.PyTreeSave(_leaves(weights)))
             partial.rename(folder)
     except (OSError, ValueError) as error:
@@ -45,7 +44,7 @@ def save(folder: pathlib.Path, weights: dict[str, Any], about: dict[str, Any]) -
 
 
 def about(folder: pathlib.Path) -> dict[str, Any]:
-    return storage.read_record(folder / "weights.json", "weights", VERSION)
+    return storage.read_record(folder / "weights.json", "weights", CACHE_VERSION)
 
 
 def load(folder: pathlib.Path, shapes: dict[str, Any]) -> dict[str, Any]:

@@ -4,14 +4,11 @@ import contextlib
 import json
 import pathlib
 import re
-import tempfile
-import urllib.parse
 
 import safetensors
 
 from dgjax.errors import WeightsError
-from dgjax.runtime import storage, transfer
-from dgjax.runtime.console import log
+from dgjax.runtime import storage
 from dgjax.weights import pth, sources
 from dgjax.weights.pth import Checkpoint
 
@@ -28,33 +25,12 @@ _OTHER_FILES = {
 
 def read(source: str) -> Checkpoint:
     """All that a hub id, a file, a folder or an https address holds."""
-    if sources.kind(source) == "url":
-        with tempfile.TemporaryDirectory(dir=storage.cache_dir("weights"), prefix=".") as folder:
-            return read_file(_from_url(source, pathlib.Path(folder, "download")), source)
     whole = Checkpoint({}, {})
     for file in sources.weight_files(source):
-        shard = read_file(file, str(file))
+        shard = read_file(file, source if sources.kind(source) == "url" else str(file))
         whole.tensors.update(shard.tensors)
         whole.notes.update(shard.notes)
     return whole
-
-
-def _from_url(url: str, path: pathlib.Path) -> pathlib.Path:
-    try:
-        address = urllib.parse.urlsplit(url)
-        local = address.scheme == "http" and address.hostname in ("localhost", "127.0.0.1", "::1")
-        if address.scheme != "https" and not local:
-            raise WeightsError(f"A weights address must start with https://, and {url} does not.")
-        # torchvision ends a file's name with the start of its SHA-256.
-        promised = re.search(r"-([0-9a-f]{8,})\.pth$", address.path)
-        log.info("Downloading %s", url)
-        transfer.fetch(transfer.Remote(url, promised[1] if promised else ""), path)
-    except transfer.ERRORS as error:
-        raise WeightsError(
-            f"Cannot download {url} ({error}). Check the address and the connection, or download the file "
-            "on another machine and give its path as the weights."
-        ) from error
-    return path
 
 
 def read_file(path: pathlib.Path, name: str) -> Checkpoint:

@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 
 from dgjax.nets.alexnet import AlexNet
+from dgjax.nets.convnext import ConvNeXt
+from dgjax.nets.densenet import DenseNet
+from dgjax.nets.efficientnet import EfficientNet, MobileNetV3, Unit
 from dgjax.nets.families import Network
 from dgjax.nets.vit import ViT
 
@@ -39,6 +42,40 @@ _ALEXNET = {
     "dense.dense1": "classifier.1",
     "dense.dense2": "classifier.4",
 }
+_DENSENET = {
+    r"^stem\.(conv|bn)1": r"\g<1>0",
+    r"^layer(\d)\.unit(\d+)": lambda found: f"denseblock{found[1]}.denselayer{int(found[2]) + 1}",
+    r"^layer(\d)\.transition_": lambda found: f"transition{int(found[1]) - 1}.",
+    r"^layer\d\.last_bn": "bn5",
+    "bn": "norm",
+}
+_EARLY_DENSENET = _DENSENET | {r"(denselayer\d+\.[a-z]+)": r"\1."}  # as in CheXNet's files
+_TIMM_CONVNEXT = {
+    "^stem.conv": "stem.0",
+    "^stem.norm": "stem.1",
+    r"^layer(\d)": lambda found: f"stages.{int(found[1]) - 1}",
+    r"^(stages\.\d)\.norm": r"\1.downsample.0",
+    r"^(stages\.\d)\.conv": r"\1.downsample.1",
+    "unit": "blocks.",
+    "conv": "conv_dw",
+    "(fc|grn)": r"mlp.\1",
+    "layer_scale": "gamma",
+    "^pool": "head",
+}
+_TORCHVISION_CONVNEXT = {
+    "^stem.conv": "0.0",
+    "^stem.norm": "0.1",
+    r"^layer(\d)\.norm": lambda found: f"{2 * int(found[1]) - 2}.0",
+    r"^layer(\d)\.conv": lambda found: f"{2 * int(found[1]) - 2}.1",
+    r"^layer(\d)\.unit": lambda found: f"{2 * int(found[1]) - 1}.",
+    "^pool.norm": "classifier.0",
+    "conv": "block.0",
+    "norm": "block.2",
+    "fc1": "block.3",
+    "fc2": "block.5",
+}
+_IN_FEATURES = {r"^(?=\d)": "features."}  # for a network that reaches into torchvision's classifier
+_UNIT = r"^\w+\.unit(\d+)_(\d+)\.([a-z]+)(\.conv|\.bn|)"
 _TRANSFORMER = {
     "^stem.projection": "embeddings.patch_embeddings.projection",
     "^stem": "embeddings",
@@ -124,10 +161,59 @@ _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_(checkpoint|fsdp)_wrapped_m
 _JOINED = re.compile(r"(.*?)(?:attention\.(?<=head\.attention\.))?(?:qkv\.|in_proj_)(weight|bias)")
 
 
+def _timm_efficientnet(net: EfficientNet) -> Layout:
+    def part(found: re.Match[str]) -> str:
+        unit = Unit(*net.stages[int(found[1])][int(found[2])])
+        convs = [name for name in ("expand", "depthwise", "project") if getattr(unit, name)]
+        names = {
+            "expand": "conv_pw" if unit.depthwise else "conv_exp" if unit.project else "conv",
+            "depthwise": "conv_dw",
+            "squeeze": "se.conv_reduce",
+            "excite": "se.conv_expand",
+            "project": "conv_pwl" if unit.expand else "conv_pw",
+        }
+        name = f"bn{convs.index(found[3]) + 1}" if found[4] == ".bn" else names[found[3]]
+        return f"blocks.{found[1]}.{found[2]}.{name}"
+
+    last = f"blocks.{len(net.stages)}.0"
+    conv, norm = (f"{last}.conv", f"{last}.bn1") if isinstance(net, MobileNetV3) else ("conv_head", "bn2")
+    ends = {
+        "^stem.first.conv": "conv_stem",
+        "^stem.first.bn": "bn1",
+        r".*last\.conv": conv,
+        r".*last\.bn": norm,
+    }
+    return {_UNIT: part, **ends, "^pool.hidden": "conv_head"}
+
+
+def _torchvision_efficientnet(net: EfficientNet) -> Layout:
+    """MobileNetV3 numbers its units from 1, and EfficientNet its stages."""
+    by_unit = isinstance(net, MobileNetV3)
+
+    def part(found: re.Match[str]) -> str:
+        stage, index = int(found[1]), int(found[2])
+        parts = [
+            name for name, channels in zip(Unit._fields, net.stages[stage][index], strict=True) if channels
+        ]
+        place = sum(map(len, net.stages[:stage])) + index + 1 if by_unit else f"{stage + 1}.{index}"
+        layer = {"squeeze": ".fc1", "excite": ".fc2"}.get(found[3], found[4])
+        return f"{place}.block.{parts.index(found[3].replace('excite', 'squeeze'))}{layer}"
+
+    last = 1 + (sum(map(len, net.stages)) if by_unit else len(net.stages))
+    layout = {_UNIT: part, "^stem.first": "0", ".*last": str(last), r"\.conv": ".0", r"\.bn": ".1"}
+    return layout | {"^pool.hidden": "classifier.0"} | (_IN_FEATURES if net.hidden else {})
+
+
 def of(network: Network) -> list[Layout]:
     """The layouts in which a network is found."""
     if isinstance(network, AlexNet):
         return [_ALEXNET]
+    if isinstance(network, DenseNet):
+        return [_DENSENET, _EARLY_DENSENET]
+    if isinstance(network, EfficientNet):
+        return [_timm_efficientnet(network), _torchvision_efficientnet(network)]
+    if isinstance(network, ConvNeXt):
+        return [_TIMM_CONVNEXT, _TORCHVISION_CONVNEXT | (_IN_FEATURES if network.last_norm else {})]
     if not isinstance(network, ViT):
         return [_RESNET, _TRANSFORMERS_RESNET, NUMBERED_RESNET]
     if network.siglip or network.clip:

@@ -1,7 +1,6 @@
 """Finds a network among a checkpoint's tensors, under any prefix, and lays it out as `dgjax.nets` does."""
 
 import collections
-import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,10 +14,12 @@ from dgjax.nets.backbones import get_backbone
 from dgjax.nets.families import Network
 from dgjax.nets.resnet import ResNet
 from dgjax.nets.vit import ViT
-from dgjax.runtime.words import count, listed
+from dgjax.runtime.words import listed
 from dgjax.weights import layouts
 
 Tensors = Mapping[str, np.ndarray]
+
+LUMA = (0.299, 0.587, 0.114)  # as in Pillow's convert("L")
 
 # What pretraining alone used, text towers and counters.
 _IDLE = re.compile(r"(.*\.)?(mask_token|num_batches_tracked|position_ids|text_(model|projection)\..*)")
@@ -49,15 +50,19 @@ class Found(NamedTuple):
     place: Place
     rest: dict[str, np.ndarray]  # the other tensors that go with it, such as its head
     others: list[str]  # the file's other networks, and its copies of this one
+    grey: bool  # whether it takes one channel
 
     def left_out(self, used: Iterable[str] = ()) -> str:
-        unused = sorted(self.rest.keys() - set(used))
-        return listed([*self.others, *unused], 12)
+        """For a card, so without the names that hold a path, as those of Lightning's callbacks do."""
+        unused = [*self.others, *sorted(self.rest.keys() - set(used))]
+        return listed(
+            dict.fromkeys(re.sub(r"[\w -]*[^\w. -].*", "…", name, flags=re.DOTALL) for name in unused), 12
+        )
 
 
 def network_of(backbone: str) -> Network:
     design = get_backbone(backbone).design
-    if design is None:
+    if design is None or design.neck:
         raise WeightsError(
             f"No file of weights fits the backbone {backbone!r}: leave its weights unset. A network of your "
             "own brings them through register_backbone(weights=…), and otherwise trains from scratch."
@@ -65,17 +70,19 @@ def network_of(backbone: str) -> Network:
     return design.network
 
 
-@functools.cache
-def shapes(network: Network) -> dict[str, Any]:
-    """The shapes of the network's `params` and `stats`."""
-    size = 8 * network.patch if isinstance(network, ViT) else 256
-    params, stats = jax.eval_shape(lambda: layers.init(network(), jax.random.key(0), size))
-    return {"params": params, "stats": stats}
-
-
-def port(backbone: str, tensors: Tensors, source: str) -> dict[str, Any]:
-    """The backbone's `params` and `stats`."""
-    return find(network_of(backbone), tensors, source, backbone).weights
+def sized(network: Network, tensors: Tensors, source: str, chosen: str | None, option: str) -> Network:
+    """The member of the network's family that the tensors hold. The arguments are those of `find`."""
+    shapes = {name: tensor.shape for name, tensor in layouts.plain_names(tensors).items()}
+    members = families.sized(network, shapes, source)
+    if isinstance(network, families.Scalable) and not members:
+        raise _misfit(source, f"a {type(network).__name__}", _cause(network, [], tensors))
+    names = [prefix.removesuffix(".") or "." for prefix in members]
+    picked = [members[prefix] for prefix in _picked(list(members), chosen)] or list(members.values())
+    if len(set(picked)) > 1:
+        raise WeightsError(
+            f"{source} holds several networks: {listed(names)}. Choose one, as in {option}{names[-1]}"
+        )
+    return picked[0] if picked else network
 
 
 def find(
@@ -92,7 +99,8 @@ def find(
     fitting = [place for place in places if not _fault(network, place, tensors)]
     if not fitting:
         raise _misfit(source, what, _cause(network, places, tensors))
-    picked = _picked(fitting, chosen) if chosen else fitting
+    prefixes = _picked([place.prefix for place in fitting], chosen)
+    picked = [place for place in fitting if place.prefix in prefixes]
     if not picked or not all(_same(picked[0], other, tensors) for other in picked[1:]):
         names = [place.name for place in picked or fitting]
         problem = "holds several networks" if picked else f"has no {what} under {chosen!r}, but under"
@@ -109,8 +117,17 @@ def find(
         and _closeness(name, picked) >= _closeness(name, others)
     }
     names = [f"the network {each.name}" for each in others] + [f"its copy {each.name}" for each in picked[1:]]
-    weights = fill(shapes(network), tensors, place.layout, source, what, place.prefix)
-    return Found(weights, place, rest, names)
+    weights = fill(layers.shapes(network), tensors, place.layout, source, what, place.prefix)
+    grey = any(_is_grey(tensors[name].shape, shape) for name, shape in place.shapes.items())
+    return Found(weights, place, rest, names, grey)
+
+
+def for_epsilon(weights: dict[str, Any], trained: Network, network: Network) -> dict[str, Any]:
+    """timm and torchvision give one MobileNetV3 different epsilons. The variances make up for that."""
+    shift = getattr(trained, "epsilon", 0) - getattr(network, "epsilon", 0)
+    return jax.tree.map_with_path(
+        lambda path, array: array + shift if path[-1].key == "var" else array, weights
+    )
 
 
 def fill(
@@ -128,6 +145,9 @@ def fill(
         if problem := _tensor_fault(name, _upstream_shape(wanted.shape), tensors):
             raise _misfit(source, what, problem)
         tensor = tensors[name]
+        if _is_grey(tensor.shape, _upstream_shape(wanted.shape)):
+            tensor = tensor * np.array(LUMA, np.float32)[:, None, None]
+        tensor = tensor.reshape(_upstream_shape(wanted.shape))
         # [out, in, height, width] becomes [height, width, in, out], and [out, in] becomes [in, out].
         axes = {4: (2, 3, 1, 0), 2: (1, 0)}.get(tensor.ndim, range(tensor.ndim))
         ported = np.ascontiguousarray(tensor.transpose(axes), np.float32)
@@ -149,7 +169,7 @@ def _places(network: Network, tensors: Tensors) -> list[Place]:
     """Each prefix under which a good part of a layout's names is found, the fullest first."""
     places = []
     for layout in layouts.of(network):
-        leaves = jax.tree.leaves_with_path(shapes(network))
+        leaves = jax.tree.leaves_with_path(layers.shapes(network))
         wanted = {layouts.upstream_name(layout, path): _upstream_shape(leaf.shape) for path, leaf in leaves}
         prefixes = collections.Counter(
             name[:start] for name in tensors for start in range(len(name)) if name[start:] in wanted
@@ -160,12 +180,14 @@ def _places(network: Network, tensors: Tensors) -> list[Place]:
     return sorted(places, key=lambda place: len(place.shapes.keys() - tensors.keys()))
 
 
-def _picked(places: Sequence[Place], chosen: str) -> list[Place]:
-    """Those whose name is `chosen`, or else starts with it, or else has it inside."""
+def _picked(prefixes: Sequence[str], chosen: str | None) -> list[str]:
+    """The prefixes that are `chosen`, or else start with it, or else have it inside."""
+    if not chosen:
+        return list(prefixes)
     part = layouts.unwrapped(chosen.removesuffix(".") + ".")
-    exact = [place for place in places if chosen == place.name or part == place.prefix]
-    starting = [place for place in places if place.prefix.startswith(part)]
-    return exact or starting or [place for place in places if f".{part}" in place.prefix]
+    exact = [prefix for prefix in prefixes if part == (prefix or ".")]
+    starting = [prefix for prefix in prefixes if prefix.startswith(part)]
+    return exact or starting or [prefix for prefix in prefixes if f".{part}" in prefix]
 
 
 def _same(first: Place, second: Place, tensors: Tensors) -> bool:
@@ -185,14 +207,20 @@ def _is_idle(network: Network, places: Sequence[Place], name: str) -> bool:
     return bool(_IDLE.fullmatch(name)) or (pools_by_mean and in_pooling)
 
 
+def _is_grey(found: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    """Whether this is a first convolution for one channel. It will read each colour by its share of grey."""
+    return shape[1:2] == (3,) and len(shape) == 4 and found == (shape[0], 1, *shape[2:])
+
+
 def _tensor_fault(name: str, shape: tuple[int, ...], tensors: Tensors) -> str:
     if name not in tensors:
         return f"{name} is missing"
     found = tensors[name].shape
-    if found == shape:
+    # A dense layer may be stored as a 1×1 convolution.
+    if found in (shape, (*shape, 1, 1)) or _is_grey(found, shape):
         return ""
     if len(found) == 4 and shape[1:2] == (3,) and found[1] != 3:
-        return f"{name} takes images of {count(found[1], 'channel')}, and dgjax gives it red, green and blue"
+        return f"{name} takes images of {found[1]} channels, and dgjax gives it one or three"
     if tensors[name].dtype.kind in "iu":
         return f"{name} is quantised. Save the network in 16 or 32 bits"
     return f"{name} has the shape {found}, where {shape} is needed"
@@ -208,8 +236,9 @@ def _fault(network: Network, place: Place, tensors: Tensors) -> str:
         if not name.startswith(place.prefix) or name in place.shapes or _is_idle(network, [place], name):
             continue
         part, _, below = name.removeprefix(place.prefix).partition(".")
+        # Variants of timm's have more tokens, or a norm before the layers or the pooling.
         is_token = not below and tensor.ndim == 3 and tensor.size > 3
-        if part in own or is_token or part == "norm_pre":  # the last two are in variants of timm's ViT
+        if (part in own and not name.startswith(f"{place.prefix}head.fc.")) or is_token or part == "norm_pre":
             return f"it has no place for {name}, so the network was changed or is a variant"
     return ""
 

@@ -39,7 +39,7 @@ class Checkpoint(NamedTuple):
     """What a file holds, each thing under the dotted path of keys that leads to it."""
 
     tensors: dict[str, np.ndarray]
-    notes: dict[str, Any]  # the lists and dicts of numbers and texts, among which may be the classes
+    notes: dict[str, Any]  # whole numbers and texts, their lists and dicts, and each module's `__class__`
 
 
 class Unreadable(Exception):
@@ -135,8 +135,10 @@ def _checkpoint(saved: Any, content: Callable[[str], bytes]) -> Checkpoint:
 def _walk(name: str, value: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
     """The tensors and notes inside `value`. An optimiser's tensors are passed over."""
     value = _plain(value)
-    if isinstance(value, _Tensor):
+    if isinstance(value, _Tensor | str | int):
         yield name, value
+    if isinstance(value, _Placeholder) and "_modules" in value:
+        yield f"{name}.__class__", str(value.maker).rpartition(" ")[2]
     if not isinstance(value, dict | list | tuple) or id(value) in seen:
         return
     if isinstance(value, dict) and "param_groups" in value:
@@ -145,7 +147,8 @@ def _walk(name: str, value: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
     children = {key: _plain(child) for key, child in items}
     if all(isinstance(child, str | int) for child in children.values()):
         yield name, children if isinstance(value, dict) else list(children.values())
-        return
+        if not isinstance(value, dict):
+            return
     seen.add(id(value))
     for key, child in children.items():
         if isinstance(child, _Tensor) and not isinstance(key, str):  # a bare list of tensors is no network
@@ -267,6 +270,8 @@ def _describe(maker: Any, arguments: Any) -> Any:
     match maker, arguments:
         case "collections OrderedDict", _:
             return _entries(arguments[0] if arguments else ())
+        case "torch Size", (sides,):
+            return sides
         case "_codecs encode", (str(text), "latin1"):  # how protocol 2 writes bytes
             return text.encode("latin1")
         case "torch._utils _rebuild_parameter" | "torch._utils _rebuild_parameter_with_state", (tensor, *_):

@@ -26,9 +26,16 @@ def pictures():
 
 
 def weights(shapes):
-    """A head that is weak enough to leave the probabilities far from 0 and 1."""
-    scale = {name: np.float32(0.1 if shape[:1] == [len(LABELS)] else 1) for name, shape in shapes.items()}
-    return {name: np.asarray(scale[name] * formula(name, shape)) for name, shape in shapes.items()}
+    """A head too weak for probabilities near 0 and 1, and depthwise kernels that keep the signal alive."""
+
+    def scale(shape):
+        if shape[:1] == [len(LABELS)]:
+            return 0.1
+        return 2.5 if shape[1:] in ([1, 3, 3], [1, 5, 5]) else 1
+
+    return {
+        name: np.asarray(np.float32(scale(shape)) * formula(name, shape)) for name, shape in shapes.items()
+    }
 
 
 def write(name, folder):
@@ -48,6 +55,58 @@ def shard(folder):
         save_file({name: each for name, each in tensors.items() if files[name] == file}, folder / file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     (folder / "model.safetensors").unlink()
+
+
+def family_members():
+    """Each as shallow and as narrow as its library allows."""
+    import timm
+    import torch
+    from timm.models import efficientnet as timm_efficientnet
+    from torch import nn
+    from torchvision import models
+    from torchvision.models import convnext, efficientnet
+
+    def densenet():
+        return models.DenseNet(4, (2, 1, 1, 1), 8, num_classes=3)
+
+    def torchvision_efficientnet():
+        stages, _ = efficientnet._efficientnet_conf("efficientnet_b0", width_mult=0.25, depth_mult=0.25)
+        return models.EfficientNet(stages, 0, num_classes=3)
+
+    def torchvision_convnext():
+        stages = [convnext.CNBlockConfig(8, 16, 2), convnext.CNBlockConfig(16, None, 1)]
+        return models.ConvNeXt(stages, num_classes=3)
+
+    class ConcatPool(nn.Module):
+        def forward(self, x):
+            return torch.cat([x.amax((2, 3)), x.mean((2, 3))], 1)
+
+    def as_fastai_builds_it():
+        body = models.DenseNet(4, (1, 1), 8).features
+        hidden = nn.BatchNorm1d(20), nn.Dropout(), nn.Linear(20, 8, bias=False), nn.ReLU()
+        last = nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 3, bias=False)
+        return nn.Sequential(nn.Sequential(body), nn.Sequential(ConcatPool(), nn.Flatten(), *hidden, *last))
+
+    def with_a_tutorials_head():
+        network = torchvision_convnext()
+        hidden = nn.Linear(16, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(), nn.Linear(8, 8), nn.ReLU()
+        network.classifier[2] = nn.Sequential(*hidden, nn.Linear(8, 3))
+        return network
+
+    like_tensorflow = dict(bn_eps=1e-3, pad_type="same", num_classes=3)
+    tiny = dict(depths=(1, 2, 1, 1), dims=(8, 8, 16, 16), num_classes=3)
+    return {
+        "densenet121": densenet,
+        "densenet121 fastai": as_fastai_builds_it,
+        "efficientnet_b0": torchvision_efficientnet,
+        "tf_efficientnetv2_b0": lambda: timm_efficientnet._gen_efficientnetv2_base(
+            "tf_efficientnetv2_b0", 0.25, 0.125, **like_tensorflow
+        ),
+        "mobilenetv3_small_050": lambda: timm.create_model("mobilenetv3_small_050", num_classes=3),
+        "mobilenet_v3_small": lambda: models.mobilenet_v3_small(num_classes=3),
+        "convnextv2_atto grey": lambda: timm.create_model("convnextv2_atto", in_chans=1, **tiny),
+        "convnext_tiny tutorial": with_a_tutorials_head,
+    }
 
 
 def record():
@@ -83,6 +142,9 @@ def record():
 
     normalise = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     squash = transforms.Compose([transforms.Resize((32, 32)), transforms.ToTensor(), normalise])
+    grey = transforms.Compose(
+        [transforms.Grayscale(), *squash.transforms[:2], transforms.Normalize(0.5, 0.25)]
+    )
     small = dict(hidden_size=16, num_hidden_layers=2, num_attention_heads=2, patch_size=8)
     square = {"height": 32, "width": 32}
     makers = {
@@ -119,6 +181,9 @@ def record():
             hf.SiglipImageProcessorPil(size=square),
         ),
     }
+    for name, make in family_members().items():
+        transform = grey if "grey" in name else squash
+        makers[name] = lambda at, make=make, transform=transform: from_state_dict(at, make(), transform)
     found = {}
     for name, make in makers.items():
         with tempfile.TemporaryDirectory() as folder:

@@ -98,7 +98,8 @@ def bare(tmp_path_factory):
     ("change", "message"),
     [
         (dict(backbone=None), "Name it"),
-        (dict(backbone="convnext_tiny"), "convnext_tiny.*does not implement.*resnet34"),
+        (dict(backbone="convnext_tiny_hnf"), "convnext_tiny_hnf.*does not implement.*resnet34"),
+        (dict(backbone="convnext_tiny"), "do not fit a ConvNeXt.*resnet18"),
         (dict(backbone="resnet34"), "do not fit"),
         (dict(classes=["a", "b"]), "3 outputs, and 2 classes"),
         (dict(classes=["a", "b", "a"]), "names two classes"),
@@ -130,6 +131,7 @@ def test_a_head_is_needed_to_import_and_is_not_dropped_in_silence(bare, tmp_path
 
 def test_a_hub_id_brings_its_architecture_weights_and_input(saved, folder, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(hub, "cached", lambda name, file: saved / file)
+    monkeypatch.setattr(hub, "refresh_once", lambda name: None)
     config = ROOT / "configs" / "folder.py"
     flags = [f"--config.data.root={folder}", "--print-config"]
     printed = json.loads(command(capsys, f"--config={config}:algorithm=probe,backbone=some/vit", *flags))
@@ -153,6 +155,7 @@ def test_a_hub_id_brings_its_architecture_weights_and_input(saved, folder, tmp_p
 def test_another_family_is_refused_by_name(config, named, tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(config))
     monkeypatch.setattr(hub, "cached", lambda name, file: tmp_path / file)
+    monkeypatch.setattr(hub, "refresh_once", lambda name: None)
     with pytest.raises(ConfigError, match=f"{named}.*resnet, vit, dinov2, siglip and clip"):
         get_backbone("some/other")
 

@@ -7,9 +7,13 @@ import argparse
 import collections
 import json
 import pathlib
+import shutil
+import tempfile
 import zlib
 
 import numpy as np
+
+from dgjax.weights import port
 
 FOLDER = pathlib.Path(__file__).with_name("recorded")
 
@@ -51,6 +55,10 @@ def formula_weights(network):
     """A state dict with PyTorch's own names and shapes, and values that depend on the name alone."""
     shapes = json.loads((FOLDER / f"{network}.json").read_text())
     return {name: formula(name, shape) for name, shape in shapes.items()}
+
+
+def ported(backbone, tensors, source):
+    return port.find(port.network_of(backbone), tensors, source, backbone).weights
 
 
 def assert_close(found, expected, tolerance=1e-4):
@@ -116,6 +124,7 @@ def record():
     found["unet.mean"], found["unet.var"] = unet["down2"].bn2.running_mean, unet["down2"].bn2.running_var
     np.savez_compressed(FOLDER / "activations.npz", **{k: v.detach().numpy() for k, v in found.items()})
     record_checkpoints()
+    record_lightning()
 
 
 def record_checkpoints():
@@ -145,6 +154,34 @@ def record_checkpoints():
     for protocol in (2, 5):
         torch.save(checkpoint, FOLDER / f"checkpoint{protocol}.pth", pickle_protocol=protocol)
     torch.save(checkpoint, FOLDER / "checkpoint_legacy.pth", _use_new_zipfile_serialization=False)
+
+
+def record_lightning():
+    """A real checkpoint, whose callbacks hold the absolute paths of the run."""
+    import lightning
+    import torch
+    import torchvision
+
+    class Classifier(lightning.LightningModule):
+        def __init__(self, class_names, image_size, data_dir):
+            super().__init__()
+            self.save_hyperparameters()
+            self.net = torchvision.models.DenseNet(2, (1,), 4, num_classes=2)
+
+        def training_step(self, batch):
+            loss = torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+            self.log("train/loss", loss)
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+    batches = torch.utils.data.DataLoader([(torch.rand(3, 40, 40), i) for i in (0, 1)], 2)
+    with tempfile.TemporaryDirectory(prefix="private-") as folder:
+        keeper = lightning.pytorch.callbacks.ModelCheckpoint(folder, monitor="train/loss", save_top_k=2)
+        trainer = lightning.Trainer(max_epochs=2, callbacks=[keeper], logger=False, accelerator="cpu")
+        trainer.fit(Classifier(["cat", "dog"], 40, folder), batches)
+        shutil.copy(keeper.best_model_path, FOLDER / "lightning.ckpt")
 
 
 if __name__ == "__main__":

@@ -9,8 +9,7 @@ import pytest
 from dgjax.errors import ConfigError
 from dgjax.nets import backbones, layers
 from dgjax.nets.backbones import get_backbone, register_backbone
-from dgjax.weights.port import port
-from tests.nets.references import IMAGES, assert_close, formula_weights, noise, recorded
+from tests.nets.references import IMAGES, assert_close, formula_weights, noise, ported, recorded
 from tests.support import Tiny
 
 KEY = jax.random.key(0)
@@ -41,7 +40,7 @@ def test_sizes_and_mixed_precision(name, width, parameters):
 
 
 def test_resnet18_and_its_gradients_agree_with_torchvision():
-    weights = port("resnet18", formula_weights("resnet18"), "formula")
+    weights = ported("resnet18", formula_weights("resnet18"), "formula")
 
     def loss(params, stats):
         features, _ = get_backbone("resnet18").apply(params, stats, IMAGES["resnet18"])
@@ -55,7 +54,7 @@ def test_resnet18_and_its_gradients_agree_with_torchvision():
 
 
 def test_alexnet_agrees_with_torchvision_and_drops_out_only_with_a_key():
-    params = port("alexnet", formula_weights("alexnet"), "formula")["params"]
+    params = ported("alexnet", formula_weights("alexnet"), "formula")["params"]
     apply = jax.jit(partial(get_backbone("alexnet").apply, train_bn=True))
     features, _ = apply(params, {}, IMAGES["alexnet"])
     assert_close(features, recorded("alexnet"))

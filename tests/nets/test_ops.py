@@ -60,6 +60,14 @@ def test_windowed_convolution(size, stride, padding):
     )
 
 
+@pytest.mark.parametrize("size, stride, padding", [(3, 1, 1), (3, 2, 0), (5, 2, 2)])
+def test_depthwise_convolution(size, stride, padding):
+    def convolve(x, kernel):
+        return ops.conv(x, kernel, stride, padding)
+
+    assert_same_derivatives(convolve, convolve, normal(2, 5, 4, 3), normal(size, size, 1, 3))
+
+
 @pytest.mark.parametrize("special", [cpu.max_pool, gpu.max_pool])
 @pytest.mark.parametrize("window", [(3, 2, 1), (3, 2, 0), (2, 2, 0)])
 def test_max_pool_with_ties_and_negative_maxima(special, window):

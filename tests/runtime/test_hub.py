@@ -1,23 +1,35 @@
 """Models from a loopback copy of the hub."""
 
+import shutil
 import socket
 
 import numpy as np
 import pytest
+from safetensors.numpy import save
 
 import dgjax
 from dgjax.errors import WeightsError
 from dgjax.runtime import hub
+from dgjax.weights import load_weights, weights_identity
 from tests.hub import serving
 from tests.inference.classifiers import shard, write
+from tests.nets.references import formula_weights
 from tests.support import assert_identical
+
+
+def forget():
+    """As a new process would."""
+    hub.refresh_once.cache_clear()
+    hub.checksum.cache_clear()
 
 
 @pytest.fixture
 def server(monkeypatch, tmp_path):
     with serving(monkeypatch, tmp_path / "hub") as server:
         server.files["some/net/config.json"] = b"{}"
+        forget()
         yield server
+    forget()
 
 
 def unplug(monkeypatch):
@@ -82,3 +94,29 @@ def test_an_import_takes_the_latest_revision(server, tmp_path):
         publish(server, tmp_path)
         kernels.append(dgjax.import_model("some/net").params["encoder"]["stem"]["projection"]["kernel"])
     assert not np.array_equal(*kernels)
+
+
+@pytest.mark.parametrize("model", ["some/net", "timm/resnet18.tv_in1k"])
+def test_weights_that_changed_upstream_get_a_new_key_and_keep_it_offline(
+    model, server, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("DGJAX_CACHE", str(tmp_path / "cache"))
+    keys = {model}
+    for bias in (1, 2):
+        forget()
+        tensors = formula_weights("resnet18") | {"bn1.bias": np.full(64, bias, "f")}
+        server.files = {f"{model}/model.safetensors": save(tensors)}
+        keys.add(key := weights_identity(model))
+        assert (load_weights("resnet18", model)[0]["stem"]["bn1"]["bias"] == bias).all()
+    assert len(keys) == 3
+    unplug(monkeypatch)
+    for _ in ("with the hub's cache", "with the ported weights alone"):
+        forget()
+        assert weights_identity(model) == key
+        shutil.rmtree(tmp_path / "hub", ignore_errors=True)
+
+
+def test_default_weights_keep_their_name_with_no_network_and_no_cache(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("DGJAX_CACHE", str(tmp_path / "cache"))
+    unplug(monkeypatch)
+    assert weights_identity("timm/resnet50.tv_in1k") == "timm/resnet50.tv_in1k"

@@ -98,10 +98,16 @@ def test_it_is_the_plain_files_model_and_names_what_was_left_out(case, load):
 
 REFUSED = {
     "several networks: model, model_ema.*--network=": under("model.", PLAIN) | under("model_ema.", AVERAGED),
-    "numbered, as fastai.*two linear layers": under("0.", NUMBERED)
-    | linear("1.4", 1024, 512)
-    | linear("1.8"),
-    r"two linear layers \(fc.0, fc.2\)": BODY | linear("fc.0", outputs=512) | linear("fc.2"),
+    "between fc.0, fc.1: --activation": BODY | linear("fc.0", outputs=8) | linear("fc.1", 8),
+    "fc.2 is neither linear nor": BODY
+    | linear("fc.0", outputs=8)
+    | {"fc.2.bias": np.ones(8)}
+    | linear("fc.3", 8),
+    "norm1.weight may run before": BODY
+    | linear("fc1", outputs=8)
+    | {"norm1.weight": np.ones(8)}
+    | linear("fc2", 8),
+    "fc1.weight.* may run before": under("net.", BODY) | linear("fc1", outputs=512) | linear("fc2"),
     "hidden.weight.* may run before": under("net.", BODY) | linear("hidden", outputs=512) | linear("fc"),
     "neck.weight may run before": under("net.", BODY) | {"neck.weight": np.ones(512)} | linear("fc"),
     "stain.weight may run before": under("net.", PLAIN) | {"stain.weight": np.ones((3, 3, 1, 1))},
@@ -110,7 +116,8 @@ REFUSED = {
     "fc takes 1024 features": BODY | linear("fc", 1024) | linear("aux_head"),
     "Several layers.*--head=": under("net.", BODY) | linear("one", seed="x") | linear("two"),
     "no place for layer1.0.se.weight": PLAIN | {"layer1.0.se.weight": np.ones(4)},
-    "images of 1 channel": PLAIN | {"conv1.weight": np.ones((64, 1, 7, 7))},
+    "images of 4 channels": PLAIN | {"conv1.weight": np.ones((64, 4, 7, 7))},
+    "grey images.*--mean=": PLAIN | {"conv1.weight": np.ones((64, 1, 7, 7))},
     "LoRA": {"base_model.conv1.lora_A.weight": np.ones(4)},
     "no named tensors": {},
 }
@@ -170,3 +177,44 @@ def test_stored_numbers_may_be_named_but_not_moved(load):
     assert load(PLAIN, notes).spec.classes == ("a", "b", "c")
     with pytest.raises(DgjaxError, match="another order"):
         load(PLAIN, notes, classes="1,2,10")
+
+
+@pytest.mark.parametrize(
+    "notes, given, activate",
+    [
+        ({}, None, lambda x: x.clip(0)),
+        ({}, "tanh", np.tanh),
+        ({"fc.1.__class__": "SiLU", "fc.2.__class__": "Dropout"}, None, lambda x: x * expit(x)),
+    ],
+)
+def test_a_hidden_layer_joins_the_encoder(notes, given, activate, load):
+    head = linear("fc.0", outputs=8) | linear("fc.3", 8)
+    model = load(BODY | head, notes, activation=given)
+    maps = formula("maps", (2, 1, 1, 512))
+    features = get_backbone(model.spec.backbone).infer(model.params["encoder"], {}, maps, start=5)
+    hidden = activate(maps[:, 0, 0] @ head["fc.0.weight"].T + head["fc.0.bias"])
+    np.testing.assert_allclose(features, hidden, atol=1e-6)
+    np.testing.assert_array_equal(model.params["head"]["kernel"], head["fc.3.weight"].T)
+
+
+@pytest.mark.parametrize(
+    "notes",
+    [
+        {"img_size": 96, "batch_size": 64},
+        {"args.input_size": [3, 96, 96], "model.pretrained_cfg.input_size": [3, 224, 224]},
+        {"hyper_parameters.imageSize": "96", "input_size": 512},
+    ],
+)
+def test_the_files_image_size_is_used_and_not_contradicted(notes, load):
+    assert load(PLAIN, notes, image_size=None).spec.image_size == 96
+    with pytest.raises(DgjaxError, match="is 96, not 224"):
+        load(PLAIN, notes, image_size=224)
+
+
+def test_an_image_size_in_doubt_is_not_guessed(load):
+    both = {"img_size": 64, "crop_size": 56}
+    with pytest.raises(DgjaxError, match="several image sizes"):
+        load(PLAIN, both, image_size=None)
+    assert load(PLAIN, both, image_size=56).spec.image_size == 56
+    with pytest.raises(DgjaxError, match="only square"):
+        load(PLAIN, {"img_size": [64, 96]})

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, settings, strategies
 
 from dgjax.errors import WeightsError
-from dgjax.weights.classifier import stored_classes
 from dgjax.weights.fetch import read_file
+from dgjax.weights.notes import stored_classes
 from tests.nets.references import FOLDER
 
 layouts = pytest.mark.parametrize("name", ["zip.pth", "legacy.pth"])

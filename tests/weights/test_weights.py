@@ -16,8 +16,7 @@ from safetensors.numpy import save_file
 from dgjax.errors import StorageError, WeightsError
 from dgjax.nets.backbones import get_backbone
 from dgjax.weights import load_weights, weights_identity
-from dgjax.weights.port import port
-from tests.nets.references import IMAGES, assert_close, formula_weights, recorded
+from tests.nets.references import IMAGES, assert_close, formula_weights, ported, recorded
 
 LARGE = pytest.mark.skipif(
     "DGJAX_TEST_LARGE" not in os.environ, reason="downloads about 1 GB: set DGJAX_TEST_LARGE=1"
@@ -89,7 +88,7 @@ def test_pretrained_features_agree_with_timm_and_transformers(name, source, refe
 
 @pytest.mark.parametrize("name", ["dinov2_small_concat", pytest.param("siglip_b16", marks=pytest.mark.full)])
 def test_transformers_agree_on_weights_that_need_no_hub(name):
-    weights = port(name, formula_weights(name), "formula")
+    weights = ported(name, formula_weights(name), "formula")
     features, _ = jax.jit(get_backbone(name).apply)(weights["params"], weights["stats"], IMAGES[name])
     assert_close(features, recorded(f"{name}.formula"))
 
@@ -148,7 +147,7 @@ def test_bad_sources_are_explained_and_leave_nothing(backbone, source, message, 
 )
 def test_tensors_that_do_not_fit_are_refused(tensors, change, message):
     with pytest.raises(WeightsError, match=message):
-        port("resnet18", tensors | change, "changed")
+        ported("resnet18", tensors | change, "changed")
 
 
 # Orbax abandons its other reads when one fails.
@@ -173,12 +172,13 @@ def python(program, *args, **environment):
 NAMING_ALONE = """
 import sys
 from dgjax import weights
+weights.sources.ported("resnet18", "timm/resnet18.tv_in1k").mkdir()
 weights.weights_identity("timm/resnet18.tv_in1k")
 print({"jax", "orbax", "huggingface_hub"} & set(sys.modules))
 """
 
 
-def test_naming_weights_imports_nothing_slow():
+def test_naming_default_weights_that_were_ported_imports_nothing_slow():
     assert python(NAMING_ALONE).communicate(timeout=120)[0] == "set()\n"
 
 
