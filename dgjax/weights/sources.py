@@ -18,10 +18,12 @@ from dgjax.runtime.hub import ENDINGS, INDEX, WEIGHTS
 from dgjax.runtime.words import listed
 
 CACHE_VERSION = 1
-# The start of the SHA-256 of each default model.safetensors. In keys, these very weights go by their ids.
+# The default weights of backbones and presets, by the start of their SHA-256. In keys, these go by their ids.
 _DEFAULTS = {
     "timm/resnet18.tv_in1k": "694f673df6520a31",
     "timm/resnet50.tv_in1k": "5d061a3c593d795b",
+    "timm/resnet50.ram_in1k": "2bba9aa7bf8ba172",
+    "microsoft/resnet-18": "1cf00ee468998c23",
     "facebook/dinov2-small": "ae1e99fcefd534ed",
     "facebook/dinov2-base": "d73036b56966966d",
     "facebook/dinov2-large": "399fba97a95f22c3",
