@@ -24,6 +24,7 @@ CELLS = 28  # along a side of a map
 LEAST_PLACES = 7 * 7
 BLUR = 2  # cells
 SPOT = 1 / 25  # the share of the image that a score stands for
+NOISE = 0.15  # what uniform textures reach, and is not drawn
 
 
 def heat_map(
@@ -91,7 +92,7 @@ def _contributions(activations: np.ndarray, gradients: np.ndarray) -> np.ndarray
 
 def overlay(picture: Image.Image, heat: np.ndarray) -> Image.Image:
     """The picture in grey, and red where it speaks for the answer. A map that stays below 1 is paler."""
-    scaled = (heat / max(heat.max(), 1)).clip(0).astype(np.float32)
+    scaled = np.interp(heat / max(heat.max(), 1), [NOISE, 1], [0, 1]).astype(np.float32)
     strength = np.asarray(Image.fromarray(scaled).resize(picture.size, Image.Resampling.BICUBIC)).clip(0, 1)
     colours = matplotlib.colormaps["autumn_r"](strength, bytes=True)[..., :3]
     opacity = Image.fromarray((180 * strength).astype(np.uint8))
