@@ -28,6 +28,7 @@ SIZES = {
     "small": (126, "small", 32, "timm/resnet18.a1_in1k"),
     "large": (1260, "resnet18", 224, "google/vit-base-patch16-224"),
 }
+CLASSES = [f"class{number}" for number in range(1000)]  # of those networks
 TRAINING: dict[str, Any] = dict(weights="none", steps=10, batch_size=8)
 CONFIG = (
     "--config=configs/folder.py:cpu,algorithm=erm,backbone={backbone} --config.data.root={data} "
@@ -85,7 +86,10 @@ VERBS = {
     "analyze": Verb(
         "analyze --model={model} {data} --out={out}", lambda x: dgjax.analyze(x.load(), x.data, out=x.out)
     ),
-    "import": Verb("import {weights} --out={out}", lambda x: dgjax.import_model(x.weights)),
+    "import": Verb(
+        f"import {{weights}} --classes={','.join(CLASSES)} --out={{out}}",
+        lambda x: dgjax.import_model(x.weights, classes=CLASSES),
+    ),
     "export_onnx": Verb(
         "export --model={model} --out={out}.onnx", lambda x: dgjax.export(x.load(), f"{x.out}.onnx")
     ),
@@ -130,7 +134,7 @@ def prepared(size: str, verbs: list[str], folder: str) -> Input:
     x = Input(str(photos(count)), str(photos(count) / "c"), backbone, pixels, weights, out=f"{folder}/{size}")
     run_command("train", x)
     if "import" in verbs:
-        dgjax.import_model(x.weights)  # so that no download is timed
+        dgjax.import_model(x.weights, classes=CLASSES)  # so that no download is timed
     (model,) = storage.resolve(x.out).glob("stages/*/model")
     return x._replace(model=str(model), runs=x.out)
 

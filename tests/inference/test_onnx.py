@@ -55,12 +55,11 @@ MODELS = {
 }
 
 
-QUICK_KINDS = ("dinov2", "context")
+def some_by_default(cases, *quick):
+    return [pytest.param(each, marks=[] if each in quick else pytest.mark.full) for each in cases]
 
 
-@pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=[] if kind in QUICK_KINDS else pytest.mark.full) for kind in MODELS]
-)
+@pytest.mark.parametrize("kind", some_by_default(MODELS, "dinov2", "context"))
 def test_onnxruntime_agrees_with_predict_on_any_batch(kind, folder, tmp_path):
     model = MODELS[kind](tmp_path)
     files = dgjax.export(model, tmp_path / "model.onnx")
@@ -101,7 +100,7 @@ def test_a_fixed_size_export_has_only_the_types_that_tensorrt_takes(doubting, fo
     )
 
 
-@pytest.mark.parametrize("resize", ["squash", pytest.param("pad", marks=pytest.mark.full)])
+@pytest.mark.parametrize("resize", some_by_default(["squash", "pad"], "pad"))
 def test_a_new_model_agrees_with_its_export_on_plainly_decoded_large_jpegs(resize, folder, tmp_path):
     """So does its validation, and a method on a stored model that still decodes at reduced scale."""
     for file in folder.rglob("*.png"):
@@ -123,14 +122,16 @@ def test_a_new_model_agrees_with_its_export_on_plainly_decoded_large_jpegs(resiz
 
 
 def resizer(size, mode):
+    from onnx import inliner
+
     from dgjax.inference.onnx import convert, resize
 
-    session = convert.session(resize.graph(size, mode))
+    session = convert.session(inliner.inline_local_functions(resize.graph(size, mode)))
     return lambda image: session.run(None, {"images": image[None]})[0][0]
 
 
 @pytest.mark.skipif(int(PIL.__version__.split(".")[0]) < 13, reason="it rounds tall images another way")
-@pytest.mark.parametrize("method", resizing.FILTERS)
+@pytest.mark.parametrize("method", some_by_default(resizing.FILTERS, "bilinear", "bicubic"))
 def test_the_graph_resizes_to_pillows_very_pixels(method):
     random = np.random.default_rng(0)
     shapes = [(1, 1), (14, 15), (28, 28), (21, 42), (3, 200), (333, 500), *random.integers(2, 90, (25, 2))]

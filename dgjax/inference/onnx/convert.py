@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import jax2onnx
 import numpy as np
 import onnxruntime
+from jax2onnx.plugins.plugin_system import import_all_plugins
 from onnx import ModelProto, helper
 
 from dgjax.errors import ConfigError
@@ -40,6 +41,8 @@ def convert(
         expected = jax.jit(function)(*inputs.values())
         try:
             with _quiet():
+                # Its plugins build example networks as they load, which takes 12 s unless they are traced.
+                jax.eval_shape(import_all_plugins)
                 graph = jax2onnx.to_onnx(
                     traced,
                     shapes,
@@ -48,6 +51,7 @@ def convert(
                     input_names=[*inputs],
                     output_names=sorted(expected),
                 )
+            _use_matmul(graph)
             for found, name in zip(session(graph).run(None, dict(inputs)), sorted(expected), strict=True):
                 scale = max(1, float(abs(expected[name]).max()))
                 np.testing.assert_allclose(found, expected[name], TOLERANCE, TOLERANCE * scale)
@@ -58,6 +62,13 @@ def convert(
             ) from error
     helper.set_model_props(graph, metadata)
     return graph
+
+
+def _use_matmul(model: ModelProto) -> None:
+    """A dense layer on tokens converts to Einsum, which onnxruntime runs more slowly."""
+    for node in model.graph.node:
+        if node.op_type == "Einsum" and node.attribute[0].s == b"abc,cd->abd":
+            node.CopyFrom(helper.make_node("MatMul", node.input, node.output))
 
 
 def session(graph: ModelProto) -> Any:

@@ -88,7 +88,6 @@ def _layout(size: int, how: resizing.Resizing) -> Any:
             scaled = op.Floor(lengths * shorter / op.ReduceMin(lengths))
         else:
             scaled = lengths * 0 + shorter
-        scaled = op.Where(op.ReduceMax(op.Abs(lengths - size)) < 1, lengths, scaled)
         if floor:
             margin = op.CastLike(op.Cast((scaled - size) / 2, to=INT64.dtype), scaled)
         else:
@@ -107,8 +106,7 @@ def graph(size: int, mode: str) -> ModelProto:
     places = np.arange(size, dtype=np.float64)[:, None]
 
     @script()
-    def resize(images: UINT8["batch", "height", "width", 3]) -> UINT8:  # noqa: F821
-        lengths = op.Cast(op.Shape(images, start=1, end=3), to=DOUBLE.dtype)
+    def resample(images: UINT8, lengths: DOUBLE) -> UINT8:
         scaled, margin = layout(lengths)
         # Pillow either resizes the whole image, which is then cut, or a box with corners in float32.
         if op.ReduceMax(scaled) <= longest:
@@ -134,7 +132,16 @@ def graph(size: int, mode: str) -> ModelProto:
             planes = across(down(planes, rows), columns)
         else:
             planes = down(across(planes, columns), rows)
-        resized = op.Transpose(planes, perm=[0, 2, 3, 1])
+        return op.Transpose(planes, perm=[0, 2, 3, 1])
+
+    @script()
+    def resize(images: UINT8["batch", "height", "width", 3]) -> UINT8:  # noqa: F821
+        lengths = op.Cast(op.Shape(images, start=1, end=3), to=DOUBLE.dtype)
+        if op.ReduceMax(op.Abs(lengths - size)) < 1:
+            square = op.Identity(images)
+        else:
+            square = resample(images, lengths)
+        resized = op.Identity(square)  # which names the output
         return resized
 
     return resize.to_model_proto()
