@@ -1,18 +1,23 @@
 """Grain pipelines of host batches. Training batch N is a pure function of the seed and N."""
 
+from __future__ import annotations
+
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import grain
 import numpy as np
+from etils import epy
 
 from dgjax.data.images import Images
 from dgjax.data.pixels import cache
 from dgjax.data.pixels.augment import Augmentation
 from dgjax.runtime import storage
+
+with epy.lazy_imports():  # it is slow to import, and `predict` does not need it
+    import grain
 
 Example = dict[str, np.ndarray]
 THREADS = min(os.cpu_count() or 1, 16)

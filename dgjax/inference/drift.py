@@ -7,7 +7,8 @@ the mix alone is not taken for a change in the images. Each group counts once, a
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize, special
+import scipy
+from scipy import special
 
 from dgjax.model.baseline import Baseline, mixture, signs
 from dgjax.model.heads import unit
@@ -70,7 +71,7 @@ def _closest_mixture(differences: np.ndarray) -> np.ndarray:
     """The weights w ≥ 0 with Σ w = 1 that give the shortest Σ w · difference."""
     system = np.vstack([differences.T, np.ones(len(differences))])
     target = np.append(np.zeros(differences.shape[1]), 1)
-    weights = optimize.nnls(system, target)[0]
+    weights = scipy.optimize.nnls(system, target)[0]
     return weights / weights.sum()
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
+import scipy
 
 MOST_COMPONENTS = 32
 ROWS_PER_COMPONENT = 8
@@ -33,7 +33,9 @@ class Gaussian(NamedTuple):
         rank = min(MOST_COMPONENTS, count // ROWS_PER_COMPONENT, width // 2)
         total = np.square(centred).sum()
 
-        values, vectors = linalg.eigh(centred @ centred.T, subset_by_index=(count - rank - 1, count - 1))
+        values, vectors = scipy.linalg.eigh(
+            centred @ centred.T, subset_by_index=(count - rank - 1, count - 1)
+        )
         unexplained = max((total - values[1:].sum()) / (width - rank), LEAST_NOISE * total / width, 1e-18)
         kept = (np.arange(rank + 1) > 0) & (values > unexplained)
         values, vectors = values[kept], vectors[:, kept]

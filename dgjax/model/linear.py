@@ -3,7 +3,8 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import optimize, special
+import scipy
+from scipy import special
 
 from dgjax.scoring.predictions import cross_entropies
 
@@ -56,7 +57,9 @@ def fit(examples: Examples, weights: np.ndarray, decay: float, start: Head) -> H
         return value, gradient.ravel() + decay * flat
 
     limits = {"maxiter": 200, "ftol": 1e-6}
-    best = optimize.minimize(loss, np.zeros(np.prod(shape)), method="L-BFGS-B", jac=True, options=limits)
+    best = scipy.optimize.minimize(
+        loss, np.zeros(np.prod(shape)), method="L-BFGS-B", jac=True, options=limits
+    )
     solved = best.x.reshape(shape).astype(np.float32)
     change = uncentred({"kernel": solved[:-1], "bias": solved[-1]}, mean, scale)
     return {name: start[name] + change[name] for name in change}
@@ -68,4 +71,4 @@ def inverse_temperature(logits: np.ndarray, labels: np.ndarray, weights: np.ndar
     def loss(power: float) -> float:
         return float(weights @ cross_entropies(np.exp(power) * logits, labels))
 
-    return float(np.exp(optimize.minimize_scalar(loss, bounds=(-3, 1.5), method="bounded").x))
+    return float(np.exp(scipy.optimize.minimize_scalar(loss, bounds=(-3, 1.5), method="bounded").x))
