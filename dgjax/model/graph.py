@@ -61,8 +61,10 @@ def _resized(image: Array, size: int) -> Array:
     """Antialiased and bilinear, as two matrix products, which every export format has."""
     image = _as_floats(image)
     side = image.shape[1]
-    with jax.ensure_compile_time_eval():
-        weights = jax.image.resize(jnp.eye(side, dtype=image.dtype), (size, side), "bilinear")
+    scale = side / size
+    centres = (np.arange(size)[:, None] + 0.5) * scale
+    weights = np.maximum(0, 1 - abs(np.arange(side) + 0.5 - centres) / max(scale, 1))
+    weights = (weights / weights.sum(1, keepdims=True)).astype(image.dtype)
     rows = jnp.einsum("yh,nhwc->nywc", weights, image, precision="highest")
     return jnp.einsum("xw,nywc->nyxc", weights, rows, precision="highest")
 
