@@ -3,6 +3,7 @@
 python -m benchmarks.papers.cues Digits/mnist
 
 The cues are a tint, a coloured bar and stripes. The test images have them too, but drawn at random.
+The `swap` form and its settings were developed on the digits 5 to 9, and this runs on 0 to 4.
 """
 
 import argparse
@@ -33,10 +34,12 @@ SHARED |= dict(optimizer="adam", lr=3e-3, weight_decay=0.0, schedule="cosine", r
 SHARED |= dict(steps=600, batch_size=16, eval_every=600, head_bias=True)
 STAGE_1 = DomainSpecific(**SHARED | dict(steps=300))
 MAPPED = SHARED | dict(specific=STAGE_1, width=8, depth=2, residual=True, domain_statistics=False)
+SWAP: dict[str, Any] = dict(form="swap", lambda2=1, lambda3=0.3, reconstruction="l1", mapper_rate=5)
 METHODS = {
     "ERM": ERM(**SHARED),
     "A U-Net with no penalties": LRDG(**MAPPED, lambda2=0, lambda3=0),
     "The paper's penalties": LRDG(**MAPPED, lambda2=1, lambda3=0.1),
+    "Our `swap` form": LRDG(**MAPPED, **SWAP),
 }
 
 

@@ -19,7 +19,7 @@ from jax import Array
 from dgjax.algorithms.core import optimizers
 from dgjax.algorithms.core.gradient import Loss, StepContext
 from dgjax.algorithms.core.interface import Batch, Parents, Task, Weights
-from dgjax.algorithms.core.losses import cross_entropy
+from dgjax.algorithms.core.losses import cross_entropy, is_zero
 from dgjax.algorithms.core.network import Network
 from dgjax.algorithms.core.search import LogUniform
 from dgjax.algorithms.core.supervised import Supervised, handed_down
@@ -49,7 +49,7 @@ class DAERM(Supervised):
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
         z, net = net.embed(batch)
         risk = cross_entropy(net.model.classify(z, batch.inputs), batch.labels)
-        if isinstance(self.gamma, float) and self.gamma == 0:  # any other value is traced
+        if is_zero(self.gamma):
             return Loss(risk, net)
         penalty = mmd(heads.project(net.params["head"]["neck"], z))
         return Loss(risk + self.gamma * penalty, net, {"risk": risk, "penalty": penalty})

@@ -19,6 +19,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dgjax.algorithms import lrdg_swap
 from dgjax.algorithms.core import checks, optimizers
 from dgjax.algorithms.core.gradient import Augmentation, Loss, StepContext
 from dgjax.algorithms.core.interface import (
@@ -33,7 +34,7 @@ from dgjax.algorithms.core.interface import (
     Weights,
     spec_of,
 )
-from dgjax.algorithms.core.losses import cross_entropy, least_likely, negative_entropy, risks
+from dgjax.algorithms.core.losses import cross_entropy, is_zero, least_likely, negative_entropy, risks
 from dgjax.algorithms.core.network import Network, merge
 from dgjax.algorithms.core.search import LogUniform
 from dgjax.algorithms.core.supervised import Supervised, handed_down
@@ -45,25 +46,6 @@ from dgjax.runtime.settings import Count, NonNegative, Positive, Whole
 
 Uncertainty = Literal["entropy", "least_likely"]
 UNCERTAINTIES = {"entropy": negative_entropy, "least_likely": least_likely}
-Terms = dict[str, Array]
-
-
-def stage_1_terms(own: Array, labels: Array, others: Array, kind: Uncertainty) -> Terms:
-    """Eq. 8's terms, from F_i's logits on its own source and on the others."""
-    return {"classification": cross_entropy(own, labels), "uncertainty": UNCERTAINTIES[kind](others)}
-
-
-def stage_2_terms(logits: Array, labels: Array, specific: Array, errors: Array, kind: Uncertainty) -> Terms:
-    """Eq. 9's terms, each summed over sources. All are `[example, source, …]`.
-
-    `logits` are F(M(x)), `specific[:, i]` is F_i(M(x_i)), and `errors` compare M(x) with x.
-    """
-    sources = labels.shape[1]
-    return {
-        "classification": risks(logits, labels).sum(),
-        "uncertainty": sources * UNCERTAINTIES[kind](merge(specific)),
-        "reconstruction": sources * errors.mean(),
-    }
 
 
 class DomainSpecific(Supervised):
@@ -89,8 +71,12 @@ class DomainSpecific(Supervised):
     weight_decay: NonNegative = 1e-4
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
+        """Eq. 8."""
         logits, net = net.logits(batch)
-        terms = stage_1_terms(logits[:, 0], batch.labels[:, 0], logits[:, 1], self.uncertainty)
+        terms = {
+            "classification": cross_entropy(logits[:, 0], batch.labels[:, 0]),
+            "uncertainty": UNCERTAINTIES[self.uncertainty](logits[:, 1]),
+        }
         return Loss(terms["classification"] + self.lambda1 * terms["uncertainty"], net, terms)
 
     @property
@@ -154,21 +140,30 @@ class LRDG(Supervised):
     schedule: optimizers.Schedule = "triangular"
     weight_decay: NonNegative = 1e-4
 
-    # Departures from the paper, for runs too short to teach a random U-Net anything.
+    # Departures from the paper. The last three are for runs too short to teach a random U-Net anything.
+    form: Literal["paper", "swap"] = "paper"  # see lrdg_swap.py
     residual: bool = False  # M(x) = x + U-Net(x), which starts as the identity
     identity_steps: Whole = 0  # M first learns to copy its input, in a stage of its own
     mapper_rate: Positive = 1.0  # M's learning rate, as a multiple of lr
 
     def loss(self, net: Network, batch: Batch, ctx: StepContext) -> Loss:
+        """Eq. 9, with each term summed over the sources."""
+        sources = net.model.spec.sources
         x = normalise(self.backbone, batch.images)
         mapped, net = net.map(x, self.domain_statistics)
-        seen = batch.replace(images=mapped)
+        seen = batch.replace(images=lrdg_swap.swapped(ctx.key, x, mapped) if self.form == "swap" else mapped)
         z, net = net.apart(_embed, seen) if self.domain_statistics else _embed(net, seen)
-        classifiers = [ctx.parents[_role(source)] for source in net.model.spec.sources]
-        specific = jnp.stack([self._frozen_logits(f, mapped[:, i]) for i, f in enumerate(classifiers)], 1)
-        errors = self._errors(merge(mapped), merge(x), ctx.parents)
-        terms = stage_2_terms(net.classify(z), batch.labels, specific, errors, self.uncertainty)
-        penalties = self.lambda2 * terms["uncertainty"] + self.lambda3 * terms["reconstruction"]
+        terms = {
+            "classification": risks(net.classify(z), batch.labels).sum(),
+            "reconstruction": len(sources) * self._errors(merge(mapped), merge(x), ctx.parents).mean(),
+        }
+        if self.form == "swap":
+            terms["uncertainty"] = len(sources) * lrdg_swap.class_mean_gap(mapped, batch.labels)
+        elif not is_zero(self.lambda2):
+            classifiers = (ctx.parents[_role(source)] for source in sources)
+            logits = jnp.stack([self._frozen_logits(f, mapped[:, i]) for i, f in enumerate(classifiers)], 1)
+            terms["uncertainty"] = len(sources) * UNCERTAINTIES[self.uncertainty](merge(logits))
+        penalties = self.lambda2 * terms.get("uncertainty", 0) + self.lambda3 * terms["reconstruction"]
         return Loss(terms["classification"] + penalties, net, terms)
 
     def _frozen_logits(self, specific: Model, mapped: Array) -> Array:

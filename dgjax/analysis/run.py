@@ -9,7 +9,7 @@ import numpy as np
 from etils import epath
 from threadpoolctl import threadpool_limits
 
-from dgjax.analysis import distances, drawing, global_mask, mapped, masks, mistakes, tsne
+from dgjax.analysis import distances, drawing, global_mask, mapped, masks, mistakes, removed, tsne
 from dgjax.analysis.study import Finding, NotApplicableError, Study, sample
 from dgjax.data import Data, Images
 from dgjax.data.images import join
@@ -29,6 +29,7 @@ ANALYSES: dict[str, Callable[[Study], Finding]] = {
     "masks": masks.masks,
     "masked_share": global_mask.masked_share,
     "mapped": mapped.mapped,
+    "removed": removed.removed,
     "source_distance": distances.source_distance,
     "target_distance": distances.target_distance,
 }

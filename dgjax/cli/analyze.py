@@ -34,8 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--seed", type=int, default=0, help="seeds the sample and t-SNE (default: 0)")
     parser.add_argument("--overwrite", action="store_true", help="replace other files with a figure's name")
-    parser.add_argument("--skip-unreadable", action="store_true", help="leave out files that cannot be read")
-    options.add_tables(parser)
+    options.add_reading(parser)
 
 
 def run(args: argparse.Namespace) -> tuple[Any, str]:

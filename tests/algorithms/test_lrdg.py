@@ -4,14 +4,16 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import dgjax
-from dgjax.algorithms import DISPEL, LRDG, DomainSpecific, Loss, StepContext
+from dgjax.algorithms import DISPEL, LRDG, DomainSpecific, Loss, StepContext, lrdg_swap
 from dgjax.algorithms.core.interface import Batch, Task, Validation, Weights
 from dgjax.algorithms.core.losses import least_likely, negative_entropy
 from dgjax.data.pixels import cache
 from dgjax.errors import ConfigError
+from dgjax.inference import passes
 from dgjax.model import normalise
 from dgjax.nets.backbones import get_backbone
 from dgjax.training.keys.graph import task_of
@@ -94,22 +96,57 @@ def test_stage_2_sums_over_domains_and_sends_each_through_its_own_classifier():
     assert metrics["loss"] == pytest.approx(float(expected), rel=1e-5) and metrics["reconstruction"] == 0
 
 
-def test_batch_statistics_come_from_one_domain_at_a_time():
-    state, parents = untrained(SMALL)
+@pytest.mark.parametrize("domain_statistics", [True, False])
+def test_with_domain_statistics_one_sources_loss_ignores_the_other(domain_statistics):
+    algorithm = dataclasses.replace(SMALL, batch_norm="train", domain_statistics=domain_statistics)
+    state, parents = untrained(algorithm)
 
     @jax.jit
-    def risk_and_gradient(images):
-        def first_domain(net, batch, now):
-            return Loss(net.map(batch.images)[0][:, 0].var(), net)
+    def loss(first, second):
+        batch = BATCH.replace(images=BATCH.images * jnp.array([first, second])[:, None, None, None])
+        return algorithm.learner(TASK).step(KEY, state, parents, batch)[1]["loss"]
 
-        return SMALL.gradient(
-            first_domain, TASK, state, BATCH.replace(images=images), StepContext(KEY, 0, None, parents)
-        )[0]
+    interaction = loss(1, 1) - loss(0.1, 1) - loss(1, 0.1) + loss(0.1, 0.1)  # 0 for a sum of two parts
+    assert (abs(interaction) < 1e-5) == domain_statistics
 
-    assert_identical(
-        risk_and_gradient(BATCH.images),
-        risk_and_gradient(BATCH.images * np.array([1, 5])[:, None, None, None]),
-    )
+
+def tinted_by_source():
+    """Stripes one way or the other, with a colour for each source."""
+    rng, labels = np.random.default_rng(0), np.arange(240) % 2
+    stripes = np.indices((12, 12))[labels][..., None] // 2 % 2
+    colours = np.repeat(0.2 + 0.5 * np.eye(3), 80, 0)[:, None, None]
+    images = np.clip(colours * (0.6 + 0.6 * stripes) + rng.normal(0, 0.05, (240, 12, 12, 3)), 0, 1)
+    return dgjax.load_data(images, labels, np.repeat([*"abc"], 80), image_size=12)
+
+
+@pytest.mark.parametrize("batch_norm", ["frozen", "train"])
+def test_a_trained_stage_1_is_sure_on_its_own_source_alone(batch_norm, tmp_path):
+    stage1 = DomainSpecific(**QUICK | dict(steps=200, eval_every=200), batch_norm=batch_norm, domain="b")
+    scores = dgjax.fit(stage1, tinted_by_source(), tmp_path).card["validation"]
+    assert scores["b"]["accuracy"] == 1 and scores["b"]["entropy"] < 0.3 * math.log(2)
+    assert min(scores[other]["entropy"] for other in "ac") > 0.9 * math.log(2)
+
+
+def test_stage_1_refuses_to_normalise_its_source_apart():
+    with pytest.raises(ConfigError, match="domain_statistics=false"):
+        DomainSpecific(**QUICK, domain="a", batch_norm="train", domain_statistics=True).check(TASK)
+
+
+def test_the_gap_between_class_means_is_their_squared_distance():
+    labels = np.array([[0, 0], [0, 0], [1, 1], [1, 1]])
+    images = np.array([[0, 3], [0, 3], [5, 6], [5, 6]], "f")[..., None] * np.ones(7)
+    assert lrdg_swap.class_mean_gap(images, labels) == pytest.approx((3**2 + 1**2) / 2)
+
+
+def test_swapping_keeps_the_last_classifiers_gradient_out_of_the_mapper():
+    swap = dataclasses.replace(SMALL, form="swap", lambda2=0, lambda3=0)
+    state, parents = untrained(swap)
+    context = StepContext(KEY, 0, None, parents)
+    grads = jax.jit(lambda state: swap.gradient(swap.loss, TASK, state, BATCH, context)[0])(state)
+    assert {part for part in grads if moves(grads[part])} == {"encoder", "head"}
+    x = jnp.arange(8.0).reshape(4, 2, 1)
+    removed = lrdg_swap.swapped(KEY, x, 0.5 * x) - 0.5 * x
+    assert sorted(removed.ravel()) == list(0.5 * x.ravel()) and (removed != 0.5 * x).any()
 
 
 def test_stage_1_loss_and_selection():
@@ -141,6 +178,11 @@ def test_finished_classifiers_are_matched_by_name_and_dispel_follows(folder, tmp
     assert_identical(dgjax.fit(dataclasses.replace(SMALL, specific=tuple(stage1)), data, tmp_path), model)
     accuracies = next(iter(model.card["tables"].values()))
     assert accuracies[2][:3] == ["b", *(stage1[0].card["validation"][name]["accuracy"] for name in "ab")]
+    mapped = dataclasses.replace(
+        model, params=model.params | stage1[0].params, stats=model.stats | stage1[0].stats
+    )
+    right = passes.predict(mapped, data.sources.validation[1]).correct.mean()
+    assert accuracies[2][3] == model.card["stage_1_mapped_accuracy"]["b"] == right
 
     masked = dgjax.fit(DISPEL(base=SMALL, generator="tiny", steps=2, batch_size=4), data, tmp_path)
     assert_identical(masked.params["mapper"], model.params["mapper"])
@@ -169,5 +211,16 @@ def test_the_warm_start_teaches_the_mapper_to_copy_and_stage_2_starts_from_it(da
 
 
 def test_the_mapper_has_a_rate_of_its_own():
-    quick = dataclasses.replace(SMALL, mapper_rate=30, head_rate=2)
-    assert [quick.rate((part, "x")) for part in ("mapper", "encoder", "head")] == [30, 1, 2]
+    plain = dataclasses.replace(SMALL, optimizer="sgd", lr=1.0, schedule="constant")
+    state, parents = untrained(plain)
+
+    def moved(algorithm):
+        after, _ = jax.jit(algorithm.learner(TASK).step)(KEY, state, parents, BATCH)
+        return {
+            part: optax.tree.norm(optax.tree.sub(after.params[part], old))
+            for part, old in state.params.items()
+        }
+
+    usual, quick = moved(plain), moved(dataclasses.replace(plain, mapper_rate=30))
+    ratios = {part: float(quick[part] / usual[part]) for part in usual}
+    assert ratios == pytest.approx({"mapper": 30, "encoder": 1, "head": 1}, rel=1e-3)

@@ -108,9 +108,9 @@ def test_the_folder_holds_what_the_record_lists(full):
     record, out = full
     assert json.loads((out / "analysis.json").read_text()) | {"folder": str(out)} == record
     assert (record["format"], record["version"], record["seed"]) == ("dgjax.analysis", 1, 0)
-    assert record["skipped"] == {"mapped": "the model has no mapping network"}
+    assert record["skipped"] == dict.fromkeys(["mapped", "removed"], "the model has no mapping network")
     names = [figure["name"] for figure in record["figures"]]
-    assert set(names) == set(ANALYSES) - {"mapped"}
+    assert set(names) == set(ANALYSES) - {"mapped", "removed"}
     files = {f"{name}.{kind}" for name in names for kind in ("png", "svg")}
     assert {path.name for path in out.iterdir()} == {"analysis.json", *files}
 
@@ -207,6 +207,16 @@ def test_the_change_by_the_mapper_is_on_the_scale_of_pixels(domains, numbers, me
     found = numbers("mapped", model, domains)["domains"]
     assert found["a"] == pytest.approx({"images": 32, "mean_change": 0.1 / 3, "out_of_range": 0}, abs=1e-6)
     assert found["t"]["out_of_range"] == pytest.approx(1 / 3)  # its blue starts above 0.9
+
+
+def test_fresh_classifiers_show_whether_the_mapper_removes_the_domain(domains, numbers, monkeypatch):
+    kept = numbers("removed", mapping(), domains)
+    assert kept["input"]["the domain"] == kept["mapped"]["the domain"] == 1
+    monkeypatch.setattr(Model, "mapped", lambda _, image: image * np.float32([1, 1, 0]))  # it removes blue
+    jax.clear_caches()
+    gone = numbers("removed", mapping(), domains)["mapped"]
+    assert gone["the domain"] < 0.75 and gone["classes of the other sources"] == 1
+    jax.clear_caches()
 
 
 def test_da_erm_takes_a_targets_context_from_its_images(domains, numbers, tmp_path):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from dgjax import load_data
+from dgjax.data import demo
 from dgjax.data.batches import Reader, draws, prefetch, training_batches, training_draws
 from dgjax.data.pixels import cache, spill
 from dgjax.data.pixels.augment import AUGMENTATIONS
@@ -99,9 +100,11 @@ def test_an_image_on_the_disk_keeps_its_shape_and_aspect(monkeypatch):
     assert_identical([disk.read("wide"), disk.read("tall")], [(tall.swapaxes(0, 1), 2.5), (tall, 0.4)])
 
 
-def test_the_demo_deals_every_digit_to_one_of_four_domains():
+def test_the_demo_keeps_its_pretraining_digits_out_of_its_four_domains():
     counts = load_data("demo", target="screen", image_size=24).record["counts"]
-    assert len(counts) == 4 and sum(counts.values()) == 1797
+    assert len(counts) == 4 and sum(counts.values()) + len(range(1797)[demo.OF_NO_DOMAIN]) == 1797
+    rows = [range(1797)[digits] for _, digits in demo.DOMAINS.values()]
+    assert not set(range(1797)[demo.OF_NO_DOMAIN]).intersection(row for each in rows for row in each)
 
 
 def test_balanced_batches_draw_each_class_of_each_source_equally(data):

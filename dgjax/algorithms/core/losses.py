@@ -72,3 +72,8 @@ def negative_entropy(logits: Array) -> Array:
 def least_likely(logits: Array) -> Array:
     """Cross-entropy towards the class that each prediction finds least probable."""
     return cross_entropy(logits, logits.argmin(-1))
+
+
+def is_zero(weight: float | Array) -> bool:
+    """Whether a term may be left out of the step. Any other weight is traced."""
+    return isinstance(weight, float) and weight == 0
