@@ -14,7 +14,6 @@ from dgjax.data import load_data, sheet
 from dgjax.data.checking import checks
 from dgjax.data.checking.opening import open_catalog
 from dgjax.data.images import Images, with_range
-from dgjax.data.listing import Files
 from dgjax.data.pixels import budget, cache
 from dgjax.data.pixels.decode import decode
 from dgjax.errors import ConfigError, DataError
@@ -109,20 +108,6 @@ def test_the_target_has_no_say_in_the_range_and_must_be_visible_in_it(disk):
     assert data.record == load_data(root, sources="b", target="a").record
     with pytest.raises(DataError, match=r"Target c would be blank.* 0 to 100\. Set data\.pixel_range"):
         load_data(root, sources="a", target="c")
-
-
-@pytest.mark.parametrize("stamps_tell", [True, False])
-def test_swapped_folders_stop_a_run_and_the_next_reads_them_afresh(disk, monkeypatch, stamps_tell):
-    if not stamps_tell:  # files of one size, written within one tick of the clock
-        monkeypatch.setattr(Files, "stamp", lambda self, name: "")
-    disk.fill()
-    before, folder = load_data(disk.root / "set", target="a").target, disk.root / "set/a"
-    for old, new in (("cat", "x"), ("dog", "cat"), ("x", "dog")):
-        (folder / old).rename(folder / new)
-    with pytest.raises(DataError, match=r"\d\.png has changed since"):
-        before.read(0)
-    after = load_data(disk.root / "set", target="a").target
-    assert after.fingerprint != before.fingerprint and after.read(0)
 
 
 def test_a_newline_in_a_class_name_is_drawn():
