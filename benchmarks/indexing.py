@@ -33,7 +33,7 @@ def jpeg(shade: int) -> bytes:
 
 
 def write_data(root: pathlib.Path, files: int) -> pathlib.Path:
-    """Writes class folders and a list for each domain, and returns one of the images."""
+    """Writes class folders, a list for each domain and one table, and returns one of the images."""
     content = jpeg(0)
     lines: list[list[str]] = [[] for _ in range(DOMAINS)]
     for i in progress(range(files), desc="Writing files"):
@@ -48,6 +48,10 @@ def write_data(root: pathlib.Path, files: int) -> pathlib.Path:
     (root / "lists").mkdir()
     for domain, own in enumerate(lines):
         (root / "lists" / f"domain_{domain}.txt").write_text("".join(own))
+    rows = (
+        f"{line.split()[0]},{line.split('/')[1]},domain_{k}\n" for k, own in enumerate(lines) for line in own
+    )
+    (root / "lists.table").write_text("path,label,domain\n" + "".join(rows))
     return file
 
 
@@ -85,6 +89,7 @@ def main() -> None:
         image = write_data(root, args.files)
         rows = [measure("first load", root), measure("unchanged", root)]
         rows.append(measure("unchanged, through lists", root, str(root / "lists")))
+        rows.append(measure("unchanged, through a CSV", root, str(root / "lists.table")))
         image.write_bytes(jpeg(255))
         rows.append(measure("one file changed", root))
     print(table([["", "images", "seconds", "CPU seconds", "peak MB", "fingerprint"], *rows]))
