@@ -18,10 +18,13 @@ if TYPE_CHECKING:
 
 
 def split_overrides(argv: list[str]) -> tuple[list[str], dict[str, Text]]:
-    """Takes out `--config.NAME=VALUE`, `--config.NAME VALUE`, and the switches `--[no]config.NAME`."""
+    """Takes out `--config.NAME=VALUE`, `--config.NAME VALUE`, and the switches `--[no]config.NAME`.
+
+    `--class-map` and `--group-pattern` stand for the data's settings of those names.
+    """
     rest, overrides, words = [], {}, list(argv)
     while words:
-        word = words.pop(0)
+        word = re.sub(r"^--(class|group)-(map|pattern)\b", r"--config.data.\1_\2", words.pop(0))
         if not (match := re.fullmatch(r"--(no)?config\.([^=]+)(?:=(.*))?", word, re.DOTALL)):
             rest.append(word)
             continue
@@ -41,7 +44,8 @@ def add_training(parser: argparse.ArgumentParser) -> None:
         required=True,
         metavar="FILE.py[:CHOICES]",
         help="the choices are cpu or short, algorithm=NAME, base=NAME and backbone=NAME, joined by commas; "
-        "set any value with --config.NAME=VALUE, such as --config.algorithm.lr=1e-4",
+        "set any value with --config.NAME=VALUE, such as --config.algorithm.lr=1e-4; --class-map and "
+        "--group-pattern are as in `dgjax data`",
     )
     parser.add_argument("--workdir", default="runs", help="where stages and results are kept (default: runs)")
     parser.add_argument("--checkpoint-seconds", type=float, default=15.0, metavar="S", help="default: 15")
@@ -125,11 +129,6 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
         group.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
     for flag, (name, value, text) in _SWITCHES.items():
         group.add_argument(flag, dest=name, action="store_const", const=value, help=text)
-
-
-def add_tables(parser: argparse.ArgumentParser) -> None:
-    parser.conflict_handler = "resolve"
-    add_reading(parser)
 
 
 def reading_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from dgjax.config import Text, load_config
+from dgjax.cli import options
+from dgjax.config import load_config
 from dgjax.data import class_map, load_data, load_images
 from dgjax.errors import ConfigError, DataError
 from tests.data.readers.test_columns import FLAT, write_table
@@ -44,7 +45,8 @@ def test_a_map_renames_merges_and_drops(disk):
     renames = "fields=field,Grass=grassland,Meadow=grassland,Other=,DenseResidential=resident"
     counts = run(root, f"--class-map={renames}")[0]["counts"]
     assert counts["b"] == dict(field=5, grassland=10, resident=5)
-    data = load_config("configs/folder.py", {"data.root": Text(root), "data.class_map": Text(renames)}).data()
+    _, overrides = options.split_overrides([f"--config.data.root={root}", "--class-map", renames])
+    data = load_config("configs/folder.py", overrides).data()
     assert data.sources.classes == ("field", "grassland", "resident")
     assert (
         data.record["fingerprint"]

@@ -32,7 +32,6 @@ _NO_ANSWERS = (
     "skip",
 )  # in a table filled in at a site
 _MOST_TO_COMPARE = 300  # classes that some domain lacks: every pair of their names is compared
-_IN_TRAINING = "In training, the option is --config.data.class_map"
 
 
 def mapped(manifest: Manifest, request: Request) -> Manifest:
@@ -141,7 +140,7 @@ def undecided(domains: Sequence[Images], request: Request) -> Iterator[Problem]:
             f"some classes seem to have two names: {listed(where, 4, '; ')}. "
             f"{_remedy(guesses, candidates, request)}"
         )
-        yield Problem("classes", f"{reason} {_IN_TRAINING}", "undecided")
+        yield Problem("classes", reason.rstrip("."), "undecided")
 
 
 def _minus_one(domains: Sequence[Images], names: set[str], request: Request) -> Iterator[Problem]:
@@ -154,7 +153,7 @@ def _minus_one(domains: Sequence[Images], names: set[str], request: Request) -> 
         reason = (
             f"-1 beside {listed(sorted(names - {'-1'}), 3)} may mean uncertain or unlabelled. Drop those "
             f"{count(size, 'row')} with --class-map=-1=, merge them with --class-map=-1=CLASS, or keep them "
-            f"as a class with --class-map=-1=-1. {_IN_TRAINING}"
+            f"as a class with --class-map=-1=-1"
         )
         yield Problem("classes", reason, "undecided")
 

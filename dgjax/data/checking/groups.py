@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from dgjax.data.manifest import Manifest, first_filled, is_filled, mapped, strings
 from dgjax.data.names import class_key, clean, is_filler, part_of
-from dgjax.data.request import NONE, Request, option
+from dgjax.data.request import NONE, Request
 from dgjax.errors import DataError
 from dgjax.runtime.words import count
 
@@ -114,7 +114,7 @@ def _by_rule(manifest: Manifest, paths: pa.Array, rule: Rule, known: Sequence[st
     return manifest.replace(group=groups).noting(
         f"Groups are taken from the names, as {rule.what}: {count(len(rows), 'image')} in "
         f"{count(_combinations(rows, 'group'), 'group')}, such as {rows['group'][0]} for {rows['path'][0]}. "
-        f"If that is wrong, set {option('group_pattern', NONE)} or another pattern"
+        f"If that is wrong, pass --group-pattern=none or another pattern"
     )
 
 
