@@ -24,7 +24,7 @@ def folders_and_tables(folders: Manifest, survey: Survey) -> Manifest:
     request = survey.request
     is_complete = folders.has("domain").any() and folders.has("label").all()
     if survey.lists and (request.chooses_rows or not is_complete):
-        tabled = read_lists(survey.lists, [survey.tree.root], request)
+        tabled = read_lists(survey.lists, survey.tree.root, request)
         if _outranks(tabled, folders, survey):
             return _overruling(with_unlisted(tabled, survey.tree), folders, survey)
         folders = _with_others_labelled(folders, tabled)

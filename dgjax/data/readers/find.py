@@ -42,8 +42,9 @@ def find(given: str, request: Request) -> Manifest:
     if request.lists:
         raise DataError(f"Beside a table, give only the folder of its images. {path} is extra.")
     glances = sides.glances([path, *near], request)
-    roots = [_local(request.root)] if request.root else _around(os.path.dirname(path))
-    return sides.filled_from(read_lists(_tables_at(path, glances, request), roots, request), glances, request)
+    root = _local(request.root) if request.root else os.path.dirname(path)
+    manifest = read_lists(_tables_at(path, glances, request), root, request, may_be_above=not request.root)
+    return sides.filled_from(manifest, glances, request)
 
 
 def _local(path: str) -> str:
@@ -68,13 +69,6 @@ def _narrow(path: str, benchmark: Benchmark | None) -> str:
     return unpacked[0] if unpacked and not has_lists else path
 
 
-def _around(folder: str) -> list[str]:
-    """Where the images may be: with the list, above it, or in `images/` or `PACS/` beside `PACS_lists/`."""
-    parent, name = os.path.split(folder)
-    beside = (os.path.join(parent, other) for other in ("images", name.rpartition("_")[0] or "kfold"))
-    return [folder, *filter(os.path.isdir, beside), parent]
-
-
 def _read_folder(
     tree: Tree, request: Request, given: Sequence[str] | None = None, near: Sequence[str] = ()
 ) -> Manifest:
@@ -94,7 +88,7 @@ def _read_folder(
         return sides.filled_from(manifest, glances, request)
     survey = Survey(tree, request, given or (), near)
     if lists := _defining_lists(folders, survey):
-        manifest = read_lists(lists, [tree.root], request)
+        manifest = read_lists(lists, tree.root, request)
     else:
         manifest = folders_and_tables(folders, survey) if folders else _without_folders(survey)
     manifest = sides.filled_from(manifest, survey.glances, request)
@@ -121,9 +115,7 @@ def _defining_lists(folders: Manifest | None, survey: Survey) -> list[Table]:
 def _without_folders(survey: Survey) -> Manifest:
     tree, request = survey.tree, survey.request
     if survey.lists:
-        return with_unlisted(
-            read_lists(survey.lists, [tree.root] if tree.images else _around(tree.root), request), tree
-        )
+        return with_unlisted(read_lists(survey.lists, tree.root, request, may_be_above=not tree.images), tree)
     doubts = [doubt for doubt in survey.doubts if request.labels != "site" or doubt.path not in survey.near]
     if not tree.images and (unread_pictures(tree) or not doubts):
         raise DataError(nothing_in(tree))
@@ -145,7 +137,7 @@ def _without_folders(survey: Survey) -> Manifest:
 def _read_given_lists(tree: Tree, glances: Sequence[Table], request: Request) -> Manifest:
     """At a site, they label some of the folder's images. Elsewhere, they say which images to use."""
     tables = [table for path in request.list_paths for table in _tables_at(_local(path), glances, request)]
-    manifest = read_lists(tables, [tree.root], request)
+    manifest = read_lists(tables, tree.root, request)
     if request.labels != "site":
         return manifest
     real = os.path.realpath(tree.root)
@@ -162,7 +154,7 @@ def _read_given_lists(tree: Tree, glances: Sequence[Table], request: Request) ->
             f"{listed(manifest.tables)}: {path} is not among the images in {tree.root}. Give the folder that "
             "the table was made for, or remove the row."
         )
-    return with_unlisted(manifest.replace(path=paths, store=Store(tree.root)), tree)
+    return with_unlisted(manifest.replace(path=paths), tree)
 
 
 def _tables_at(path: str, glances: Sequence[Table], request: Request) -> list[Table]:
@@ -191,7 +183,7 @@ def _read_packed(
     lists = Survey(Tree(os.path.commonpath(files), {}, [], []), request, given).lists
     chosen = [table for path in request.list_paths for table in _tables_at(_local(path), (), request)]
     if chosen or (request.official and lists):
-        return read_lists(chosen or lists, [read_parquet(files, Request()).store.root], request)
+        return read_lists(chosen or lists, read_parquet(files, Request()).store.root, request)
     unused = [Problem(table.file, "not used, since the parquet files give the labels") for table in lists]
     return read_parquet(files, request).noting(problems=unused)
 

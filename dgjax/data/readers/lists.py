@@ -14,6 +14,7 @@ from dgjax.data.readers.columns import Table
 from dgjax.data.readers.folders import what_folders_say
 from dgjax.data.readers.locate import locate
 from dgjax.data.readers.rows import rows_of, with_faults
+from dgjax.data.readers.walk import absolute
 from dgjax.data.request import NONE, Request
 from dgjax.errors import DataError
 from dgjax.runtime.words import count, listed
@@ -23,15 +24,17 @@ _RANK = {"train": 0, "validation": 1, "test": 2, "": 3}
 Lists = Mapping[str, Manifest]  # the rows of each file
 
 
-def read_lists(given: Sequence[Table], roots: Sequence[str], request: Request) -> Manifest:
-    """The images that some tables name, which are in or below one of `roots`."""
+def read_lists(given: Sequence[Table], root: str, request: Request, may_be_above: bool = False) -> Manifest:
+    """The images that some tables name, which are below `root` or, if they `may_be_above`, near it."""
     tables = {table.file: table for table in given}
     lists = {file: rows_of(table, request) for file, table in tables.items()}
-    lists = {file: _located(rows, file, roots, request) for file, rows in lists.items() if len(rows)}
+    starts = {file: _starts(file, root, request, may_be_above) for file in lists if len(lists[file])}
+    lists = {file: locate(lists[file], file, starts[file], root, request.labels == "site") for file in starts}
     if not lists:
         raise DataError(f"{listed(tables)} names no images. Expected lines of `path label`, or such a table.")
     files = list(lists)
-    root = os.path.commonpath([rows.store.root for rows in lists.values()])
+    if may_be_above:
+        root = os.path.commonpath([rows.store.root for rows in lists.values()])
     is_manifest = all(table.is_manifest for table in given)
     if not is_manifest and request.labels != "ignored":
         lists = _completed(lists, tables, root, request)
@@ -47,12 +50,16 @@ def read_lists(given: Sequence[Table], roots: Sequence[str], request: Request) -
     return _once_each(whole, np.repeat(np.array(files, object), list(map(len, lists.values()))), request)
 
 
-def _located(rows: Manifest, file: str, roots: Sequence[str], request: Request) -> Manifest:
+def _starts(file: str, root: str, request: Request, may_be_above: bool) -> list[str]:
     """`pick` writes paths as they were typed, so a site's may also start in the working directory."""
     own = os.path.dirname(file)
     if request.labels == "site":
-        return locate(rows, file, [*roots, own, os.curdir], roots, is_strict=True)
-    return locate(rows, file, [own, *roots] if own.startswith(f"{roots[0]}/") else roots, roots[:-1] or roots)
+        return [root, own, absolute(os.curdir)]
+    return [
+        *([own] if own.startswith(f"{root}/") else []),
+        root,
+        *([os.path.dirname(root)] if may_be_above else []),
+    ]
 
 
 def _completed(lists: Lists, tables: Mapping[str, Table], root: str, request: Request) -> dict[str, Manifest]:

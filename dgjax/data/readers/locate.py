@@ -9,7 +9,7 @@ import os
 import posixpath
 import re
 import urllib.parse
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from dgjax.data.manifest import Manifest, Store, strings
 from dgjax.data.names import class_key, is_filler, list_name, part_of
@@ -33,152 +33,144 @@ def normal(path: str) -> str:
     return urllib.parse.unquote(re.sub(r"^.*?://[^/]*|\?.*", "", path)) if "://" in path else path
 
 
-def locate(
-    rows: Manifest, file: str, starts: Sequence[str], below: Sequence[str], is_strict: bool = False
-) -> Manifest:
+def locate(rows: Manifest, file: str, starts: Sequence[str], root: str, is_strict: bool = False) -> Manifest:
     """The rows of the table `file` with absolute paths, whether or not each file exists.
 
-    The paths lead from one of `starts`, or else to images anywhere in the first folder of `below` that has
-    any. Paths that name another folder are refused if they may mean other images, or if it `is_strict`.
+    The paths lead from one of `starts`, or else to images below `root`. If the folder above `root` is among
+    `starts`, they may also be beside `root`. With `is_strict`, no path may name another folder.
     """
     typed = strings(rows["path"])
-    folder_at = functools.cache(_folder_at)
-
-    def exact(start: str, path: str) -> str:  # a file's name may itself hold a backslash
-        for head, slash, name in (path.rpartition("/"), normal(path).rpartition("/")):
-            folder, names = folder_at(start, head + slash)
-            if name in names:
-                return folder + name
-        return ""
-
     sample = typed[:: len(typed) // 100 + 1]
+    listing = functools.cache(_listing)
+
+    def exact(start: str, path: str) -> str:
+        head, slash, name = path.rpartition("/")
+        folder, names = listing(start, head + slash)
+        if name in names:  # which may itself hold a backslash
+            return folder + names[name]
+        return exact(start, normal(path)) if normal(path) != path else ""
+
     start = max(starts, key=lambda start: sum(bool(exact(start, path)) for path in sample))
     found = [exact(start, path) for path in typed]
+    if all(found):
+        return rows.replace(path=found, store=Store(start))
     if any(found):
-        rows = rows.replace(store=Store(absolute(start)))
-        return (
-            rows.replace(path=found)
-            if all(found)
-            else _Search(rows, file, absolute(start), found).located(False)
+        below = (
+            start if start.startswith(root) else os.path.commonpath(map(os.path.dirname, filter(None, found)))
         )
-    for root in below:
-        located = _Search(rows, file, root, found).located(is_strict)
-        if located.store.root:
-            return located
-    raise NotFound(
-        f"The images that {file} names, such as {typed[0]}, are not in or below {below[0]}. Set data.root to "
-        "the folder of images, and data.lists to the list (or give --lists)."
-    )
+        return _Search(file, below).locate(rows, found, is_strict).replace(store=Store(start))
+    located = _Search(file, root).locate(rows, found, is_strict)
+    if not located.store.root and (parent := os.path.dirname(root)) in starts and not is_strict:
+        names = [name for name in listing(parent, "")[1] if os.path.isdir(f"{parent}/{name}")]
+        near = [name for name in names if is_filler(name) or exact(f"{parent}/{name}", typed[0])]
+        located = _Search(file, parent, near).locate(rows, found, is_strict)
+    if not located.store.root:
+        raise NotFound(
+            f"The images that {file} names, such as {typed[0]}, are not in or below {root}. Set data.root to "
+            "the folder of images, and data.lists to the list (or give --lists)."
+        )
+    return located
 
 
-def _folder_at(start: str, folder: str) -> tuple[str, frozenset[str]]:
+def _listing(start: str, folder: str) -> tuple[str, dict[str, str]]:
+    """A folder's absolute path, and its files by each name that they go by."""
     whole = posixpath.join(absolute(os.path.join(start, folder)), "")
     try:
-        return whole, frozenset(os.listdir(whole))
+        names = os.listdir(whole)
     except (OSError, ValueError):
-        return whole, frozenset()
+        names = []
+    return whole, _by_name(names)
+
+
+def _by_name(names: Sequence[str]) -> dict[str, str]:
+    """An image also goes by its name without the extension, unless another has that too."""
+    stems = list(map(stem, names))
+    counts = collections.Counter(stems)
+    unique = {own: name for own, name in zip(stems, names, strict=True) if counts[own] == 1}
+    return unique | {name: name for name in names}
 
 
 def _levels(folder: str) -> tuple[str, ...]:
-    return tuple(class_key(name) for name in folder.split("/") if name.strip("."))
+    return tuple(class_key(name) for name in _UPLOADS.sub("", folder).split("/") if name.strip("."))
 
 
-def _telling(levels: Iterable[str]) -> list[str]:
-    """The folders that may tell one set of images from another."""
-    return [name for name in levels if not is_filler(name) and not part_of(name)]
+def _telling(folder: str) -> list[str]:
+    """The levels that may tell one set of images from another, the innermost first."""
+    return [name for name in reversed(_levels(folder)) if not is_filler(name) and not part_of(name)]
+
+
+def _preferring(folders: set[str], hints: Sequence[str]) -> set[str]:
+    """Those with a level that each hint names, where there are any."""
+    for key in (class_key(hint) for hint in hints if hint and len(folders) > 1):
+        named = {each for each in folders if any(key in (name, part_of(name)) for name in _levels(each))}
+        folders = named or folders
+    return folders
 
 
 class _Search:
-    """Looks for one table's images below `root`, in any letter case and with or without their extensions."""
+    """Looks for a table's images in some `subfolders` of `root`, in any letter case."""
 
-    def __init__(self, rows: Manifest, file: str, root: str, found: Sequence[str]) -> None:
-        self.rows, self.file, self.root, self.found = rows, file, root, found
-        self.homes: dict[str, dict[str, str]] = collections.defaultdict(dict)  # name -> folder -> file
-        self.endings: dict[tuple[str, ...], set[str]] = collections.defaultdict(set)
-        for folder, names in scan(root).images.items():
-            levels = _levels(f"{root}/{folder}")
-            for first in range(len(levels) + 1):
-                self.endings[levels[first:]].add(folder)
-            for name in names:
-                self.homes[class_key(stem(name))][folder] = name
-        self.folders = functools.cache(self._folders)
+    def __init__(self, file: str, root: str, subfolders: Sequence[str] = ("",)) -> None:
+        self.file, self.root = file, root
+        self.homes: dict[str, dict[str, str]] = collections.defaultdict(dict)  # by name, each folder's file
+        self.endings: dict[tuple[str, ...], set[str]] = collections.defaultdict(set, {(): set()})
+        for top in subfolders:
+            for inner, names in scan(os.path.join(root, top)).images.items():
+                folder = f"{top}/{inner}".strip("/")
+                levels = tuple(map(class_key, f"{root}/{folder}".strip("/").split("/")))
+                for first in range(len(levels) + 1):
+                    self.endings[levels[first:]].add(folder)
+                for alias, name in _by_name(names).items():
+                    self.homes[class_key(alias)][folder] = name
+        self.fitting = functools.cache(self._fitting)
 
-    def located(self, is_strict: bool) -> Manifest:
-        rows = self.rows
+    def locate(self, rows: Manifest, found: Sequence[str], is_strict: bool) -> Manifest:
+        """Those that were not `found` before. If it finds any, the result's store is at `root`."""
+        paths = list(found)
         moves = {}
-        paths = []
-        columns = (strings(rows[role]) for role in ("path", "domain", "split", "label"))
-        for known, typed, *hints in zip(self.found, *columns, strict=True):
-            written, _, name = normal(typed).rpartition("/")
-            folder, own = (None, "") if known else self._image(written, name, hints)
-            if own:
-                moves[written] = folder
-            paths.append(
-                known
-                or absolute(
-                    posixpath.join(
-                        self.root, *([folder, own or name] if folder is not None else [normal(typed)])
-                    )
-                )
-            )
+        for i, (typed, *hints) in enumerate(rows.rows("path", "domain", "split", "label")):
+            if not paths[i]:
+                written, _, name = normal(typed).rpartition("/")
+                image = self._image(written, name, hints)
+                paths[i] = posixpath.normpath(posixpath.join(self.root, image or normal(typed)))
+                moves |= {written: posixpath.dirname(image)} if image else {}
         for written, folder in moves.items():
-            rows = self._checked_move(rows, written, folder or "", is_strict)
-        return rows.replace(path=paths, store=Store(self.root) if moves else rows.store)
+            rows = self._checked_move(rows, written, folder, is_strict).replace(store=Store(self.root))
+        return rows.replace(path=paths)
 
-    def _folders(self, written: str) -> set[str]:
-        """Those that end most like a written folder and, among those, the ones that the table points to."""
-        levels = _levels(_UPLOADS.sub("", written))
-        folders = next(
-            (self.endings[levels[i:]] for i in range(len(levels) + 1) if levels[i:] in self.endings), set()
-        )
-        beside = os.path.relpath(os.path.dirname(self.file), self.root)
-        for hint in (*beside.split(os.sep), *list_name(self.file)):
-            folders = _preferring(folders, hint)
-        return folders
+    def _fitting(self, written: str) -> set[str]:
+        """The folders that end most like a written one, and that the table's name and place point to."""
+        levels = _levels(written)
+        ending = next(levels[first:] for first in range(len(levels) + 1) if levels[first:] in self.endings)
+        beside = os.path.relpath(os.path.dirname(self.file), self.root).split(os.sep)
+        domain, split = list_name(self.file)
+        own = _preferring(self.endings[()], [domain]) if ending == levels else self.endings[()]
+        return _preferring(self.endings[ending] & own, [*beside, domain, split])
 
-    def _image(self, written: str, name: str, hints: Sequence[str]) -> tuple[str | None, str]:
-        """The folder and the name of the image that a row means. The name is "" if there is none."""
-        key = stem(name)
-        homes = self.homes.get(class_key(key)) or self.homes.get(class_key(UPLOAD_HASH.sub("", key)), {})
-        fitting = self.folders(written)
-        folders = homes.keys() & fitting
-        for hint in hints:
-            folders = _preferring(folders, hint)
-        if len(folders) > 1:
-            meant = listed((f"{folder}/{homes[folder]}" for folder in sorted(folders)), 2, " or ")
-            raise DataError(f"{self.file}: {name} may be {meant}. Write whole paths.")
-        if not folders:
-            return (min(fitting) if len(fitting) == 1 else None), ""
-        return min(folders), homes[min(folders)]
+    def _image(self, written: str, name: str, hints: Sequence[str]) -> str:
+        keys = (class_key(each) for each in (name, UPLOAD_HASH.sub("", name)))
+        homes = next((self.homes[key] for key in keys if key in self.homes), {})
+        folders = _preferring(homes.keys() & self.fitting(written), hints)
+        images = sorted(posixpath.join(folder, homes[folder]) for folder in folders)
+        if len(images) > 1:
+            raise DataError(f"{self.file}: {name} may be {listed(images, 2, ' or ')}. Write whole paths.")
+        return "".join(images)
 
     def _checked_move(self, rows: Manifest, written: str, folder: str, is_strict: bool) -> Manifest:
         """Sites often number their files alike, so finding `cat/0.jpg` in some other folder proves little."""
-        theirs = _telling(_levels(_UPLOADS.sub("", written)))
-        ours = _telling(_levels(f"{self.root}/{folder}"))
-        shared = len(os.path.commonprefix([theirs[::-1], ours[::-1]]))  # noqa: RUF071
-        depth = len(_telling(_levels(folder)))
-        is_another_subfolder = shared < depth
-        name = class_key(list_name(self.file)[0])
-        is_moved = shared < min(len(theirs), depth + 1) and (
-            is_strict or shared < 2 or name == theirs[-shared - 1]
-        )
+        theirs, ours = _telling(written), _telling(f"{self.root}/{folder}")
+        shared = len(os.path.commonprefix([theirs, ours]))  # noqa: RUF071
+        depth = len(_telling(folder))
+        domain = class_key(list_name(self.file)[0])
+        names_another = shared < len(theirs) and shared <= depth
+        is_moved = names_another and (is_strict or shared < 2 or theirs[shared] == domain)
         is_a_sibling = not re.match(r"/|\.\.|\w:", written) and not self.file.startswith(f"{self.root}/")
-        if is_moved and (is_strict or is_another_subfolder or is_a_sibling):
+        if is_moved and (is_strict or shared < depth or is_a_sibling):
             raise NotFound(
                 f"{self.file} names {written}/, which does not exist. {self.root}/{folder} has files of the "
                 "same names, but each may be another image. Give the folder that the table was made for or, "
                 "if that has only been renamed, correct the paths."
             )
-        if is_moved or (is_another_subfolder and written and name and name not in ours):
+        if is_moved or (written and shared < min(depth, 2) and domain and domain not in ours):
             return rows.warning(self.file, f"its images are read from {self.root}/{folder}")
         return rows
-
-
-def _preferring(folders: set[str], hint: str) -> set[str]:
-    """Those with a level that the hint names, if there are any."""
-    if len(folders) < 2 or not hint:
-        return folders
-    key = class_key(hint)
-    return {
-        each for each in folders if any(key in (name, part_of(name)) for name in _levels(each))
-    } or folders

@@ -66,7 +66,7 @@ def located(table: Table, root: str, request: Request) -> Manifest:
     """A side table's rows, or none if they are not about the images in `root`."""
     rows = rows_of(table, request)
     try:
-        return locate(rows, table.file, [os.path.dirname(table.file), root], [root]) if len(rows) else rows
+        return locate(rows, table.file, [os.path.dirname(table.file), root], root) if len(rows) else rows
     except DataError as error:
         if isinstance(error, NotFound) or not table.file.startswith(f"{root}/"):
             return rows.replace(table=rows.table[:0])

@@ -28,7 +28,7 @@ def test_a_domain_that_is_mostly_missing_is_not_replaced(disk):
     disk.write("images/b/cat/0.png")
     for prefix in ("b/", ""):
         file = disk.write("b.txt", "".join(f"{prefix}{c}/{i}.png {c}\n" for _, c, i in files))
-        with pytest.raises(DataError, match=r"b/(dog/, which|cat/1.png: the file) does not exist"):
+        with pytest.raises(DataError, match=r"b/dog/, which does not exist|^9 files"):
             load_images(disk.root / "images", lists=file)
 
 

@@ -113,6 +113,18 @@ def test_paths_as_people_write_them(disk, spell):
     assert disk.labelled(load_images(file)) == disk.expected(files)
 
 
+@pytest.mark.parametrize("ending", [".png", ""])
+def test_images_beside_the_tables_folder(disk, ending):
+    files = disk.fill("photos/{d}{c}{i}.png")
+    file = disk.write(
+        "meta/t.csv", table({key: name[len("photos/") : -4] + ending for key, name in files.items()})
+    )
+    assert disk.labelled(load_images(file)) == disk.expected(files)
+    disk.fill("thumbnails/{d}{c}{i}.png")
+    with pytest.raises(DataError, match=r"may be photos/.* or thumbnails/"):
+        load_images(file)
+
+
 def test_absolute_paths_and_a_separate_root(disk):
     files = disk.fill("far/away/" + FLAT)
     file = disk.write("a/b/c/absolute.csv", table({key: disk.root / name for key, name in files.items()}))
