@@ -132,7 +132,7 @@ def load_data(
 def _open(source: Any, labels: Any, domains: Any, groups: Any, classes: Any, request: Request) -> Catalog:
     is_path = source is None or arrays.is_path(source)
     is_described = any(each is not None for each in (labels, domains, groups, classes))
-    if is_described if is_path else labels is None or request.root:
+    if (is_path and is_described) or (not is_path and (labels is None or request.root)):
         raise ConfigError(
             "Give either a path, or images in memory with their labels: load_data(images, labels, domains). "
             "Those take no root, lists or columns, and a path takes no classes or groups."
@@ -184,9 +184,8 @@ def already_loaded(given: Any) -> list[Images]:
 def with_classes(sets: Sequence[Images], request: Request) -> list[Images]:
     """Applies the class map and a model's check to sets that have been loaded."""
     labels = {guarded(name) for each in sets for name in present_classes(each)}
-    spelling = {
-        unguarded(old): new for old, new in class_rules.new_names(sorted(labels), request).items() if new
-    }
+    names = class_rules.new_names(sorted(labels), request)
+    spelling = {unguarded(old): new for old, new in names.items() if new}
     class_rules.require_the_models(set(spelling.values()), request)
     if not request.renames:
         return list(sets)

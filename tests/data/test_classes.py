@@ -82,6 +82,12 @@ def test_one_class_under_two_names_stops_training_with_a_map_that_works(disk, th
     )
 
 
+def test_a_third_domain_with_other_names_for_all_classes_is_not_left_out(disk):
+    disk.fill(domains="c", classes=("Fields", "Grasslands", "Residential"))
+    with pytest.raises(DataError, match="Fields=field,Grasslands=grassland,Residential=resident"):
+        load_data(two_sets(disk, ("field", "grassland", "resident")))
+
+
 @pytest.mark.parametrize("keep", ["Pasture=Pasture", "none"])
 def test_classes_that_do_differ_can_be_kept(disk, keep):
     assert (

@@ -46,7 +46,7 @@ def test_problems_are_reported_not_raised(disk):
     reasons = {problem["path"]: problem["reason"] for problem in result["problems"]}
     assert "web page" in reasons[str(bad)]
     assert "a/cat/0.png, with two labels" in reasons[str(copy)]
-    assert reasons["c"] == "has no images of 'dog'" and "--class-map=dogs=dog" in reasons["classes"]
+    assert reasons["c"] == "has no images of 'dog'" and "--class-map=dogs=dog" in reasons["disk"]
     assert any(str(bad) in line for line in lines)
 
 

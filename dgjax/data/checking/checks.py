@@ -93,7 +93,8 @@ def check_labels(found: Catalog, sources: Sequence[Images], targets: Sequence[Im
 
 def _undecided(found: Catalog, domains: Sequence[Images]) -> list[Problem]:
     is_settled = found.manifest.benchmark or found.given_classes
-    return [] if is_settled else list(classes.undecided(domains, found.request))
+    reasons = [] if is_settled else classes.undecided(domains, found.request)
+    return [Problem(found.name, reason, "undecided") for reason in reasons]
 
 
 def class_count(found: Catalog) -> int:

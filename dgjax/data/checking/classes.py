@@ -5,76 +5,50 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from dgjax.data import class_map
-from dgjax.data.images import Images, present_classes, relabel
+from dgjax.data.images import Images, join, present_classes, relabel
 from dgjax.data.manifest import Manifest
-from dgjax.data.names import (
-    cell_key,
-    class_key,
-    is_number,
-    is_placeholder,
-    loose_key,
-    similar,
-    spellings,
-    unguarded,
-)
+from dgjax.data.names import cell_key, is_number, is_placeholder, loose_key, similar, spellings, unguarded
 from dgjax.data.problems import Problem
 from dgjax.data.request import Request
 from dgjax.errors import DataError, unknown
 from dgjax.runtime.words import count, listed
 
-_NO_ANSWERS = (
-    "",
-    "unsure",
-    "notsure",
-    "unclear",
-    "unknown",
-    "dontknow",
-    "skip",
-)  # in a table filled in at a site
+_NO_ANSWERS = ("", "unsure", "notsure", "unclear", "unknown", "dontknow", "skip")  # at a site
 _MOST_TO_COMPARE = 300  # classes that some domain lacks: every pair of their names is compared
+
+Guesses = dict[str, str | None]  # for some labels, the class that each resembles
 
 
 def mapped(manifest: Manifest, request: Request) -> Manifest:
     """Applies the class map. A placeholder becomes no label."""
     labels = manifest.distinct("label")
     names = new_names(labels, request)
-    dropped = [label for label in labels if names[label] is None]
-    problems = []
+    if changes := [
+        f"{old} is {names[old] or 'left out'}" for old in labels if _entry(old, request) is not None
+    ]:
+        manifest = manifest.noting(f"Class map: {listed(changes, 12)}")
     for label in (label for label in labels if names[label] == ""):
         images = count(int(manifest.among("label", [label]).sum()), "image")
-        keep = class_map.flag({label: label})
-        problems.append(
-            Problem(
-                manifest.name, f"{label!r} is taken as no label, on {images}. If it is a class, pass {keep}"
-            )
-        )
-    changes = [
-        f"{label} is {names[label] or 'left out'}" for label in labels if _entry(label, request) is not None
-    ]
-    manifest = manifest.noting(*([f"Class map: {listed(changes, 12)}"] if changes else []), problems=problems)
-    kept = manifest.where(~manifest.among("label", dropped))
+        reason = f"{label!r} is taken as no label, on {images}. If it is a class, pass "
+        manifest = manifest.warning(manifest.name, reason + class_map.flag({label: label}))
+    kept = manifest.where(~manifest.among("label", [label for label in labels if names[label] is None]))
     return kept.renaming("label", {label: name or "" for label, name in names.items()})
 
 
 def new_names(labels: Sequence[str], request: Request) -> dict[str, str | None]:
     """Each label's class, or "" if it is no label, or None if the map drops it."""
     _require_entries_in_use(labels, request)
+    as_the_model_spells = {cell_key(name): name for name in request.classes}
     names: dict[str, str | None] = {}
     for label in labels:
         entry = _entry(label, request)
-        name = _as_the_model_spells(entry or unguarded(label), request.classes)
+        name = entry or unguarded(label)
+        name = name if name in request.classes else as_the_model_spells.get(cell_key(name), name)
         is_void = is_placeholder(label) or (request.labels == "site" and loose_key(label) in _NO_ANSWERS)
-        is_wanted = entry or name in request.classes or request.class_map == class_map.KEEP_ALL
-        names[label] = None if entry == "" else "" if is_void and not is_wanted else name
+        if is_void and not (entry or name in request.classes or is_kept(label, request)):
+            name = ""
+        names[label] = None if entry == "" else name
     return names
-
-
-def _as_the_model_spells(name: str, classes: Sequence[str]) -> str:
-    return (
-        name
-        if name in classes
-        else next((each for each in classes if cell_key(each) == cell_key(name)), name)
-    )
 
 
 def _entry(label: str, request: Request) -> str | None:
@@ -93,9 +67,8 @@ def _require_entries_in_use(labels: Sequence[str], request: Request) -> None:
 
 def is_kept(name: str, request: Request) -> bool:
     """Whether the user has said that it is a class of its own."""
-    return request.class_map == class_map.KEEP_ALL or class_key(_entry(name, request) or "\0") == class_key(
-        name
-    )
+    entry = _entry(name, request)
+    return request.class_map == class_map.KEEP_ALL or bool(entry and cell_key(entry) == cell_key(name))
 
 
 def require_the_models(labels: Collection[str], request: Request) -> None:
@@ -105,15 +78,15 @@ def require_the_models(labels: Collection[str], request: Request) -> None:
     guesses = {name: similar(name, absent) or similar(name, request.classes) for name in strangers}
     if not (request.classes and strangers) or not (absent or any(guesses.values()) or "-1" in strangers):
         return
+    lacking = f", and no image is labelled {listed(map(repr, absent), 12)}" if absent else ""
+    otherwise = " To adapt without labels, pass --method=unlabelled." if request.labels == "site" else ""
     raise DataError(
-        f"The model has no class {listed(map(repr, strangers), 12)}"
-        + (f", and no image is labelled {listed(map(repr, absent), 12)}" if absent else "")
-        + f". Its classes are {listed(request.classes, 12)}. {_remedy(guesses, absent, request)}"
-        + (" To adapt without labels, pass --method=unlabelled." if request.labels == "site" else "")
+        f"The model has no class {listed(map(repr, strangers), 12)}{lacking}. Its classes are "
+        f"{listed(request.classes, 12)}. {_remedy(guesses, absent, request)}.{otherwise}"
     )
 
 
-def _remedy(guesses: Mapping[str, str | None], candidates: Sequence[str], request: Request) -> str:
+def _remedy(guesses: Guesses, candidates: Sequence[str], request: Request) -> str:
     """Names that resemble none are paired only if one of each is left."""
     left = [name for name in candidates if name not in guesses.values()]
     is_plain = len(left) == 1 == sum(not guess for guess in guesses.values())
@@ -121,46 +94,31 @@ def _remedy(guesses: Mapping[str, str | None], candidates: Sequence[str], reques
     name = next(iter(guesses))
     return (
         f"If they are the same classes under other names, pass {class_map.flag(request.renames | renames)}. "
-        f"In that map, {name}={name} keeps a class of its own, and {name}= leaves its images out."
+        f"In that map, {name}={name} keeps a class of its own, and {name}= leaves its images out"
     )
 
 
-def undecided(domains: Sequence[Images], request: Request) -> Iterator[Problem]:
+def undecided(domains: Sequence[Images], request: Request) -> Iterator[str]:
     """What training waits for the class map to decide."""
     present = {images.name: present_classes(images) for images in domains if len(images)}
-    yield from _minus_one(domains, {name for names in present.values() for name in names}, request)
+    names = {name for own in present.values() for name in own}
+    # Beside 1 alone, -1 is a class, and so it is on a scale that goes lower.
+    is_odd = "-2" not in names and ({"0", "1"} <= names or not all(map(is_number, names)))
+    if "-1" in names and is_odd and not is_kept("-1", request):
+        every = join(domains)
+        yield (
+            f"-1 beside {listed(sorted(names - {'-1'}), 3)} may mean uncertain or unlabelled. Drop those "
+            f"{count(int(sum(every.labels == every.classes.index('-1'))), 'row')} with --class-map=-1=, "
+            "merge them with --class-map=-1=CLASS, or keep them as a class with --class-map=-1=-1"
+        )
     guesses, candidates = _under_two_names(present, request)
     if guesses:
-        where = (
-            f"{domain} has {listed(own)}"
-            for domain, names in present.items()
-            if (own := sorted({*guesses, *candidates} & set(names)))
-        )
-        reason = (
-            f"some classes seem to have two names: {listed(where, 4, '; ')}. "
-            f"{_remedy(guesses, candidates, request)}"
-        )
-        yield Problem("classes", reason.rstrip("."), "undecided")
+        shown = {domain: sorted({*guesses, *candidates} & set(own)) for domain, own in present.items()}
+        where = listed((f"{domain} has {listed(own)}" for domain, own in shown.items() if own), 4, "; ")
+        yield f"some classes seem to have two names: {where}. {_remedy(guesses, candidates, request)}"
 
 
-def _minus_one(domains: Sequence[Images], names: set[str], request: Request) -> Iterator[Problem]:
-    """Beside 1 alone it is a class, and so it is on a scale that goes lower."""
-    is_odd = {"0", "1"} <= names or not all(map(is_number, names))
-    if "-1" in names and is_odd and "-2" not in names and not is_kept("-1", request):
-        size = sum(
-            int((each.labels == each.classes.index("-1")).sum()) for each in domains if "-1" in each.classes
-        )
-        reason = (
-            f"-1 beside {listed(sorted(names - {'-1'}), 3)} may mean uncertain or unlabelled. Drop those "
-            f"{count(size, 'row')} with --class-map=-1=, merge them with --class-map=-1=CLASS, or keep them "
-            f"as a class with --class-map=-1=-1"
-        )
-        yield Problem("classes", reason, "undecided")
-
-
-def _under_two_names(
-    present: Mapping[str, Sequence[str]], request: Request
-) -> tuple[dict[str, str | None], list[str]]:
+def _under_two_names(present: Mapping[str, Sequence[str]], request: Request) -> tuple[Guesses, list[str]]:
     """Classes that may be others, each with the one that it resembles, and all those others.
 
     No domain has both of a pair. Either their names are alike, or one stands in for the other.
@@ -170,23 +128,20 @@ def _under_two_names(
         for name in names:
             holders[name].add(domain)
     partial = [name for name in holders if len(holders[name]) < len(present) and not is_kept(name, request)]
-    partial = sorted(partial, key=lambda name: -len(holders[name]))[:_MOST_TO_COMPARE]
     sizes = set(map(len, present.values()))
-    guesses: dict[str, str | None] = {}
+    guesses: Guesses = {}
     candidates = []
-    for i, name in enumerate(partial):
-        apart = [
-            other
-            for other in partial[:i]
-            if holders[name].isdisjoint(holders[other]) and other not in guesses
-        ]
+    settled: list[str] = []
+    for name in sorted(partial, key=lambda name: -len(holders[name]))[:_MOST_TO_COMPARE]:
+        apart = [other for other in settled if holders[name].isdisjoint(holders[other])]
         apart = [other for other in apart if not (is_number(name) and is_number(other))]
-        stand_ins = [
-            other for other in apart if len(sizes) == 1 or len(holders[name] | holders[other]) == len(present)
-        ]
+        covering = [other for other in apart if len(holders[name] | holders[other]) == len(present)]
+        stand_ins = apart if len(sizes) == 1 else covering
         if (guess := similar(name, apart)) or (stand_ins and min(sizes) > 1):
             guesses[name] = guess
             candidates += [guess] if guess else stand_ins
+        else:
+            settled.append(name)
     return guesses, list(dict.fromkeys(candidates))
 
 
@@ -204,9 +159,8 @@ def unify(deciding: Sequence[Images], others: Sequence[Images] = (), published: 
 def _in_order(names: Iterable[str]) -> list[str]:
     """By value if all are whole numbers, and otherwise as text."""
     as_text = sorted(names)
-    return (
-        sorted(as_text, key=int) if all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in as_text) else as_text
-    )
+    are_numbers = all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in as_text)
+    return sorted(as_text, key=int) if are_numbers else as_text
 
 
 def differences(domains: Sequence[Images]) -> Iterator[Problem]:

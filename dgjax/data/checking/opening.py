@@ -39,7 +39,8 @@ def read_given(images: Any, request: Request, labels: Any = None, **columns: Any
     """Images that a program gives, with any of their `labels`, `domains`, `groups` and `classes`."""
     if request.for_tables:
         raise ConfigError(f"These images have no table, so {listed(request.for_tables)} would do nothing.")
-    return _with_rules(memory.read_given(images, request.pixel_range, labels, **columns), request)
+    manifest = memory.read_given(images, request.pixel_range, labels, **columns)
+    return _with_rules(manifest.replace(holder="images"), request)
 
 
 def _is_a_data_set(given: Any) -> bool:

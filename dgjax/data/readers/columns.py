@@ -11,7 +11,7 @@ import pyarrow as pa
 from dgjax.data.manifest import mapped, strings, texts
 from dgjax.data.names import loose_key
 from dgjax.data.readers.walk import is_image
-from dgjax.data.request import ROLES, Options, option
+from dgjax.data.request import ROLES, Request, option
 from dgjax.errors import DataError
 from dgjax.runtime.words import listed
 
@@ -65,38 +65,41 @@ class Table:
         fields = [map(str.strip, strings(self.columns[name])) for name in FIELD.findall(pattern)]
         return texts([form % row if all(row) else "" for row in zip(*fields, strict=True)])
 
-    def lacks(self, roles: Iterable[str], options: Options) -> str:
+    def adding(self, role: str, name: str, cells: Sequence[str]) -> "Table":
+        return dataclasses.replace(
+            self, columns=self.columns | {name: texts(cells)}, roles=self.roles | {role: name}
+        )
+
+    def lacks(self, roles: Iterable[str], request: Request) -> str:
         """Why some needed roles have no column, or ""."""
         missing = [role for role in roles if role not in self.roles]
-        if missing and not self.has_header:
+        if not missing:
+            return ""
+        if not self.has_header:
             return "it has no header. Start the file with a row such as `path,label,domain`."
         has = f"Its columns are {listed(self.columns, 40)}."
-        named = [options.named[role] for role in missing if role in options.named]
+        named = [request.named[role] for role in missing if role in request.named]
         asked = [name for pattern in named for name in FIELD.findall(pattern) or [pattern]]
         if absent := [repr(name) for name in asked if not _find(self.columns, name)]:
             return f"it has no column {listed(absent)}. {has}"
         remedies = " and ".join(option(f"{role}_column") for role in missing)
-        return (
-            f"cannot tell which column is the {' or the '.join(missing)}. {has} Set {remedies}."
-            if missing
-            else ""
-        )
+        return f"cannot tell which column is the {' or the '.join(missing)}. {has} Set {remedies}."
 
 
 def table_of(
-    file: str, header: Sequence[str], cells: Sequence[pa.Array], lines: np.ndarray, options: Options
+    file: str, header: Sequence[str], cells: Sequence[pa.Array], lines: np.ndarray, request: Request
 ) -> Table:
     columns = {name: column for name, column in zip(header, cells, strict=True) if name}
-    table = Table(file, columns, lines, roles_of(list(columns), options))
+    table = Table(file, columns, lines, roles_of(list(columns), request))
     for role, name in table.roles.items():
         alike = [other for other in header if other == name or loose_key(other) == loose_key(name) != ""]
-        if header.count(name) > 1 or (len(alike) > 1 and options.column(role) != name):
+        if header.count(name) > 1 or (len(alike) > 1 and request.column(role) != name):
             raise DataError(f"{file} has two columns called {name!r}. Remove or rename one.")
-    if "label" in table.roles or options.label_column:
+    if "label" in table.roles or request.label_column:
         return table
-    if classes := _one_hot_columns(table, options):
-        return _from_one_hot(table, classes, options)
-    return _with_second_column(table) if len(columns) == 2 and not options.named else table
+    if "path" in table.roles and (classes := _one_hot_columns(table, request)):
+        return _from_one_hot(table, classes, request)
+    return _with_second_column(table) if len(columns) == 2 and not request.named else table
 
 
 def _find(header: Iterable[str], name: str) -> str:
@@ -122,12 +125,12 @@ def _is_manifest(header: Iterable[str]) -> bool:
     return keys >= set(ROLES) or {"path", "group"} <= keys <= set(ROLES)
 
 
-def roles_of(header: Sequence[str], options: Options) -> dict[str, str]:
-    roles = {role: _find(header, name) for role, name in options.named.items()}
+def roles_of(header: Sequence[str], request: Request) -> dict[str, str]:
+    roles = {role: _find(header, name) for role, name in request.named.items()}
     taken = [column for role, column in roles.items() if role != "group"]
-    for role in (role for role in ROLES if not options.column(role)):
+    for role in (role for role in ROLES if not request.column(role)):
         roles[role] = next((name for name in usual_columns(header, role) if name not in taken), "")
-    if getattr(options, "labels", "") == "ignored" and not options.domain_column:  # for `monitor`
+    if request.labels == "ignored" and not request.domain_column:  # for `monitor`
         roles["domain"] = _find(header, "batch") or roles["domain"]
     return {role: roles[role] for role in ROLES if roles.get(role)}
 
@@ -140,33 +143,26 @@ def _with_second_column(table: Table) -> Table:
     return dataclasses.replace(table, roles={"path": first, "label": second}, is_guessed=True)
 
 
-def _one_hot_columns(table: Table, options: Options) -> list[str]:
+def _one_hot_columns(table: Table, request: Request) -> list[str]:
     """The classes, if the columns with no role hold 0 and 1, and most rows have a single 1."""
     free = table.unused
-    if "group" in table.roles and not options.group_column:  # `lesion` may be a class
+    if "group" in table.roles and not request.group_column:  # `lesion` may be a class
         free.append(table.roles["group"])
     bits = {name: list(map(_bit, strings(table.columns[name][:50]))) for name in free}
     classes = [name for name in free if 4 * bits[name].count("?") < len(bits[name])]
     explained = all(name in classes or NOT_A_LABEL.search(name) for name in table.unused)
     single = [row.count("1") == 1 for row in zip(*(bits[name] for name in classes), strict=True)]
-    return (
-        classes if "path" in table.roles and len(classes) > 1 and explained and np.mean(single) > 0.5 else []
-    )
+    return classes if len(classes) > 1 and explained and 2 * sum(single) > len(single) else []
 
 
 def _bit(cell: str) -> str:
     """0 or 1, however it is written, or "?"."""
-    word = cell.strip().lower().replace(",", ".")
-    return (
-        "0"
-        if re.fullmatch(r"|false|0(\.0*)?", word)
-        else "1"
-        if re.fullmatch(r"true|1(\.0*)?", word)
-        else "?"
+    return {"": "0", "0": "0", "false": "0", "1": "1", "true": "1"}.get(
+        re.sub(r"[.,]0+$", "", cell.strip().lower()), "?"
     )
 
 
-def _from_one_hot(table: Table, classes: list[str], options: Options) -> Table:
+def _from_one_hot(table: Table, classes: list[str], request: Request) -> Table:
     """With one column of labels in place of those of the `classes`."""
     marked: list[list[str]] = [[] for _ in table.lines]
     for name in classes:
@@ -181,7 +177,7 @@ def _from_one_hot(table: Table, classes: list[str], options: Options) -> Table:
     columns = {name: column for name, column in table.columns.items() if name not in classes}
     columns["label"] = texts(list(map(label_cell, marked)))
     note = f"One column for each class: {listed(classes, 10)}"
-    return dataclasses.replace(table, columns=columns, roles=roles_of(list(columns), options), notes=(note,))
+    return dataclasses.replace(table, columns=columns, roles=roles_of(list(columns), request), notes=(note,))
 
 
 def label_cell(labels: Sequence[str]) -> str:

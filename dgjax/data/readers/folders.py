@@ -13,10 +13,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow.compute as pc
 
 from dgjax.data import class_map
-from dgjax.data.manifest import Manifest, Store, strings, texts
+from dgjax.data.manifest import Manifest, Store, texts
 from dgjax.data.names import cell_key, class_key, clean, is_filler, loose_key, part_of, similar
 from dgjax.data.problems import WRITE_A_MANIFEST, LayoutError, NoLabels, Problem
 from dgjax.data.readers.walk import Tree, unread_pictures
@@ -25,7 +24,7 @@ from dgjax.runtime.words import listed
 
 _EXPECTED = f"Arrange the images as <domain>/<class>/<image>, or label them in a table. {WRITE_A_MANIFEST}"
 _GROUP = re.compile(r"(patient|case|lesion|slide|wsi|video|vid|clip|sequence|seq)[-_ ]?[a-z]?\d", re.I)
-_VISIT = re.compile(r"(study|series|visit|scan)[-_ ]?\d|frames|tiles|patches", re.I)
+_VISIT = re.compile(r"(study|series|visit|scan)[-_ ]?\d|frames|tiles|patches|images", re.I)
 
 Key = Callable[[str], str]  # equal for two names of one class
 
@@ -56,18 +55,14 @@ class _Node:
             yield from child.below()
 
 
-def every_image(tree: Tree, places: Mapping[str, Place] | None = None) -> Manifest:
-    """The images of the folders that have a place, or else all of them, with no labels."""
-    places = places or dict.fromkeys(tree.images, Place())
+def every_image(tree: Tree) -> Manifest:
     paths = [
-        f"{start}{name}"
-        for folder in places
-        for start in [_slashed(tree.root, folder)]
+        start + name
+        for folder in tree.images
+        for start in [tree.path(folder)]
         for name in tree.images[folder]
     ]
-    owners = np.repeat(np.arange(len(places)), [len(tree.images[folder]) for folder in places])
-    manifest = Manifest.of("images without labels", Store(tree.root), paths)
-    return _placed(manifest, list(places.values()), owners).noting(problems=tree.problems)
+    return Manifest.of("images without labels", Store(tree.root), paths).noting(problems=tree.problems)
 
 
 def with_unlisted(tabled: Manifest, tree: Tree) -> Manifest:
@@ -89,83 +84,60 @@ def _look_like_classes(tree: Tree, request: Request) -> bool:
     """A site's folders may as well be days or cameras, such as `day1`."""
     known = [*request.classes, *request.renames]
     levels = {class_key(name) for folder in tree.images for name in folder.split("/")}
-    names = [
-        name
-        for name in set(map(os.path.basename, tree.images))
-        if name and not is_filler(name) and not part_of(name)
-    ]
+    names = {
+        name for name in map(os.path.basename, tree.images) if not is_filler(name) and not part_of(name)
+    } - {""}
     is_numbered = any(not name.isdecimal() and re.search(r"\d", name) for name in names)
     is_as_many = len(names) == len(request.classes) and not is_numbered
-    return (
-        is_as_many
-        or not levels.isdisjoint(map(class_key, known))
-        or any(similar(name, known) for name in names)
-    )
-
-
-def _slashed(*levels: str) -> str:
-    return "".join(f"{level.rstrip('/')}/" for level in levels if level)
+    return is_as_many or any(class_key(name) in levels or similar(name, names) for name in known)
 
 
 def _placed(rows: Manifest, places: Sequence[Place], owners: np.ndarray) -> Manifest:
-    return rows.replace(
-        **{role: texts([getattr(each, role) for each in places]).take(owners) for role in Place._fields}
-    )
+    """`owners` has each row's place."""
+    columns = zip(Place._fields, zip(*places, strict=True), strict=True)
+    return rows.replace(**{role: texts(values).take(owners) for role, values in columns})
 
 
 def read_folders(tree: Tree, request: Request) -> Manifest:
     """Labels every image by the folders it lies in. Those that lie elsewhere get no label."""
-    top = _simplified({folder: len(names) for folder, names in tree.images.items()})
+    sizes = {folder: len(names) for folder, names in tree.images.items()}
+    top = _simplified(sizes)
     domains = _find_domains(top, tree.root, _key(request)) or {"": _find_classes(top, tree.root)}
     places = {held.folder: Place(split=held.split) for held in top.below()} | _places(domains)
     classes = {place.label for place in places.values()} - {""}
     parts = sorted(filter(part_of, classes))
     if "train" in map(part_of, parts) and len(parts) > max(1, len(classes) / 2):
         raise NoLabels(
-            f"The folders {listed(parts)} in {tree.root} are a split, and hold no class folders, so the "
-            f"images have no labels. {_EXPECTED}"
+            f"The folders {listed(parts)} in {tree.root} are a split, with no class folders. {_EXPECTED}"
         )
-    example = next(folder for folder, place in places.items() if place.label)
-    holder = os.path.basename(domains[""].path) if "" in domains else ""
-    manifest = every_image(tree, places).replace(
-        layout=(f"folders, {_pattern(example, places[example])}",),
-        holder="" if part_of(holder) else clean(holder),
+
+    manifest = every_image(tree._replace(images={folder: tree.images[folder] for folder in places}))
+    manifest = _placed(
+        manifest, [*places.values()], np.repeat(range(len(places)), [sizes[each] for each in places])
     )
-    if repeats := [folder for folder in tree.images if folder not in places]:
-        manifest = manifest.noting(
-            f"Left out, as a repeat of the training and validation parts: {listed(repeats, 3)}"
-        )
-    unread = {path: kind for path, kind in unread_pictures(tree).items() if os.path.dirname(path) in places}
+    example = next(folder for folder, place in places.items() if place.label)
+    holder = clean(os.path.basename(domains[""].path)) if "" in domains else ""
+    layout = f"folders, {_pattern(example, places[example])}"
+    manifest = manifest.replace(layout=(layout,), holder="" if part_of(holder) else holder)
+    if repeats := sorted(sizes.keys() - places.keys()):
+        manifest = manifest.noting(f"Left out, as a repeat of the other parts: {listed(repeats, 3)}")
+    unread = [(path, kind) for path, kind in unread_pictures(tree).items() if os.path.dirname(path) in places]
     reason = "left out: convert this {} file to PNG or JPEG to use it"
     return manifest.noting(
-        problems=[Problem(f"{tree.root}/{path}", reason.format(unread[path])) for path in unread]
+        problems=[Problem(f"{tree.root}/{path}", reason.format(kind)) for path, kind in unread]
     )
 
 
-def what_folders_say(lists: Sequence[Manifest], root: str, request: Request) -> list[Manifest]:
-    """The rows of some lists as their paths label them. Without domains, a class is a folder's own name."""
-    columns = [rows.folders_and_names()[0] for rows in lists]
-    sizes: collections.Counter[str] = collections.Counter()
-    for counts in map(pc.value_counts, columns):
-        sizes.update(
-            dict(zip(strings(counts.field("values")), counts.field("counts").to_pylist(), strict=True))
-        )
-    relative = [f"{folder}/".removeprefix(_slashed(root)).strip("/") for folder in sizes]
-    places = {folder: Place(label=clean(folder.rpartition("/")[2])) for folder in relative}
-    try:
-        top = _simplified(dict(zip(relative, sizes.values(), strict=True)))
-        places |= {
-            folder: place
-            for folder, place in _places(_find_domains(top, root, _key(request))).items()
-            if place.label
-        }
-    except LayoutError:
-        pass  # the lists need no folders
-    owners = [pc.index_in(column, texts(list(sizes))) for column in columns]
-    return [
-        _placed(rows, [places[each] for each in relative], own)
-        for rows, own in zip(lists, owners, strict=True)
-    ]
+def what_folders_say(rows: Manifest, root: str, request: Request) -> Manifest:
+    """Some rows as their paths label them. Without domains, a class is a folder's own name."""
+    folders, owners = rows.replace(path=rows.folders_and_names()[0]).numbered("path")
+    folders = [f"{folder}/".removeprefix(f"{root}/").strip("/") for folder in folders]
+    places = {folder: Place(label=clean(os.path.basename(folder))) for folder in folders}
+    top = _simplified(dict(zip(folders, np.bincount(owners), strict=True)))
+    with contextlib.suppress(LayoutError):  # lists need no folders
+        found = _places(_find_domains(top, root, _key(request)))
+        places |= {folder: place for folder, place in found.items() if place.label}
+    return _placed(rows, [places[folder] for folder in folders], owners)
 
 
 def _key(request: Request) -> Key:
@@ -219,9 +191,7 @@ def _drop_levels(node: _Node, classes: set[str]) -> None:
 def _holds_groups(node: _Node) -> bool:
     """Whether the subfolders are patients or clips, with no class folders in them."""
     inner = (name for child in node.children.values() for name in child.children)
-    return all(map(_GROUP.match, node.children)) and all(
-        is_filler(name) or _VISIT.match(name) for name in inner
-    )
+    return all(map(_GROUP.match, node.children)) and all(map(_VISIT.match, inner))
 
 
 def _split_level(node: _Node, classes: set[str]) -> dict[str, str]:
@@ -270,17 +240,23 @@ def _find_domains(top: _Node, root: str, key: Key) -> dict[str, _Node]:
         raise LayoutError(
             f"{root} holds several data sets: {listed(node.path for node in found)}. Give the path of one."
         )
-    domains = _agreeing(found[0], key) if found else {}
+    if not found:
+        return {}
+    domains = _agreeing(found[0], key)
     classes = [child for domain in domains.values() for child in domain.children.values()]
     if any(_agreeing(domain, key) for domain in domains.values()) and _mostly_nested(classes):
-        example = next(
-            held.folder for node in classes for child in node.children.values() for held in child.below()
-        )
+        example = next(child.path for node in classes for child in node.children.values())
         raise LayoutError(
             f"{root} has more levels of folders than domain and class, as in {example}, and any pair could "
             f"be meant. Give the path of one data set. Otherwise: {_EXPECTED}"
         )
-    return domains
+    names = {name for domain in domains.values() for name in domain.children}
+    rest = {name: node for name, node in found[0].children.items() if name not in domains}
+    # Most classes of another domain may have other names, for the class map to mend.
+    alike = {
+        name: [bool(similar(each, names)) for each in [*node.children][:20]] for name, node in rest.items()
+    }
+    return domains | {name: node for name, node in rest.items() if 2 * sum(alike[name]) > len(alike[name])}
 
 
 def _find_classes(node: _Node, root: str) -> _Node:
@@ -292,9 +268,7 @@ def _find_classes(node: _Node, root: str) -> _Node:
         return node
     if len(children) == 1:
         return _find_classes(children[0], root)
-    content = (
-        f"{name} ({listed(child.children, 3) or 'images only'})" for name, child in node.children.items()
-    )
+    content = (f"{name} ({listed(child.children, 3)})" for name, child in node.children.items())
     names = [name for child in children[1:] for name in child.children]
     renames = {name: meant for name in names[:100] if (meant := similar(name, children[0].children))}
     raise LayoutError(

@@ -1,5 +1,7 @@
 """Reads split lists and tables together: where the files are, and the domain, class and split of each."""
 
+import functools
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 
@@ -55,20 +57,23 @@ def _starts(file: str, root: str, request: Request, may_be_above: bool) -> list[
     own = os.path.dirname(file)
     if request.labels == "site":
         return [root, own, absolute(os.curdir)]
-    return [
-        *([own] if own.startswith(f"{root}/") else []),
-        root,
-        *([os.path.dirname(root)] if may_be_above else []),
-    ]
+    starts = [own, root] if own.startswith(f"{root}/") else [root]
+    return [*starts, os.path.dirname(root)] if may_be_above else starts
 
 
 def _completed(lists: Lists, tables: Mapping[str, Table], root: str, request: Request) -> dict[str, Manifest]:
     """With what the tables leave to the images' folders and to their own names."""
-    folders = dict(zip(lists, what_folders_say(list(lists.values()), root, request), strict=True))
-    by_folder = _labelled_by_folders(lists, folders, request)
+    first, *rest = lists.values()
+    said = what_folders_say(first.plus(*rest), root, request)
+    ends = itertools.accumulate(map(len, lists.values()))
+    folders = {
+        file: said.replace(table=said.table[end - len(lists[file]) : end])
+        for file, end in zip(lists, ends, strict=True)
+    }
+    by_folder = _labelled_by_folders(lists, folders, said, request)
     result = by_folder or labels.named_by_files(lists, request.encoding)
     lacking = [file for file in lists if "domain" not in tables[file].roles]
-    if by_folder and any(said.has("domain").any() for said in folders.values()):
+    if by_folder and said.has("domain").any():
         domains, source = {file: folders[file]["domain"] for file in lacking}, "the folders in the paths"
     else:
         domains = {} if request.labels == "site" else _domains_by_name(list(lists), lacking)
@@ -78,7 +83,9 @@ def _completed(lists: Lists, tables: Mapping[str, Table], root: str, request: Re
     return {file: _with_split(rows, file, folders[file]) for file, rows in result.items()}
 
 
-def _labelled_by_folders(lists: Lists, folders: Lists, request: Request) -> dict[str, Manifest]:
+def _labelled_by_folders(
+    lists: Lists, folders: Lists, said: Manifest, request: Request
+) -> dict[str, Manifest]:
     """Nothing, unless the images lie in class folders.
 
     Each list is matched to the folders by itself, so neither its base nor its order of classes matters.
@@ -92,15 +99,12 @@ def _labelled_by_folders(lists: Lists, folders: Lists, request: Request) -> dict
         labels.require_one_meaning(matches)
         return {}
     typed = {label for match in matches.values() for label in match or ()}
-    names = {name for said in folders.values() for name in said.distinct("label")}
-    has_domains = any(said.has("domain").any() for said in folders.values())
     # With one class in each list, only the domains' agreement shows that folders are classes.
     is_plain = (
-        has_domains
-        or any(len(match or ()) > 1 for match in matches.values())
-        or (not typed and len(names) > 1)
+        any(len(match or ()) > 1 for match in matches.values()) if typed else len(said.distinct("label")) > 1
     )
-    if not is_plain or (request.classes and typed <= set(request.classes) and not has_domains):
+    are_the_models = bool(request.classes) and typed <= set(request.classes)
+    if not said.has("domain").any() and (are_the_models or not is_plain):
         return {}
     return {file: _following(rows, file, folders[file], matches[file] or {}) for file, rows in lists.items()}
 
@@ -137,11 +141,10 @@ def _holder(file: str) -> str:
 
 
 def _with_split(rows: Manifest, file: str, folders: Manifest) -> Manifest:
-    split = first_filled(rows["split"], list_name(file)[1])
-    split = first_filled(
-        first_filled(split, folders["split"]), part_of(os.path.basename(os.path.dirname(file)))
+    beside = part_of(os.path.basename(os.path.dirname(file)))
+    new = rows.replace(
+        split=functools.reduce(first_filled, [rows["split"], list_name(file)[1], folders["split"], beside])
     )
-    new = rows.replace(split=split)
     is_inferred = new.has("split").any() and not rows.has("split").any()
     return new.noting("The split is taken from the names of the lists or folders") if is_inferred else new
 

@@ -127,7 +127,7 @@ class _Search:
     def locate(self, rows: Manifest, found: Sequence[str], is_strict: bool) -> Manifest:
         """Those that were not `found` before. If it finds any, the result's store is at `root`."""
         paths = list(found)
-        moves = {}
+        moves: dict[str, str] = {}
         for i, (typed, *hints) in enumerate(rows.rows("path", "domain", "split", "label")):
             if not paths[i]:
                 written, _, name = normal(typed).rpartition("/")

@@ -20,22 +20,14 @@ def store_of(readers: Mapping[str, Callable[[], bytes]]) -> Store:
 
 
 def read_given(
-    images: Any,
-    pixel_range: str | None,
-    labels: Any,
-    domains: Any = None,
-    groups: Any = None,
-    classes: Any = None,
+    images: Any, pixel_range: str | None, labels: Any, classes: Any = None, **others: Any
 ) -> Manifest:
     """A label that is a number is a place among `classes`. Without labels, folders give their files."""
-    typed = {"label": labels, "domain": domains, "group": groups}
-    columns = {
-        role: _names(values, f"{role}s", classes if role == "label" else None)
-        for role, values in typed.items()
-        if values is not None
-    }
+    columns = {what[:-1]: _names(values, what) for what, values in others.items() if values is not None}
+    if labels is not None:
+        columns["label"] = _names(labels, "labels", classes)
     is_grey_batch = (
-        len(getattr(images, "shape", ())) == 3 and len(images) == len(columns.get("label", ())) > 1
+        len(getattr(images, "shape", ())) == 3 and len(images) == len(columns.get("label", "")) > 1
     )
     given = list(images if is_grey_batch else arrays.items(images))
     if labels is None:
@@ -48,9 +40,7 @@ def read_given(
         )
     paths = [os.fspath(each) if arrays.is_path(each) else f"images[{i}]" for i, each in enumerate(given)]
     readers = {path: _reader(each, path, pixel_range) for path, each in zip(paths, given, strict=True)}
-    manifest = Manifest.of(
-        "given in memory", store_of(readers), paths, holder="images", keeps_order=True, **columns
-    )
+    manifest = Manifest.of("given in memory", store_of(readers), paths, keeps_order=True, **columns)
     return manifest.renaming("label", {name: guarded(name) for name in classes or ()})
 
 
@@ -80,11 +70,8 @@ def class_table(classes: Any, labels: Any) -> tuple[str, ...]:
     missing = not all(isinstance(name, str | int) for name in _values(classes))
     if missing or not table or "" in table or len(set(spellings([table]).values())) < len(table):
         raise DataError(f"classes must name each class once, and they are: {listed(table, 20)}.")
-    if (
-        _are_numbers(_values(labels))
-        and all(map(str.isdecimal, table))
-        and table != tuple(map(str, range(len(table))))
-    ):
+    are_places = table == tuple(map(str, range(len(table))))
+    if _are_numbers(_values(labels)) and all(map(str.isdecimal, table)) and not are_places:
         raise DataError(
             f"The classes are numbers ({listed(table)}), so a label such as 1 could be a class or a place "
             "among them. Give the classes themselves as labels, np.array(classes)[labels], and no classes."

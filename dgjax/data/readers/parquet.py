@@ -1,6 +1,6 @@
 """Reads Hugging Face parquet files, by writing their images out once as ordinary files."""
 
-import dataclasses
+import contextlib
 import json
 import os
 import pathlib
@@ -22,71 +22,60 @@ from dgjax.errors import DataError
 from dgjax.runtime.console import progress
 from dgjax.runtime.words import count, listed
 
+_LEVELS = ("domain", "label", "path")  # of an unpacked image's path
+
 
 def read_parquet(files: Sequence[str], request: Request) -> Manifest:
+    subsets = _subsets(files)
     try:
-        tables = [
-            _table(file, domain, request) for file, domain in zip(files, _domains_by_name(files), strict=True)
-        ]
-        folder, unpacked = cached(
-            files, lambda folder: _unpack(tables, folder), variant=[table.roles for table in tables]
+        tables = [_table(file, subsets.get(file, ""), request) for file in files]
+        folder, names = cached(
+            files, lambda into: _unpack(tables, into), variant=[each.roles for each in tables]
         )
     except pa.ArrowException as error:
         raise DataError(
-            f"Cannot read {listed(files)} as parquet: {error} If it was downloaded, fetch it again."
+            f"Cannot read {listed(files)} as parquet: {error} Fetch or write it again."
         ) from error
-    manifest = Manifest.of(count(len(files), "parquet file"), Store(folder, os.path.commonpath(files)), [])
-    for table, names in zip(tables, unpacked, strict=True):
-        columns = table.columns | {"image": texts([f"{folder}/{name}" for name in names])}
-        rows = rows_of(
-            dataclasses.replace(table, columns=columns, roles=table.roles | {"path": "image"}), request
-        )
+    parts = []
+    for table, own in zip(tables, names, strict=True):
+        rows = rows_of(table.adding("path", "image", [f"{folder}/{name}" for name in own]), request)
         rows = rows.replace(split=first_filled(rows["split"], part_of(_split_name(table.file))))
-        manifest = manifest.plus(with_faults(rows, table, request, "domain" in table.roles))
-    return manifest.renaming("split", {"full": "train"})
+        parts.append(with_faults(rows, table, request, "domain" in table.roles))
+    manifest = Manifest.of(count(len(files), "parquet file"), Store(folder, os.path.commonpath(files)), [])
+    return manifest.plus(*parts).renaming("split", {"full": "train"})
 
 
-def _table(file: str, domain: str, request: Request) -> Table:
+def _table(file: str, subset: str, request: Request) -> Table:
     """All but the images. Its lines are its rows."""
-    opened = pyarrow.parquet.ParquetFile(file)
-    schema = opened.schema_arrow
+    schema = pyarrow.parquet.read_schema(file)
     header = [
-        field.name for field in schema if not _holds_bytes(field.type) and not pa.types.is_nested(field.type)
+        each.name for each in schema if not _holds_bytes(each.type) and not pa.types.is_nested(each.type)
     ]
-    cells = [
-        _texts(column, schema, name) for name, column in zip(header, opened.read(header).columns, strict=True)
-    ]
-    lines = np.arange(opened.metadata.num_rows)
-    table = table_of(file, header, cells, lines, request)
-    if domain and "domain" not in table.roles:
-        columns = table.columns | {"subset": texts([guarded(domain)] * len(lines))}
-        table = dataclasses.replace(table, columns=columns, roles=table.roles | {"domain": "subset"})
+    plain = pyarrow.parquet.ParquetFile(file).read(header)
+    table = table_of(
+        file, header, [_cells(plain[name], name, schema) for name in header], np.arange(len(plain)), request
+    )
     if reason := table.lacks([*request.named, *([] if request.labels == "ignored" else ["label"])], request):
         raise DataError(f"{file}: {reason}")
+    if subset and "domain" not in table.roles:
+        return table.adding("domain", "subset", [guarded(subset)] * len(plain))
     return table
 
 
 def _holds_bytes(kind: Any) -> bool:
-    inner = (
-        kind.field("bytes").type if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0 else kind
-    )
-    return bool(pa.types.is_binary(inner) or pa.types.is_large_binary(inner))
+    if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
+        kind = kind.field("bytes").type
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
 
 
-def _texts(column: Any, schema: Any, name: str) -> pa.Array:
+def _cells(column: Any, name: str, schema: Any) -> pa.Array:
     """The hub keeps the names of numbered classes in the schema, and marks a missing label as -1."""
-    try:
-        names = dict(
-            enumerate(json.loads(schema.metadata[b"huggingface"])["info"]["features"][name]["names"])
-        )
-    except (KeyError, TypeError, ValueError):
-        names = {}
-    values = [names.get(value) if names and isinstance(value, int) else value for value in column.to_pylist()]
-    return texts(["" if value is None else _literal(clean(str(value))) for value in values])
-
-
-def _literal(text: str) -> str:
-    return text if is_placeholder(text) else guarded(text)
+    values = column.to_pylist()
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        names = json.loads(schema.metadata[b"huggingface"])["info"]["features"][name]["names"]
+        values = [names[value] if value in range(len(names)) else None for value in values]
+    cells = ("" if value is None else clean(str(value)) for value in values)
+    return texts([cell if is_placeholder(cell) else guarded(cell) for cell in cells])
 
 
 def _unpack(tables: Sequence[Table], folder: pathlib.Path) -> list[list[str]]:
@@ -94,15 +83,12 @@ def _unpack(tables: Sequence[Table], folder: pathlib.Path) -> list[list[str]]:
     for table in tables:
         budget = Budget(table.file, folder)
         blanks = [""] * len(table.lines)
-        cells = [
-            strings(table.cells(role)) if role in table.roles else blanks
-            for role in ("domain", "label", "path")
-        ]
+        cells = (strings(table.cells(role)) if role in table.roles else blanks for role in _LEVELS)
         names.append([])
         for (content, own), *levels, path in zip(_images(table.file), *cells, strict=True):
             budget.spend(len(content))
             number = sum(map(len, names))
-            name = re.split(r"[/\\]", own or path)[-1] or f"{number:08d}"
+            name = re.split(r"[/\\]", own or unguarded(path))[-1] or f"{number:08d}"
             names[-1].append(_write(folder, [*map(unguarded, levels), name], content, number))
     return names
 
@@ -124,12 +110,8 @@ def _images(file: str) -> Iterator[tuple[bytes, str]]:
 
 def _write(folder: pathlib.Path, levels: list[str], content: bytes, number: int) -> str:
     """Keeps the file's own name where it can, so that order and split lists match the original folders."""
-    safe = [
-        re.sub(r'^\.|[/\\:*?"<>|\x00-\x1f]', "_", level)[-60 if not level.isascii() else -200 :]
-        for level in levels
-        if level
-    ]
-    name = "/".join(safe)
+    safe = (re.sub(r'^\.|[/\\:*?"<>|\x00-\x1f]', "_", level) for level in levels if level)
+    name = "/".join(level[-200:] if level.isascii() else level[-60:] for level in safe)
     (folder / name).parent.mkdir(parents=True, exist_ok=True)
     while (folder / name).exists():
         name += f" ({number})"
@@ -139,20 +121,15 @@ def _write(folder: pathlib.Path, levels: list[str], content: bytes, number: int)
 
 def _split_name(file: str) -> str:
     """`train` for `train-00000-of-00003.parquet`, and for `train/0000.parquet`."""
-    stem = re.sub(
-        r"(-\d+-of-\d+.*|^(part[-_.])?\d+)?\.parquet$", "", os.path.basename(file), flags=re.IGNORECASE
-    )
+    stem = re.sub(r"(?i)(-\d+-of-\d+.*|^(part[-_.])?\d+)?\.parquet$", "", os.path.basename(file))
     return stem or os.path.basename(os.path.dirname(file))
 
 
-def _domains_by_name(files: Sequence[str]) -> list[str]:
-    """For files with no domain column: the hub keeps each subset in a folder, and names files by split."""
+def _subsets(files: Sequence[str]) -> dict[str, str]:
+    """The hub keeps each subset in a folder, or else names its shards after it."""
     folders = [os.path.basename(os.path.dirname(file)) for file in files]
-    for names in (folders, [_split_name(file) for file in files]):
-        if (
-            len(set(names)) > 1
-            and not any(map(part_of, names))
-            and all("-of-" in f or names is folders for f in files)
-        ):
-            return list(map(clean, names))
-    return [""] * len(files)
+    shards = list(map(_split_name, files)) if all("-of-" in file for file in files) else []
+    for names in (folders, shards):
+        if len(set(names)) > 1 and not any(map(part_of, names)):
+            return dict(zip(files, map(clean, names), strict=True))
+    return {}

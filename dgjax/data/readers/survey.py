@@ -80,55 +80,47 @@ class Survey:
         self, tree: Tree, request: Request, given: Sequence[str] = (), near: Sequence[str] = ()
     ) -> None:
         self.tree, self.request, self.near = tree, request, set(near)
-        self.labelling: list[Table] = []  # these label the images
-        self.doubts: list[Problem] = []  # these may, and cannot be read
+        self.doubts: list[Problem] = []  # these may be labels, and cannot be read
         self.notes: list[Problem] = []
         files = [*given, *tree.other_files, *near]
         texts = self._without_sidecars([file for file in files if file.lower().endswith(_TEXT)])
-        if len(texts) > sides.MAX_FILES and texts[sides.MAX_FILES] not in near:
-            self.notes.append(
-                Problem(tree.root, f"only its first {sides.MAX_FILES} tables are opened. Join them")
-            )
+        for file in (file for file in texts[sides.MAX_FILES :][:1] if file not in near):
+            self.notes.append(Problem(file, f"only {sides.MAX_FILES} tables are opened. Join them into one"))
         self.glances = sides.glances(texts, request)
-        for file in texts[: sides.MAX_FILES]:
-            self._look_at(file)
+        tables = [table for file in texts[: sides.MAX_FILES] if (table := self._labels_in(file))]
         opaque = (file for file in files if file.lower().endswith(_OPAQUE))
         self.doubts += [Problem(file, _UNREAD) for file in opaque if _LABELS.search(os.path.basename(file))]
 
-        joined = {file for table in self.labelling for file in table.joined}
+        joined = {file for table in tables for file in table.joined}
         self.doubts = [doubt for doubt in self.doubts if doubt.path not in joined]
-        tables = [table for table in self.labelling if table.file not in joined]
+        tables = [table for table in tables if table.file not in joined]
         # A manifest repeats other labels, so it counts only where there are none.
-        self.labelling = [each for each in tables if not each.is_manifest] or [
-            each for each in tables if each.file not in near
-        ]
-        # One from outside must have been asked for by its column.
+        originals = [table for table in tables if not table.is_manifest]
+        self.labelling = originals or [table for table in tables if table.file not in near]
+        # To give the labels, one from outside must have been asked for by its column.
         self.lists = [each for each in self.labelling if each.file not in near or "label" in request.named]
 
-    def _look_at(self, file: str) -> None:
+    def _labels_in(self, file: str) -> Table | None:
+        """The table, if the file labels the images. Otherwise it may become a doubt or a note."""
         name = os.path.basename(file)
+        is_inside = file not in self.near
         text, table, reason = "", None, ""
-        named = _MOST if file not in self.near and _LABELS.search(name) else 0  # if it cannot even be opened
+        named = _MOST if is_inside and _LABELS.search(name) else 0  # in case it cannot be opened
         try:
             text = "" if _PROSE.match(name) else read_text(file, self.request.encoding, _GLANCE)
             named = self._images_named(text, file)
-            is_inside = file not in self.near and (
-                IMAGE_ENDING.search(text) or "{" in self.request.path_column
-            )
-            if not (named or is_inside) or self._is_a_log(file, text):
-                return
+            has_paths = IMAGE_ENDING.search(text) or "{" in self.request.path_column
+            if not (named or (is_inside and has_paths)) or self._is_a_log(file, text):
+                return None
             if _PREDICTIONS.search(name) or _OWN_OUTPUT.match(text[:4096]):
-                self.notes.append(
-                    Problem(file, "it seems to hold predictions. If they are true labels, give its path")
-                )
-                return
+                self.notes.append(Problem(file, "it seems to hold predictions. To use it, give its path"))
+                return None
             if name.lower().endswith(TABLE_SUFFIXES) or re.search(r'"(file_name|category_id)"', text):
                 table = sides.joined_by_id(read_table(file, self.request), self.glances, self.request)
         except DataError as error:
-            reason = str(error) if named or (file not in self.near and not name.endswith(".txt")) else ""
+            reason = str(error) if named or (is_inside and not name.endswith(".txt")) else ""
         if table and self._gives_labels(table):
-            self.labelling.append(table)
-            return
+            return table
         if table and table.has_header:
             reason = self._unknown_columns(table)
         elif not reason and named and self._says_more(text):
@@ -137,14 +129,12 @@ class Survey:
         is_likely = named >= min(_MOST, self.tree.size / 2) or _LABEL_WORDS.search(name + text[:4096])
         if reason:
             (self.doubts if is_likely else self.notes).append(Problem(file, reason))
+        return None
 
     def _is_a_log(self, file: str, text: str) -> bool:
-        has_labels = any(
-            each.file == file and "label" in each.roles and not each.is_guessed for each in self.glances
-        )
-        return not has_labels and bool(
-            _LOG_NAME.search(os.path.basename(file)) or _LOG_LINES.search(text[:4096])
-        )
+        if any(each.file == file and "label" in each.roles and not each.is_guessed for each in self.glances):
+            return False
+        return bool(_LOG_NAME.search(os.path.basename(file)) or _LOG_LINES.search(text[:4096]))
 
     def _gives_labels(self, table: Table) -> bool:
         if self.request.label_column == NONE:  # the folders do, for the rows that the named columns choose
@@ -192,19 +182,16 @@ class Survey:
         """How many images a text of any format names, up to `_MOST`, or 0 if they are too few to tell."""
         is_called_labels = _LABELS.search(os.path.basename(file))
         text = re.sub(r"\\u([0-9a-fA-F]{4})", lambda code: chr(int(code[1], 16)), text)
-        if IMAGE_ENDING.search(text):
-            words: Iterable[str] = filter(is_image, (match[0] for match in _WORD.finditer(text)))
-        else:  # any file may hold numbers, so they count as ids only in one that is called as labels are
-            words = {
-                word for word in _WORD.findall(text[: 2**16]) if is_called_labels or not word.isdecimal()
-            }
+        words: Iterable[str] = filter(is_image, (match[0] for match in _WORD.finditer(text)))
+        if not IMAGE_ENDING.search(text):  # numbers count as ids only in a file that is called as labels are
+            words = {word for word in _WORD.findall(text[:65536]) if is_called_labels or not word.isdecimal()}
         named = list(itertools.islice(filter(self._is_image, words), _MOST))
         if file not in self.near:
             return _MOST if self._has_one_each(text, os.path.basename(file).lower()) else len(named)
-        is_enough = len(named) >= min(_ENOUGH, self.tree.size / 2) or (
-            is_called_labels and any(map(is_image, named))
-        )
-        return len(named) if named and is_enough and not _is_elsewhere(named[0], file, self.tree.root) else 0
+        if not named or _is_elsewhere(named[0], file, self.tree.root):
+            return 0
+        is_enough = len(named) >= min(_ENOUGH, self.tree.size / 2)
+        return len(named) if is_enough or (is_called_labels and is_image(named[0])) else 0
 
     def _has_one_each(self, text: str, name: str) -> bool:
         """Whether it has an entry for each image: by number, in order, or by the parts of its path."""
@@ -219,12 +206,10 @@ class Survey:
         by_path = IMAGE_ENDING.search(text)
         words = set(_WORD.findall(text[: 2**16])) - self._words
         rest = (word for word in words if not is_image(word) and (by_path or not self._is_image(word)))
-        return (
-            len(
-                [word for word in rest if loose_key(word) and not (part_of(word) or NOT_A_LABEL.search(word))]
-            )
-            > 1
-        )
+        telling = [
+            word for word in rest if loose_key(word) and not part_of(word) and not NOT_A_LABEL.search(word)
+        ]
+        return len(telling) > 1
 
 
 def _last_word(name: str) -> str:
@@ -234,10 +219,8 @@ def _last_word(name: str) -> str:
 
 def _is_elsewhere(path: str, file: str, root: str) -> bool:
     """Whether a file outside the data set is about other images of the same names."""
-    image = os.path.normpath(os.path.join(os.path.dirname(file), normal(path)))
-    return os.path.isfile(image) and not os.path.realpath(image).startswith(
-        os.path.join(os.path.realpath(root), "")
-    )
+    image = os.path.realpath(os.path.join(os.path.dirname(file), normal(path)))
+    return os.path.isfile(image) and not image.startswith(os.path.join(os.path.realpath(root), ""))
 
 
 def _is_label_sidecar(file: str) -> bool:

@@ -19,7 +19,7 @@ from dgjax.data.readers import coco
 from dgjax.data.readers.columns import Table, roles_of, table_of
 from dgjax.data.readers.text import WORKBOOK_SUFFIXES, read_text
 from dgjax.data.readers.walk import IMAGE_ENDING, is_image
-from dgjax.data.request import NONE, Options
+from dgjax.data.request import NONE, Request
 from dgjax.errors import DataError
 from dgjax.runtime.words import listed
 
@@ -32,26 +32,26 @@ _ADD_A_HEADER = "Start the file with a header row such as `path,label,domain`."
 Row = tuple[int, list[str]]  # a line's number, and its cells
 
 
-def read_table(file: str, options: Options) -> Table:
-    return parse(read_text(file, options.encoding), file, options)
+def read_table(file: str, request: Request) -> Table:
+    return parse(read_text(file, request.encoding), file, request)
 
 
-def parse(text: str, file: str, options: Options) -> Table:
+def parse(text: str, file: str, request: Request) -> Table:
     text = text.replace("\ufeff", "")
     if file.lower().endswith(".json"):
-        return from_records(dict(enumerate(coco.records(text, file), 1)), file, options)
+        return from_records(dict(enumerate(coco.records(text, file), 1)), file, request)
     if file.lower().endswith(".jsonl"):
-        return from_records(dict(_json_lines(text, file)), file, options)
+        return from_records(dict(_json_lines(text, file)), file, request)
     start = "".join(itertools.islice(io.StringIO(text[: 2**20], newline=""), _TITLE_ROWS))
-    headers = {separator: _header(list(_rows(start, separator, file)), options) for separator in _SEPARATORS}
+    headers = {separator: _header(list(_rows(start, separator, file)), request) for separator in _SEPARATORS}
     separator = max(
-        headers, key=lambda each: (len(roles_of(headers[each][1], options)), len(headers[each][1]))
+        headers, key=lambda each: (len(roles_of(headers[each][1], request)), len(headers[each][1]))
     )
     line, header = headers[separator]
     if not header:
-        return _list(text, file, options)
+        return _list(text, file, request)
     table = _with_header(
-        header, (row for row in _rows(text, separator, file) if row[0] > line), file, options
+        header, (row for row in _rows(text, separator, file) if row[0] > line), file, request
     )
     title = [f"The header of {os.path.basename(file)} is on line {line}"] if line > 1 else []
     return dataclasses.replace(table, notes=(*title, *table.notes))
@@ -74,13 +74,13 @@ def _is_comment(start: str) -> bool:
     return start.startswith(("# ", "```")) and not is_image(start)
 
 
-def _header(rows: list[Row], options: Options) -> Row:
+def _header(rows: list[Row], request: Request) -> Row:
     """The row with the most usual names, or else the one above the first image, or the widest."""
     rows = [(line, list(map(clean, cells))) for line, cells in rows]
     first = next((i for i, (_, cells) in enumerate(rows) if IMAGE_ENDING.search(" ".join(cells))), None)
     above = [row for row in rows[:first] if len(row[1]) > 1]
-    if known := [row for row in above if "path" in roles_of(row[1], options)]:
-        return max(known, key=lambda row: len(roles_of(row[1], options)))
+    if known := [row for row in above if "path" in roles_of(row[1], request)]:
+        return max(known, key=lambda row: len(roles_of(row[1], request)))
     if first is None:  # pandas gives its index no name
         return max(above, key=lambda row: sum(map(bool, row[1][1:])), default=(0, []))
     names = rows[first - 1][1] if first else []
@@ -88,7 +88,7 @@ def _header(rows: list[Row], options: Options) -> Row:
     return rows[first - 1] if fits else (0, [])
 
 
-def _with_header(header: list[str], rows: Iterator[Row], file: str, options: Options) -> Table:
+def _with_header(header: list[str], rows: Iterator[Row], file: str, request: Request) -> Table:
     lines, blocks = [], [[texts([])] * len(header)]
     while block := list(itertools.islice(rows, 2**14)):  # a million rows are never all Python's objects
         block = [row for row in block if header[0] not in row[1][0] or list(map(clean, row[1])) != header]
@@ -102,7 +102,7 @@ def _with_header(header: list[str], rows: Iterator[Row], file: str, options: Opt
         lines += [line for line, _ in block]
         blocks.append([texts([cells[i] for _, cells in block]) for i in range(len(header))])
     columns = [pa.concat_arrays(pieces) for pieces in zip(*blocks, strict=True)]
-    return table_of(file, header, columns, np.array(lines, int), options)
+    return table_of(file, header, columns, np.array(lines, int), request)
 
 
 def _json_lines(text: str, file: str) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -114,10 +114,10 @@ def _json_lines(text: str, file: str) -> Iterator[tuple[int, dict[str, Any]]]:
                 raise DataError(f"{file}, line {number}: {line[:80]!r} is not one JSON object.") from error
 
 
-def from_records(records: Mapping[int, Mapping[str, Any]], file: str, options: Options) -> Table:
+def from_records(records: Mapping[int, Mapping[str, Any]], file: str, request: Request) -> Table:
     header = list(dict.fromkeys(key for record in records.values() for key in record))
     columns = [texts([_cell(record.get(key)) for record in records.values()]) for key in header]
-    return table_of(file, header, columns, np.array(list(records), int), options)
+    return table_of(file, header, columns, np.array(list(records), int), request)
 
 
 def _cell(value: Any) -> str:
@@ -126,7 +126,7 @@ def _cell(value: Any) -> str:
     return "" if value is None else str(value)
 
 
-def _list(text: str, file: str, options: Options) -> Table:
+def _list(text: str, file: str, request: Request) -> Table:
     """Lines of `path label`. Paths may hold spaces, so a line splits after the image's extension."""
     lines: list[int] = []
     paths, labels = [], []
@@ -146,9 +146,9 @@ def _list(text: str, file: str, options: Options) -> Table:
         paths.append(path)
         labels.append(label)
     roles = {
-        role: role for role in ("path", "label") if not options.column(role) or options.column(role) == role
+        role: role for role in ("path", "label") if not request.column(role) or request.column(role) == role
     }
-    roles = {"path": "path"} if options.label_column == NONE else roles
+    roles = {"path": "path"} if request.label_column == NONE else roles
     return Table(file, {"path": texts(paths), "label": texts(labels)}, np.array(lines, int), roles, (), False)
 
 

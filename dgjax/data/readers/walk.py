@@ -1,9 +1,10 @@
 """Lists the files under a folder, without what operating systems and notebooks leave there."""
 
-import dataclasses
 import os
+import posixpath
 import re
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from dgjax.data.pixels.decode import format_of
 from dgjax.data.problems import Problem
@@ -34,14 +35,17 @@ _JUNK = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Tree:
+class Tree(NamedTuple):
     """A folder's content. Paths are relative to `root` and use forward slashes."""
 
     root: str
     images: dict[str, list[str]]  # folder -> the names of the images directly in it, if there are any
     others: list[str]
     problems: list[Problem]
+
+    def path(self, folder: str) -> str:
+        """With a slash at its end."""
+        return posixpath.join(self.root, folder, "")
 
     @property
     def size(self) -> int:

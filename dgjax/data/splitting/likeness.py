@@ -65,9 +65,7 @@ def _turns(pixels: np.ndarray) -> list[np.ndarray]:
 def differences(one: Thumbnail, others: Sequence[Thumbnail]) -> np.ndarray:
     """`[others, turns]`: how far each differs from each turn of `one`, as a share of their contrast."""
     greys = np.array([*_turns(one.grey), *(each.grey for each in others)], np.float64)
-    halved = (greys[:, ::2, ::2] + greys[:, 1::2, ::2] + greys[:, ::2, 1::2] + greys[:, 1::2, 1::2]).reshape(
-        len(greys), -1
-    )
+    halved = greys.reshape(-1, SIDE // 2, 2, SIDE // 2, 2).sum(4).sum(2).reshape(len(greys), -1)
     ours, theirs = np.split(halved - halved.mean(1, keepdims=True), [8])
     contrast = np.minimum(ours[0].std(), theirs.std(1, keepdims=True))
     return (theirs[:, None] - ours).std(2) / np.maximum(contrast, 1e-6)
@@ -109,10 +107,8 @@ def are_copies(
         return bool(is_clean and np.mean(ours != theirs) < 0.01)
     if is_fixed_camera and apart > np.median(shots) / 3:
         return False
-    return bool(
-        is_clean
-        and displacement < (_STILL if has_look_alikes or one.encoding == other.encoding else _RESAMPLED)
-    )
+    is_resampled = one.encoding != other.encoding and not has_look_alikes
+    return bool(is_clean and displacement < (_RESAMPLED if is_resampled else _STILL))
 
 
 def _at_one_size(files: Sequence[bytes], turn: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,5 +1,0 @@
-"""See `manifest`."""
-
-
-class Files:
-    stamp = None
