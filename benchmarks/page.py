@@ -8,7 +8,9 @@ import inspect
 import pathlib
 import re
 from collections.abc import Iterator, Sequence
-from statistics import fmean, median
+from statistics import median
+
+import pandas as pd
 
 import dgjax
 from benchmarks.accelerator import tables as accelerator_tables
@@ -20,7 +22,7 @@ from benchmarks.sites import choice, tuning
 from benchmarks.sites import labels as site_labels
 from benchmarks.sites import tables as site_tables
 from dgjax.experiments.report import document, summary
-from dgjax.experiments.results import Run, read_runs
+from dgjax.experiments.results import read_runs
 from dgjax.runtime import storage
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -83,15 +85,14 @@ def probe() -> Table:
 
 
 @functools.cache
-def recipe_runs() -> dict[str, list[Run]]:
+def recipe_runs() -> dict[str, pd.DataFrame]:
     """On whole data sets, by their names."""
     runs = read_runs(storage.resolve(RECORDS / "recipe_whole"))
-    names = sorted({run.setup.dataset for run in runs})
-    return {name: [run for run in runs if run.setup.dataset == name] for name in names}
+    return dict(list(runs.groupby(runs.setup.map(lambda setup: setup.dataset))))
 
 
-def mean_score(runs: Sequence[Run], score: str) -> str:
-    return f"{100 * fmean(getattr(run, score) for run in runs):.1f}"
+def mean_score(runs: pd.DataFrame, score: str) -> str:
+    return f"{100 * runs[score].mean():.1f}"
 
 
 def whole_sets() -> Table:
@@ -119,7 +120,7 @@ def sites() -> dict[str, list[list[str]]]:
 def headline() -> Table:
     table = [["Method", "Unseen domains", "Accuracy, %", "Points over its ERM", "95% interval", "Seeds"]]
     recipe = recipe_runs()["PACS"]
-    figures = mean_score(recipe, "accuracy"), "", "", str(len({run.seed for run in recipe}))
+    figures = mean_score(recipe, "accuracy"), "", "", str(recipe.seed.nunique())
     table.append(["The recipe, which chooses a head on SigLIP", "all four", *figures])
     for name in ("DISPEL", "LRDG"):
         runs = studies()[f"{name.lower()}_cpu"]

@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from dgjax.cli import process
+from dgjax.experiments import records
+from dgjax.runtime import storage
 from dgjax.runtime.huge_pages import restart_with_huge_pages
 
 Record = dict[str, Any]
@@ -34,7 +36,10 @@ def outcome(right: np.ndarray) -> Record:
 
 def record_of(result: Mapping[str, Any], kept: Sequence[str]) -> Record:
     """What a study keeps of a result on one target: whether each image was right, and the `kept` fields."""
-    (scored,) = result["targets"].values()
-    record = outcome(np.equal(scored["predictions"].split(), scored["labels"].split()))
-    record |= {key: scored[key] for key in ("balanced_accuracy", "ids", "groups") if key in scored}
+    table = records.read_predictions(storage.resolve(result["result"]), result["target"])
+    record = outcome(table["label"].to_numpy() == table["predicted"].to_numpy())
+    record["balanced_accuracy"] = result["targets"][result["target"]]["balanced_accuracy"]
+    record["ids"] = " ".join(map(str, table["id"].to_pylist()))
+    if not table["group"].equals(table["id"]):
+        record["groups"] = " ".join(map(str, table["group"].to_pylist()))
     return record | {key: result[key] for key in kept if key in result}

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.accelerator import agreement, speed
-from dgjax.experiments.records import RESULT_VERSION
+from dgjax.experiments.records import RESULTS, read_predictions, read_result
 from dgjax.experiments.report.blocks import interval
-from dgjax.experiments.results import RESULTS
 from dgjax.runtime import storage
 from dgjax.scoring.paired import Pair, difference
 
@@ -94,9 +93,9 @@ def accuracies(jobs: Part, contrasts: list[tuple[str, str]], folder: pathlib.Pat
 
 def _pair(run: Part, baseline: Part, folder: pathlib.Path) -> Pair:
     def right(stage: str) -> np.ndarray:
-        (file,) = (folder / RESULTS).glob(f"{stage}-*.json")
-        (target,) = storage.read_record(file, "result", RESULT_VERSION)["targets"].values()
-        return np.equal(target["labels"].split(), target["predictions"].split()).astype(int)
+        (file,) = storage.resolve(folder / RESULTS).glob(f"{stage}-*.json")
+        table = read_predictions(file, read_result(file)["target"])
+        return (table["label"].to_numpy() == table["predicted"].to_numpy()).astype(int)
 
     gains = right(run["stage"]) - right(baseline["stage"])
     return Pair(float(gains.mean()), np.arange(len(gains)), gains)

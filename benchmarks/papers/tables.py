@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from dgjax.data.benchmarks import PACS
-from dgjax.experiments.records import scored_places
+from dgjax.experiments.older import scored_places
 from dgjax.experiments.report.blocks import interval, percent
-from dgjax.experiments.report.statistics import Difference, Pair, difference
 from dgjax.runtime import storage
+from dgjax.scoring.paired import Difference, Pair, difference
 
 VERSION = 1
 RECORDS = pathlib.Path(__file__).parent.parent / "results" / "papers"

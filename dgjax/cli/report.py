@@ -49,24 +49,25 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> tuple[Any, str]:
-    from dgjax.experiments.report import summary
+    from dgjax.experiments.report import formats, summary
     from dgjax.runtime import outputs, storage
 
     if args.out:
         inputs = [args.folder, *args.plugin]
         outputs.check_output(args.out, "report", is_own=is_report, inputs=inputs, overwrite=args.overwrite)
-    tables = summary.summarise(summary.read_folder(args.folder), args.selection, args.ablation)
+    report = summary.summarise(summary.read_folder(args.folder), args.selection, args.ablation)
+    entries = formats.as_json(report) if args.json else None
     ending = os.path.splitext(args.out or "")[1].lower()
     kind = args.format or FORMATS.get(ending, "text")
-    text = _render(tables, kind, args.published)
+    text = _render(report, kind, args.published)
     if not args.out:
-        return summary.as_json(tables), text
+        return entries, text
     content = f"{text}\n".encode()
     if kind in SIGNATURES:
         content = _signed(content + b"\n", kind)
     storage.write_bytes(args.out, content)
     log.info("Wrote %s", args.out)
-    return summary.as_json(tables), ""
+    return entries, ""
 
 
 def is_report(file: Any) -> bool:
@@ -86,16 +87,16 @@ def _signed(body: bytes, kind: str) -> bytes:
     return body + f"{SIGNATURES[kind].format(checksum)}\n".encode()
 
 
-def _render(tables: Any, kind: str, published: bool) -> str:
+def _render(report: Any, kind: str, published: bool) -> str:
     from dgjax.experiments.report import document, formats, latex
 
     if kind == "csv":
-        return formats.as_csv(tables, published)
+        return formats.as_csv(report, published)
     if kind == "html":
         from dgjax.experiments.report import page
 
-        return page.html(tables, document.sections(tables, published))
+        return page.html(report, published)
     if kind == "latex":
-        return latex.latex(tables, published)
+        return latex.latex(report, published)
     write = formats.text if kind == "text" else formats.markdown
-    return write(document.whole(tables, published))
+    return write(document.whole(report, published))

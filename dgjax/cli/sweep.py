@@ -217,12 +217,12 @@ def _workers(text: str | None) -> int:
 
 def _plan(jobs: Sequence[Job], workdir: epath.Path, workers: int | None) -> tuple[dict[str, Any], str]:
     """With `workers` unknown, other devices will do the work, so there is nothing to time here."""
-    from dgjax.experiments import costs, results
+    from dgjax.experiments import costs, records
 
     stages = costs.costs_of(jobs) if workers else costs.counts_of(jobs)
     finished = sum(job.finished(workdir) for job in jobs)
-    folds = sum(job.kind == results.FOLDS for job in jobs)
-    targets = sorted({each.name for job in jobs if job.kind != results.FOLDS for each in job.data.targets})
+    folds = sum(job.kind == records.FOLDS for job in jobs)
+    targets = sorted({each.name for job in jobs if job.kind != records.FOLDS for each in job.data.targets})
     seeds = sorted({job.data.seed for job in jobs})
     rows: list[list[Any]] = [["stage", "needed", "shared", "finished"]]
     rows += [[name, each["stages"], each["shared"], each["finished"]] for name, each in stages.items()]
@@ -254,9 +254,9 @@ def _outcome(
     from dgjax.experiments.report import document, formats, summary
 
     runs = results.read_runs(workdir, sweep.result_names(jobs))
-    tables = summary.summarise(runs, args.selection, args.ablation)
-    entries = summary.as_json(tables)
-    paragraphs = [formats.text(document.whole(tables))]
+    report = summary.summarise(runs, args.selection, args.ablation)
+    entries = formats.as_json(report)
+    paragraphs = [formats.text(document.whole(report))]
     commands = list(_chosen_commands(entries, jobs))
     if commands:
         heading = "The chosen settings. Each command prints its model's folder:"

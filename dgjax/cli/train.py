@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from dgjax.cli import options
@@ -23,7 +24,6 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
 
     from dgjax.algorithms.core.interface import setting_types
     from dgjax.experiments import run as experiment
-    from dgjax.experiments.records import PER_IMAGE
     from dgjax.training.keys.graph import describe
 
     if args.print_config:
@@ -31,12 +31,7 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
         resolved = {"seed": config.seed, "data": config.data_options, "algorithm": every}
         return resolved, json.dumps(resolved, indent=2)
     result = experiment.run(algorithm, config.data(), args.workdir, running)
-    targets = {
-        name: {key: value for key, value in scores.items() if key not in PER_IMAGE}
-        for name, scores in result["targets"].items()
-    }
     notice = {"notice": config.notice} if config.notice else {}
-    result |= {"targets": targets}
     return result | notice, "\n\n".join([*_paragraphs(result), *notice.values()])
 
 
@@ -73,35 +68,41 @@ def _accuracies(result: dict[str, Any]) -> list[list[str]]:
     return rows
 
 
-def _remarks(result: dict[str, Any]) -> list[str]:
-    remarks = []
-    for name, each in result["targets"].items():
-        balanced, guessing = _percent(each["balanced_accuracy"]), _percent(each["guessing_accuracy"])
-        remark = (
-            f"On {name}, balanced accuracy is {balanced}, and always guessing the commonest class scores "
-        )
-        remark += f"{guessing}."
-        if each["accuracy"] <= each["guessing_accuracy"] < 1:
-            remark += " The model does no better."
-        if each.get("kept_out"):
-            remark += (
-                f" {each['kept_out']:,} of its images share a patient or a picture with the sources, and "
-            )
-            remark += "were not scored."
-        remarks.append(remark)
+def _remarks(result: dict[str, Any]) -> Iterator[str]:
+    for name, scores in result["targets"].items():
+        yield " ".join(_about_target(name, scores))
     if result.get("unknown_sources"):
-        remarks.append("The base's sources are unknown, so it may have seen the target.")
+        yield "The base's sources are unknown, so it may have seen the target."
+    yield from _about_mask(result)
+    if result["uses_target"]:
+        yield f"This result uses the target: {result['uses_target']}."
+    step = f" (step {result['selected_step']} of {result['steps']})" if result["steps"] else ""
+    yield f"Model{step}: {result['model']}"
+
+
+def _about_target(name: str, scores: dict[str, Any]) -> Iterator[str]:
+    yield f"On {name}, balanced accuracy is {_percent(scores['balanced_accuracy'])},"
+    yield f"and always guessing the commonest class scores {_percent(scores['guessing_accuracy'])}."
+    if scores["accuracy"] <= scores["guessing_accuracy"] < 1:
+        yield "The model does no better."
+    if kept_out := scores.get("kept_out"):
+        yield f"{kept_out:,} images share a patient or a picture with the sources, and were not scored."
+
+
+def _about_mask(result: dict[str, Any]) -> Iterator[str]:
+    strength = result.get("mask_strength", 1)
+    if strength == 0:
+        yield "No mask beat the base on source validation, so this model answers as its base does."
+        yield "Use the base, which is quicker."
+        return
+    if strength < 1:
+        yield f"Source validation chose a weaker mask: strength {strength:g}."
     if result.get("mean_mask") is not None and result.get("predictions_changed") is not None:
+        mask = f"{result['mean_mask']:.3f}"
         changed = _percent(result["predictions_changed"])
-        remarks.append(
-            f"On the target the mean mask is {result['mean_mask']:.3f}, and {changed} of predictions changed."
-        )
+        yield f"On the target the mean mask is {mask}, and {changed} of predictions changed."
     if result.get("mask_collapsed"):
-        remarks.append(
-            "The mask has collapsed: it keeps nearly every feature, so this model is little other than its "
+        yield (
+            "The mask has collapsed: it keeps nearly every feature, so this model differs little from its "
             "base. Keep centre=true, and try target=hard or a stronger generator."
         )
-    if result["uses_target"]:
-        remarks.append(f"This result uses the target: {result['uses_target']}.")
-    step = f" (step {result['selected_step']} of {result['steps']})" if result["steps"] else ""
-    return [*remarks, f"Model{step}: {result['model']}"]

@@ -1,7 +1,6 @@
 """Scores a stage's model after it has adapted to the target, as a result beside the model's own."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 from etils import epath
@@ -10,18 +9,18 @@ from dgjax.data import Data, Images
 from dgjax.data.images import join
 from dgjax.data.splitting.folds import group_folds
 from dgjax.errors import DataError
-from dgjax.experiments import run
-from dgjax.experiments.records import RESULT_VERSION, Result
+from dgjax.experiments import older, records, run
+from dgjax.experiments.records import Result
 from dgjax.inference import passes
 from dgjax.inference.features import shared_reader
 from dgjax.model import Model
-from dgjax.runtime import devices, storage
+from dgjax.runtime import devices
 from dgjax.scoring.predictions import Predictions
 from dgjax.site import adapting
 from dgjax.training.keys.graph import Stage
 from dgjax.training.stages import load_stage
 
-OF_THE_PLAIN_RESULT = ("format", "version", "model", "mean_mask", "expected")
+OF_THE_PLAIN_RESULT = ("format", "version", "model", "result", "mean_mask", "expected")
 
 
 def name(shots: int) -> str:
@@ -33,28 +32,21 @@ def result_name(stage: Stage, data: Data, shots: int) -> str:
     return f"{name(shots)}-{run.result_name(stage, data)}"
 
 
-def on(settings: Any, shots: int) -> dict[str, Any]:
-    return {"name": name(shots), "base": settings}
-
-
 def wrapped(record: Result, shots: int) -> Result:
-    """A result or a sweep's entry, as that of a method on top of it."""
-    contents = record["contents"]
-    return record | {
-        "adapted": shots,
-        "stage": f"{name(shots)}-{record['stage']}",
-        "settings": on(record["settings"], shots),
-        "contents": contents
-        | ({"settings": on(contents["settings"], shots)} if "settings" in contents else {}),
-    }
+    """A result or a planned run, as that of a method on top of it."""
+    contents = dict(record["contents"])
+    if "settings" in contents:
+        contents["settings"] = {"name": name(shots), "base": contents["settings"]}
+    settings = {"name": name(shots), "base": record["settings"]}
+    stage = f"{name(shots)}-{record['stage']}"
+    return record | {"adapted": shots, "stage": stage, "settings": settings, "contents": contents}
 
 
 def is_scored(stage: Stage, data: Data, shots: int, folder: epath.Path) -> bool:
-    result = storage.sound_record(folder / result_name(stage, data, shots), "result", RESULT_VERSION)
+    result = records.sound_result(folder / result_name(stage, data, shots))
     if not result or result["model_sha256"] != stage.checksum():
         return False
-    grouped = any(len(np.unique(images.groups)) < len(np.unique(images.digests)) for images in data.targets)
-    if shots and grouped and result["version"] == 1:  # whose halves divided groups
+    if shots and any(older.divided_groups(result, each.groups, each.digests) for each in data.targets):
         return False
     return run.is_scored(stage, data, folder)
 
@@ -63,27 +55,23 @@ def score(stage: Stage, data: Data, shots: int, folder: epath.Path, plain: Resul
     """`plain` is the result of the stage itself."""
     model = load_stage(stage)
     adapting.check(model, "auto")
-    method = "shift" if adapting.has_class_means(model) else "prototypes"
-    holdouts = data.target_holdouts or [images.take([]) for images in data.targets]
-    targets = {}
-    for images, spare in zip(data.targets, holdouts, strict=True):
-        if shots:
-            predictions = _with_labels(model, images, spare, shots, data.seed)
-        else:
-            predictions = predict(adapting.adapted(model, images, method), images)
-        kept_out = {"kept_out": data.kept_out.get(images.name, 0)}
-        targets[images.name] = run.target_record(images, predictions) | kept_out
-    scores = run.pooled(targets)
-
-    seen = f"unlabelled target images, by {method}"
     if shots:
         seen = f"{shots} labelled target images a class, none of them scored"
-    own = {name: value for name, value in plain.items() if name not in OF_THE_PLAIN_RESULT}
-    result = wrapped(own, shots) | scores | run.against(scores, plain)
+        tables = [_with_labels(model, *parts, shots, data.seed) for parts in run.with_holdouts(data)]
+    else:
+        method = "shift" if adapting.has_class_means(model) else "prototypes"
+        seen = f"unlabelled target images, by {method}"
+        tables = [predict(adapting.adapted(model, images, method), images) for images in data.targets]
+    targets = {
+        each.name: run.target_record(each, table) for each, table in zip(data.targets, tables, strict=True)
+    }
+    before = run.Scored(plain, [predict(model, images).predicted for images in data.targets])
+    result = wrapped({name: value for name, value in plain.items() if name not in OF_THE_PLAIN_RESULT}, shots)
+    result |= run.pooled(data, targets, ["accuracy"]) | run.against(tables, before)
     result["uses_target"] = f"it adapts to {seen}"
     if devices.is_leader():
-        storage.write_record(folder / result_name(stage, data, shots), "result", RESULT_VERSION, result)
-    return {"format": "dgjax.result", "version": RESULT_VERSION} | result
+        records.write_result(folder / result_name(stage, data, shots), result, tables)
+    return result
 
 
 def _with_labels(model: Model, images: Images, spare: Images, shots: int, seed: int) -> Predictions:
@@ -91,7 +79,8 @@ def _with_labels(model: Model, images: Images, spare: Images, shots: int, seed: 
     halves = group_folds(images.groups, images.labels, 2, seed)
     if not halves.any():
         raise DataError(
-            f"All images of {images.name} are of one group, so none can lend a label. Leave out --adapt."
+            f"All images of {images.name} are of one group, so it cannot be split for adapting and scoring. "
+            "Leave out --adapt."
         )
     random = np.random.default_rng(seed)
     predictions = predict(model, images)

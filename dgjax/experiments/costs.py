@@ -8,7 +8,7 @@ from dgjax.algorithms.core import cost
 from dgjax.algorithms.core.interface import Pretrained, Task
 from dgjax.algorithms.core.solver import workload_of
 from dgjax.data import Data
-from dgjax.experiments import results
+from dgjax.experiments import records
 from dgjax.experiments.run import bases
 from dgjax.experiments.sweep import Job, stages_of
 from dgjax.training import forecast
@@ -53,7 +53,7 @@ def costs_of(jobs: Sequence[Job]) -> dict[str, Counter[str]]:
 
 
 def _kind(stage: Stage) -> str:
-    return results.method_name(describe(stage.algorithm))
+    return records.method_name(describe(stage.algorithm))
 
 
 def _scored(data: Data) -> dict[str, int]:

@@ -1,79 +1,121 @@
-"""The file of one result, and the prediction that it keeps for each target image.
+"""The files in which a work folder keeps its results and its sweeps. Nothing here needs JAX.
 
-Version 2 stores each image's id and group. Version 1 has only their order, and fewer scores.
+results/    for each scored run, NAME.json with its scores and NAME.parquet with a row for each target image
+folds/      the same for the runs of leave-one-domain-out cross-validation
+sweeps/     what each sweep planned, so that a report can name the runs that never finished
+failures/   why a planned run failed
 """
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-import numpy as np
+import pyarrow as pa
 from etils import epath
+from pyarrow import parquet
 
-from dgjax.data.splitting.splits import PROTOCOLS
+from dgjax.experiments import older
 from dgjax.runtime import storage
-from dgjax.scoring import metrics
-from dgjax.scoring.predictions import Predictions
+from dgjax.scoring.predictions import Predictions, concatenate
 
-RESULT_VERSION = 2
-PER_IMAGE = ("ids", "groups", "labels", "predictions")
-# Settings that version 1 lacks, each at the value that its runs had in effect.
+RESULT_VERSION = 3
+SWEEP_VERSION = 2
+FAILURE_VERSION = 1
+RESULTS = "results"
+FOLDS = "folds"
+SWEEPS = "sweeps"
+FAILURES = "failures"
 ADDED = {"balanced_batches": False, "lora_rank": 0, "weight_blend": 0.0, "domain_statistics": True}
 Result = dict[str, Any]
 
 
-class Outcomes(NamedTuple):
-    """Whether a run was right on each image of one target."""
+def write_result(path: epath.Path, result: Result, tables: Sequence[Predictions]) -> None:
+    """The JSON file comes last and has the other's length, so a result is whole or absent."""
+    content = _as_parquet(concatenate(tables)) if tables else b""
+    if content:
+        storage.write_bytes(path.with_suffix(".parquet"), content)
+    storage.write_record(path, "result", RESULT_VERSION, result | {"parquet_bytes": len(content)})
 
-    correct: np.ndarray
-    ids: np.ndarray | None  # version 1 has none
-    groups: np.ndarray  # in version 1, each image's place in its domain
-    fingerprint: str | None  # of the images in their order
 
-
-def per_image(table: Predictions) -> dict[str, str]:
-    """Each column as one text. `groups` is left out where every image is its own."""
-    columns = {"labels": table.label_numbers, "predictions": table.logits.argmax(1), "ids": table.ids}
-    if np.any(table.groups != table.ids):
-        columns["groups"] = table.groups
-    return {name: " ".join(map(str, column.tolist())) for name, column in columns.items()}
+def _as_parquet(table: Predictions) -> bytes:
+    columns = {
+        "id": table.ids,
+        "domain": table.domains,
+        "group": table.groups,
+        "label": table.labels,
+        "predicted": table.predicted,
+        "logits": pa.FixedSizeListArray.from_arrays(table.logits.ravel(), len(table.classes)),
+        "distance": table.distances,
+        "mean_mask": table.mean_masks,
+    }
+    out = pa.BufferOutputStream()
+    metadata = {"classes": json.dumps(table.classes)}
+    parquet.write_table(pa.table(columns, metadata=metadata), out, write_page_checksum=True)
+    return out.getvalue().to_pybytes()
 
 
 def read_result(path: epath.Path) -> Result:
-    """A result of any version, with the scores that version 1 left to its readers."""
     result = storage.read_record(path, "result", RESULT_VERSION)
-    if result["version"] == 1:
-        for scored in result["targets"].values():
-            scored |= metrics.class_scores(_column(scored, "labels"), _column(scored, "predictions"))
-    return result
+    return result if result["version"] == RESULT_VERSION else older.upgraded_result(result)
 
 
-def without_additions(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings in a form that is equal for the same run in every version."""
-    kept = {name: value for name, value in settings.items() if (name, value) not in ADDED.items()}
-    return {name: without_additions(each) if isinstance(each, dict) else each for name, each in kept.items()}
-
-
-def outcomes(result: Result, target: str) -> Outcomes | None:
-    """None for grouped data in version 1, where it cannot be told which images belong together."""
-    scored = result["targets"][target]
-    correct = _column(scored, "labels") == _column(scored, "predictions")
-    if "ids" in scored:
-        ids = _column(scored, "ids", np.uint64)
-        groups = _column(scored, "groups", np.uint64) if "groups" in scored else ids
-        return Outcomes(correct, ids, groups, scored["fingerprint"])
-    if result["data"].get("groups"):
+def sound_result(path: epath.Path) -> Result | None:
+    """None if the result is absent, damaged or without its predictions."""
+    try:
+        result = read_result(path) if storage.exists(path) else None
+    except (storage.Damaged, KeyError):
         return None
-    return Outcomes(correct, None, scored_places(result, target, len(correct)), scored.get("fingerprint"))
+    if not result or not result.get("parquet_bytes"):
+        return result
+    table = path.with_suffix(".parquet")
+    return result if storage.exists(table) and table.stat().length == result["parquet_bytes"] else None
 
 
-def scored_places(result: Result, target: str, images: int) -> np.ndarray:
-    """DomainBed's protocol scores another part of the target, in another order, for each seed."""
-    protocol, counts = PROTOCOLS[result["protocol"]], result["data"]["counts"]
-    if not protocol.splits_target or counts.get(target, images) == images:
-        return np.arange(images)
-    blank = np.zeros(counts[target])
-    return protocol.split(blank, blank, result["seed"], list(counts).index(target))[0]
+def read_predictions(path: epath.Path, target: str) -> pa.Table:
+    """The `id`, `group`, `label` and `predicted` class of each image that a result scored in a target."""
+    result = storage.read_record(path, "result", RESULT_VERSION)
+    if result["version"] < RESULT_VERSION:
+        return older.predictions(result, target)
+    file = path.with_suffix(".parquet")
+    if not storage.exists(file):
+        raise storage.Damaged(f"{file} is missing.")
+    with storage.reading(file), file.open("rb") as stream:
+        try:
+            reader = parquet.ParquetFile(stream, page_checksum_verification=True)
+            table = reader.read(["domain", "id", "group", "label", "predicted"])
+        except (pa.ArrowInvalid, OSError) as error:
+            raise storage.Damaged(f"{file} is damaged: {error}.") from error
+    return table.filter(table["domain"].to_numpy() == target)
 
 
-def _column(scored: Result, name: str, dtype: type = np.int64) -> np.ndarray:
-    return np.array(scored[name].split(), dtype)
+def read_plan(path: epath.Path) -> list[Result]:
+    plan = storage.read_record(path, "sweep", SWEEP_VERSION)
+    return plan["runs"] if plan["version"] == SWEEP_VERSION else [*map(older.upgraded_plan, plan["runs"])]
+
+
+def failure_path(workdir: epath.Path, result: str) -> epath.Path:
+    return workdir / FAILURES / result.replace("/", "-")
+
+
+def failure_of(workdir: epath.Path, result: str) -> str | None:
+    """Why a planned run failed, if it did."""
+    record = storage.sound_record(failure_path(workdir, result), "failure", FAILURE_VERSION)
+    return record.get("error") if record else None
+
+
+def method_name(settings: Mapping[str, Any]) -> str:
+    """`dispel:coral` for DISPEL on CORAL. ERM as a base is left out."""
+    if "base" not in settings:
+        return settings["name"]
+    base = method_name(settings["base"]) if isinstance(settings["base"], dict) else "saved model"
+    return settings["name"] if base == "erm" else f"{settings['name']}:{base}"
+
+
+def search_name(settings: Mapping[str, Any]) -> str:
+    """Names these settings, and the random search that starts from them, alike in every release."""
+    return storage.digest(["search", without_later_defaults(settings)])
+
+
+def without_later_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {name: value for name, value in settings.items() if (name, value) not in ADDED.items()}
+    return {k: without_later_defaults(each) if isinstance(each, dict) else each for k, each in kept.items()}

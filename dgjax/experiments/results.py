@@ -1,39 +1,54 @@
-"""A work folder's records, read as runs that a report can compare. Nothing here needs JAX.
-
-results/    one file for each scored run
-folds/      the same for the runs of leave-one-domain-out cross-validation
-sweeps/     what each sweep planned, so that a run which never finished is seen to be missing
-failures/   why a planned run stopped
-"""
+"""A work folder as one table, with a row for each run on each target. Nothing here needs JAX."""
 
 import contextlib
 import dataclasses
-import statistics
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
 
+import numpy as np
+import pandas as pd
 from etils import epath
 
 from dgjax.data import benchmarks
 from dgjax.experiments import records
-from dgjax.experiments.records import RESULT_VERSION, Result, without_additions
+from dgjax.experiments.records import FOLDS, RESULTS, SWEEPS, Result
 from dgjax.runtime import storage
 from dgjax.runtime.console import log
 from dgjax.runtime.settings import flat
 
-SWEEP_VERSION = 1
-FAILURE_VERSION = 1
-RESULTS = "results"
-FOLDS = "folds"
-SWEEPS = "sweeps"
-FAILURES = "failures"
-UNKNOWN_SOURCES = "rests on a model whose sources are unknown, which may have seen the target"
+UNKNOWN_SOURCES = "is built on a model whose sources are unknown, which may have seen the target"
+# Every row has a `setup`, `method`, `target` and `seed`. These are the other columns, with their defaults.
+ON_THE_TARGET = (
+    "accuracy",
+    "balanced_accuracy",
+    "guessing_accuracy",
+    "calibration_error",
+    "effective_images",
+)
+FOR_SELECTION = ("validation_accuracy", "folds_accuracy", "oracle_accuracy")
+NUMBERS = dict.fromkeys([*ON_THE_TARGET, *FOR_SELECTION, "base_accuracy", "seconds"], np.nan)
+OTHERS: dict[str, Any] = {
+    "status": "finished",  # or missing, failed, or stopped by halving
+    "reason": None,  # why it failed, or where it was stopped
+    "titles": {},  # of the method and its bases, by name
+    "settings": {},  # by dotted name
+    "code": "",  # a hash of the user's own algorithms in it
+    "search": "",  # names its settings or, in a random search, those that the search started from
+    "draw": 0,  # its number in a random search, or -1 if that is not known
+    "stage": None,
+    "base_stage": None,
+    "adapted": False,  # to the target, by a sweep, which keeps no such model
+    "caveat": None,
+    "kept_out": 0,  # target images that share a patient or a picture with the sources, and are not scored
+    "test_images": None,  # a hash of those that were scored
+    "command": None,
+    "path": None,  # of its result
+}
 
 
-@dataclass(frozen=True, order=True)
+@dataclasses.dataclass(frozen=True, order=True)
 class Setup:
-    """What runs must share to stand in one table."""
+    """What runs must share to stand in one table of a report."""
 
     dataset: str
     protocol: str
@@ -46,119 +61,53 @@ class Setup:
     domains: tuple[str, ...] = ()
     differs_from_published: bool = False
     network: str = ""  # a hash of the weights' file, or of the code of a user's backbone
-    other_names: tuple[str, ...] = ()  # under which some of its runs knew the same data or weights
+    other_names: tuple[str, ...] = ()  # that some of its runs had for the same data or weights
 
     @property
-    def test_images(self) -> tuple[str, str]:
+    def split(self) -> str:
         """Runs that share it, a target and a seed are scored on the same images."""
-        return self.fingerprint or self.dataset, self.protocol
+        return f"{self.fingerprint or self.dataset} {self.protocol}"
 
 
-@dataclass(frozen=True, eq=False)
-class Run:
-    """One candidate model on one target."""
-
-    setup: Setup
-    method: str
-    target: str
-    seed: int
-    status: Literal["finished", "missing", "failed"] = "finished"
-    accuracy: float | None = None
-    scores: Mapping[str, float | None] = field(default_factory=dict)  # what each selection rule maximises
-    replicate: str = ""  # equal for runs that repeat each other on other seeds
-    settings: Mapping[str, Any] = field(default_factory=dict)  # by dotted name
-    code: str = ""  # a hash of the user's own algorithms in it
-    stage: str | None = None
-    base_stage: str | None = None
-    base_accuracy: float | None = None
-    calibration_error: float | None = None
-    seconds: float | None = None  # of training, its parents' included
-    caveat: str | None = None
-    error: str | None = None
-    command: str | None = None
-    path: epath.Path | None = None  # of its result
-    balanced_accuracy: float | None = None
-    guessing_accuracy: float | None = None
-    effective_images: float | None = None  # of the target, with each group counted once
-    point: str = ""  # equal for the settings that a random search starts from, and for its draws
-    drawn: bool = False
-    trial: int = 0  # the number of its draw
-    kept_out: int = 0  # target images that share a patient or a picture with the sources, and are not scored
-    variant: tuple[str, ...] = ()  # in an ablation, the settings that name its row
-    adapted: bool = False  # to the target, by a sweep, which keeps no such model
-
-    @property
-    def validation_accuracy(self) -> float | None:
-        return self.scores.get("source")
+def table(rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
+    columns = ["setup", "method", "target", "seed", *NUMBERS, *OTHERS]
+    runs = pd.DataFrame([NUMBERS | OTHERS | dict(row) for row in rows], columns=columns, dtype=object)
+    return runs.astype(dict.fromkeys(NUMBERS, float) | {"seed": int, "draw": int, "kept_out": int})
 
 
-def method_name(settings: Mapping[str, Any]) -> str:
-    """`dispel:coral` for DISPEL on CORAL. ERM as a base goes without saying."""
-    base = settings.get("base")
-    inner = "erm" if base is None else method_name(base) if isinstance(base, dict) else "saved model"
-    return settings["name"] if inner == "erm" else f"{settings['name']}:{inner}"
-
-
-def search_name(settings: Mapping[str, Any]) -> str:
-    """Names the random search that starts from these settings."""
-    return storage.digest(["search", without_additions(settings)])
-
-
-def failure_path(workdir: epath.Path, result: str) -> epath.Path:
-    return workdir / FAILURES / result.replace("/", "-")
-
-
-def failure_of(workdir: epath.Path, result: str) -> str | None:
-    """Why a planned run stopped, if it did."""
-    record = storage.sound_record(failure_path(workdir, result), "failure", FAILURE_VERSION)
-    return record.get("error") if record else None
-
-
-def read_runs(workdir: epath.Path, only: Collection[str] | None = None) -> list[Run]:
+def read_runs(workdir: epath.Path, only: Collection[str] | None = None) -> pd.DataFrame:
     """Every finished or planned run, in the order that wins ties. `only` names the results to keep."""
-    planned = _planned(workdir)
+    plans = planned(workdir)
     finished = {f"{RESULTS}/{path.name}" for path in _files(workdir / RESULTS)}
-    names = dict.fromkeys([*(name for name in planned if name.startswith(RESULTS)), *sorted(finished)])
     folds = _fold_accuracies(workdir)
-    found: list[Run] = []
-    for name in names if only is None else [name for name in only if name in names]:
-        entry = planned.get(name, {})
-        scored = []
-        with _unless_damaged(workdir / name):
-            scored = list(_finished(workdir / name, entry, folds)) if name in finished else []
-        with _unless_damaged(workdir / SWEEPS):
-            found += list(_absent(workdir, entry)) if entry and not scored else scored
-    runs: dict[Any, Run] = {}
-    for run in _under_one_name(found):  # one stage may be scored on a target both alone and beside another
-        key = run.setup, run.stage, run.target
-        if key not in runs or runs[key].status != "finished":
-            runs[key] = run
-    return list(runs.values())
+    rows = []
+    for name in dict.fromkeys([*plans, *sorted(finished)]) if only is None else only:
+        found = []
+        if name in finished:
+            with unless_damaged(workdir / name):
+                found = _finished(workdir / name, plans.get(name, {}), folds)
+        if name in plans and not found:
+            with unless_damaged(workdir / SWEEPS):
+                found = _unfinished(workdir, plans[name])
+        rows += found
+    runs = table(rows)
+    runs["setup"] = runs.setup.map(_under_one_name(set(runs.setup)))
+    # One stage may be scored on a target both alone and beside another.
+    finished_first = runs.sort_values("status", key=lambda status: status != "finished", kind="stable")
+    return finished_first.drop_duplicates(["setup", "stage", "target"]).sort_index()
 
 
-def _under_one_name(runs: Sequence[Run]) -> list[Run]:
-    """Gives one setup to the runs whose data or weights differ only in what they were called."""
-
-    def nameless(setup: Setup) -> Setup:
-        return dataclasses.replace(setup, dataset="", weights="" if setup.network else setup.weights)
-
-    setups = sorted({run.setup for run in runs})
-    merged = {}
-    for setup in setups:
-        first, *others = (each for each in setups if nameless(each) == nameless(setup))
-        names = {name for each in others for name in (each.dataset, each.weights)}
-        merged[setup] = dataclasses.replace(
-            first, other_names=(*sorted(names - {first.dataset, first.weights}),)
-        )
-    return [dataclasses.replace(run, setup=merged[run.setup]) for run in runs]
-
-
-def _files(folder: epath.Path) -> list[epath.Path]:
-    return sorted(folder.glob("*.json")) if folder.is_dir() else []
+def planned(workdir: epath.Path) -> dict[str, Result]:
+    """The runs of every sweep, by the names of their results."""
+    plans: dict[str, Result] = {}
+    for path in _files(workdir / SWEEPS):
+        with unless_damaged(path):
+            plans |= {run["result"]: run for run in records.read_plan(path)}
+    return plans
 
 
 @contextlib.contextmanager
-def _unless_damaged(path: epath.Path) -> Iterator[None]:
+def unless_damaged(path: epath.Path) -> Iterator[None]:
     """One damaged record must not hide all the others."""
     try:
         yield
@@ -168,117 +117,120 @@ def _unless_damaged(path: epath.Path) -> Iterator[None]:
         log.warning("%s is damaged (%r), and is left out. Delete it, and run its command again.", path, error)
 
 
-def _planned(workdir: epath.Path) -> dict[str, Result]:
-    entries: dict[str, Result] = {}
-    for path in _files(workdir / SWEEPS):
-        with _unless_damaged(path):
-            entries |= {
-                run["result"]: run for run in storage.read_record(path, "sweep", SWEEP_VERSION)["runs"]
-            }
-    return entries
+def _files(folder: epath.Path) -> list[epath.Path]:
+    return sorted(folder.glob("*.json")) if folder.is_dir() else []
 
 
-def _fold_accuracies(workdir: epath.Path) -> dict[tuple[str, frozenset[str], str], float]:
+def _under_one_name(setups: Collection[Setup]) -> dict[Setup, Setup]:
+    """Merges the setups whose data or weights differ only in what they were called."""
+
+    def nameless(setup: Setup) -> Setup:
+        return dataclasses.replace(setup, dataset="", weights="" if setup.network else setup.weights)
+
+    merged = {}
+    for setup in setups:
+        first, *others = sorted(each for each in setups if nameless(each) == nameless(setup))
+        names = {name for each in others for name in (each.dataset, each.weights)}
+        other_names = tuple(sorted(names - {first.dataset, first.weights}))
+        merged[setup] = dataclasses.replace(first, other_names=other_names)
+    return merged
+
+
+def _fold_accuracies(workdir: epath.Path) -> dict[str, float]:
     accuracies = {}
     for path in _files(workdir / FOLDS):
-        with _unless_damaged(path):
-            fold = storage.read_record(path, "result", RESULT_VERSION)
-            accuracies[_candidate(fold), frozenset(fold["sources"]), fold["target"]] = fold["accuracy"]
+        with unless_damaged(path):
+            fold = records.read_result(path)
+            accuracies[_fold_name(fold, fold["target"])] = fold["accuracy"]
     return accuracies
 
 
-def _candidate(record: Result) -> str:
-    """What a run shares with its folds."""
-    shared = [record[name] for name in ("seed", "protocol", "image_size", "resize")]
-    settings = _settings(record)["base"] if "adapted" in record else _settings(record)
-    code = {name: value for name, value in record.get("contents", {}).items() if name != "settings"}
-    return storage.digest([shared, without_additions(settings), code, _fingerprint(record["data"])])
+def _fold_name(result: Result, held_out: str) -> str:
+    """The same for a run, and for its fold that holds out this source."""
+    settings = _settings(result)["base"] if "adapted" in result else _settings(result)
+    code = {name: value for name, value in result["contents"].items() if name != "settings"}
+    data = [_fingerprint(result["data"]), *(result[name] for name in ("protocol", "image_size", "resize"))]
+    sources = sorted(set(result["sources"]) - {held_out})
+    return storage.digest([records.search_name(settings), code, data, result["seed"], sources, held_out])
+
+
+def _finished(path: epath.Path, plan: Result, folds: Mapping[str, float]) -> list[dict[str, Any]]:
+    result = records.read_result(path)
+    caveats = [f"uses the target: {result['uses_target']}"] if result["uses_target"] else []
+    if result.get("unknown_sources"):
+        caveats.append(UNKNOWN_SOURCES)
+    shared = {
+        "validation_accuracy": result["validation_accuracy"],
+        "base_stage": result.get("base_stage"),
+        "base_accuracy": result.get("base_accuracy") if len(result["targets"]) == 1 else None,
+        "seconds": sum(result["stage_seconds"].values()),
+        "caveat": " and ".join(caveats) or None,
+        "path": path,
+    }
+    if folds:
+        held_out = [folds.get(_fold_name(result, source), np.nan) for source in result["sources"]]
+        shared["folds_accuracy"] = np.mean(held_out)
+    rows = []
+    for target, scores in result["targets"].items():
+        row = _row(result, plan, target) | shared | {name: scores.get(name) for name in ON_THE_TARGET}
+        row["oracle_accuracy"] = float(scores.get("holdout_accuracy", scores["accuracy"]))
+        rows.append(row | {"kept_out": scores.get("kept_out", 0), "test_images": scores.get("fingerprint")})
+    return rows
+
+
+def _unfinished(workdir: epath.Path, plan: Result) -> list[dict[str, Any]]:
+    if plan.get("stopped"):
+        status = {"status": "stopped", "reason": plan["stopped"]}
+    elif error := records.failure_of(workdir, plan["result"]):
+        status = {"status": "failed", "reason": error}
+    else:
+        status = {"status": "missing"}
+    return [_row(plan, plan, target) | status for target in plan["targets"]]
+
+
+def _row(record: Result, plan: Result, target: str) -> dict[str, Any]:
+    """What is known of a run before it has finished."""
+    return {
+        "setup": _setup(record, target),
+        "method": records.method_name(record["settings"]),
+        "target": target,
+        "seed": int(record["seed"]),
+        "titles": record["titles"],
+        "settings": flat(_settings(record)),
+        "code": record["contents"].get("code", ""),
+        "search": plan.get("search") or records.search_name(_settings(record)),
+        "draw": plan.get("trial", 0),
+        "stage": record["stage"],
+        "adapted": "adapted" in record,
+        "command": plan.get("command") or record["command"],
+    }
 
 
 def _settings(record: Result) -> Result:
     """With a hash in the place of each path, since a file can move or be replaced."""
-    return record.get("contents", {}).get("settings", record["settings"])
+    return record["contents"].get("settings", record["settings"])
 
 
-def _innermost(settings: Result) -> Result:
-    return _innermost(settings["base"]) if isinstance(settings.get("base"), dict) else settings
-
-
-def _finished(path: epath.Path, entry: Result, folds: Mapping[Any, float]) -> Iterator[Run]:
-    result = records.read_result(path)
-    candidate = _candidate(result)
-    sources = frozenset(result["sources"])
-    keys = [(candidate, sources - {name}, name) for name in sources]
-    held_out = [folds[key] for key in keys if key in folds]
-    scores = {
-        "source": result["validation_accuracy"],
-        "leave-one-out": statistics.fmean(held_out) if len(held_out) == len(sources) else None,
-    }
-    caveats = [f"uses the target: {result['uses_target']}"] if result["uses_target"] else []
-    if result.get("unknown_sources"):
-        caveats.append(UNKNOWN_SOURCES)
-    for target, scored in result["targets"].items():
-        yield dataclasses.replace(
-            _run(result, entry, target),
-            accuracy=float(scored["accuracy"]),
-            scores=scores | {"oracle": scored.get("holdout_accuracy", scored["accuracy"])},
-            base_stage=result.get("base_stage"),
-            base_accuracy=result.get("base_accuracy") if len(result["targets"]) == 1 else None,
-            calibration_error=scored["calibration_error"],
-            seconds=sum(result["stage_seconds"].values()),
-            caveat=" and ".join(caveats) or None,
-            path=path,
-            balanced_accuracy=scored["balanced_accuracy"],
-            guessing_accuracy=scored["guessing_accuracy"],
-            effective_images=scored.get("effective_images"),
-            kept_out=scored.get("kept_out", 0),
-        )
-
-
-def _absent(workdir: epath.Path, entry: Result) -> Iterator[Run]:
-    error = failure_of(workdir, entry["result"])
-    for target in entry["targets"]:
-        yield dataclasses.replace(
-            _run(entry, entry, target), status="failed" if error else "missing", error=error
-        )
-
-
-def _run(record: Result, entry: Result, target: str) -> Run:
-    return Run(
-        _setup(record, target),
-        method_name(record["settings"]),
-        target,
-        int(record["seed"]),
-        replicate=entry.get("search") or storage.digest(without_additions(_settings(record))),
-        settings=flat(_settings(record)),
-        point=entry.get("search") or search_name(_settings(record)),
-        drawn=bool(entry.get("search")),
-        trial=entry.get("trial", 0),
-        adapted="adapted" in record,
-        code=record.get("contents", {}).get("code", ""),
-        stage=record["stage"],
-        command=entry.get("command") or record["command"],
-    )
+def _weights(settings: Result) -> str:
+    base = settings.get("base")
+    return _weights(base) if isinstance(base, dict) else settings.get("weights", "")
 
 
 def _setup(record: Result, target: str) -> Setup:
     data = record["data"]
-    weights = _innermost(record["settings"]).get("weights", "")
-    content = _innermost(_settings(record)).get("weights", "")
+    weights = _weights(record["settings"])
+    content = _weights(_settings(record))
     file = content.removeprefix("sha256:") if content != weights else ""
     every_other = {*record["sources"], target} == set(data["counts"])
     return Setup(
-        dataset=record["dataset"],
-        protocol=record["protocol"],
-        backbone=record["backbone"],
-        weights=weights,
-        image_size=record["image_size"],
+        **{name: record[name] for name in ("dataset", "protocol", "backbone", "image_size")},
         resize=record["resize"].removesuffix(":whole"),  # every new model decodes so
+        weights=weights,
         sources=() if every_other else tuple(record["sources"]),
         fingerprint=_fingerprint(data),
         domains=tuple(data["counts"]),
         differs_from_published=bool(data["differs_from_published"]) or _is_partial_benchmark(data),
-        network=record.get("contents", {}).get("backbone", "") + file,
+        network=record["contents"].get("backbone", "") + file,
     )
 
 
@@ -295,12 +247,3 @@ def _is_partial_benchmark(data: Result) -> bool:
         return False
     counts = {benchmark.domain(name) or name: images for name, images in data["counts"].items()}
     return bool(benchmarks.differences(benchmark, counts, data.get("classes", benchmark.class_count)))
-
-
-def outcomes(run: Run) -> records.Outcomes | None:
-    """They are read again when needed, since a large sweep's would not fit in memory together."""
-    if run.path is None:
-        return None
-    with _unless_damaged(run.path):
-        return records.outcomes(storage.read_record(run.path, "result", RESULT_VERSION), run.target)
-    return None

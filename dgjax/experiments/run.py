@@ -1,21 +1,22 @@
 """One scored run: fit on the sources, then score the target once, and keep the result.
 
-Scores flow one way. A model's card has what training knew, and never changes. A result adds the target.
+A model's card has what training knew, and never changes. A result is that card with the target's scores.
 """
 
+import contextlib
 import dataclasses
 import shlex
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from etils import epath
 
-from dgjax.algorithms.core.interface import Algorithm
+from dgjax.algorithms.core.interface import Algorithm, nested
 from dgjax.data import Data, Images
-from dgjax.data.batches import Reader
-from dgjax.experiments.records import RESULT_VERSION, Result, per_image, read_result
-from dgjax.experiments.results import RESULTS
+from dgjax.experiments import records
+from dgjax.experiments.records import RESULT_VERSION, RESULTS, Result
 from dgjax.inference import doubt, passes
 from dgjax.inference.evaluation import check_classes
 from dgjax.inference.features import cached_reader
@@ -32,12 +33,24 @@ from dgjax.training.stages import finish, load_stage
 COLLAPSED = 0.9  # a mean mask above this keeps nearly every feature of every image
 
 
+class Scored(NamedTuple):
+    result: Result
+    predicted: list[np.ndarray]  # the class of each image, for each target
+
+
 def run(
     algorithm: Algorithm, data: Data, workdir: storage.PathLike, options: Options | None = None
 ) -> Result:
     """The result of an algorithm on some data. A post-hoc method's base gets a result of its own too."""
     stage = stage_of(algorithm, data, workdir)
     return score_stage(stage, data, storage.resolve(workdir) / RESULTS, options or Options())
+
+
+def score_stage(stage: Stage, data: Data, folder: epath.Path, options: Options) -> Result:
+    """Finishes a stage and keeps its result in `folder`, unless that is there already."""
+    result = _scored(stage, data, folder, options).result
+    files = {"model": str(stage.folder / "model"), "result": str(folder / result_name(stage, data))}
+    return {"format": "dgjax.result", "version": RESULT_VERSION} | result | files
 
 
 def result_name(stage: Stage, data: Data) -> str:
@@ -51,125 +64,136 @@ def bases(stage: Stage) -> Iterator[Stage]:
 
 
 def is_scored(stage: Stage, data: Data, folder: epath.Path) -> bool:
-    """Whether the stage is finished and `folder` has the result of that very model, and none in pieces."""
+    """Whether `folder` has the result of the stage's present model, and no damaged one of its bases."""
     checksum = stage.checksum()
-    result = checksum and storage.sound_record(folder / result_name(stage, data), "result", RESULT_VERSION)
+    result = checksum and records.sound_result(folder / result_name(stage, data))
     if not result or any(_is_damaged(folder / result_name(base, data)) for base in bases(stage)):
         return False
-    # Early results have neither field. One that needs `contents` is scored again, so that reports pool it.
     same_model = result.get("model_sha256", checksum) == checksum
-    return same_model and result.get("contents", {}) == contents(stage, task_of(data.sources))
+    return same_model and result["contents"] == contents(stage, task_of(data.sources))
 
 
 def _is_damaged(path: epath.Path) -> bool:
-    return storage.exists(path) and not storage.sound_record(path, "result", RESULT_VERSION)
+    return storage.exists(path) and not records.sound_result(path)
 
 
-def score_stage(
-    stage: Stage, data: Data, folder: epath.Path, options: Options, known: Mapping[str, int] | None = None
-) -> Result:
-    """Finishes a stage and keeps its result in `folder`, unless that is there already.
-
-    `known` names the blocks whose outputs a method on top of this stage has cached.
-    """
+def _scored(
+    stage: Stage, data: Data, folder: epath.Path, options: Options, cached: Mapping[str, int] | None = None
+) -> Scored:
+    """`cached` names the blocks whose outputs a method on top of this stage has cached."""
     path = folder / result_name(stage, data)
-    where = {"model": str(stage.folder / "model")}
-    whole = devices.on_any_host(stage.checksum(thorough=True) is not None)
-    if whole and devices.on_any_host(is_scored(stage, data, folder)):
-        log.info("%s: scored already, in %s", stage.algorithm.name, path)
-        return read_result(path) | where
+    trained = devices.on_any_host(stage.checksum(thorough=True) is not None)
+    if trained and devices.on_any_host(is_scored(stage, data, folder)):
+        with contextlib.suppress(storage.Damaged):
+            tables = [records.read_predictions(path, images.name) for images in data.targets]
+            log.info("%s: scored already, in %s", stage.algorithm.name, path)
+            return Scored(records.read_result(path), [table["predicted"].to_numpy() for table in tables])
     if _is_damaged(path):
         log.warning("The result %s is damaged, so it is made again.", path)
-    model = load_stage(stage) if whole else finish(stage, data, options)
-    cached = known or cached_blocks(stage.algorithm, task_of(data.sources), model)
+    model = load_stage(stage) if trained else finish(stage, data, options)
+    cached = cached or cached_blocks(stage.algorithm, task_of(data.sources), model)
+    scores, tables = _score(model, data, cached)
     # In a result, "adapted" marks the adaptation that a sweep adds.
-    trained = {name: value for name, value in model.card.items() if name != "adapted"}
-    result = trained | _about(stage, model, data) | _score(model, data, cached)
+    card = {name: value for name, value in model.card.items() if name != "adapted"}
+    result = card | about(stage, data) | _about_model(stage, model, data) | scores
     base = stage.parents.get("base")
     if isinstance(base, Stage):
-        result |= against(result, score_stage(base, data, folder, options, cached))
+        result |= against(tables, _scored(base, data, folder, options, cached))
     elif isinstance(base, Model):
-        given = {name: base.card.get(name) for name in ("stage", "validation_accuracy")}
-        result |= against(result, given | _score(base, data, cached))
+        base_scores, base_tables = _score(base, data, cached)
+        result |= against(
+            tables, Scored({**base.card, **base_scores}, [table.predicted for table in base_tables])
+        )
     if data.targets and model.spec.masks and model.spec.masks[-1].generator:
-        result["mask_collapsed"] = result["mean_mask"] > COLLAPSED
+        result["mask_collapsed"] = 1 - result["mean_mask"] < (1 - COLLAPSED) * result.get("mask_strength", 1)
     if devices.is_leader():
         write_outcome(stage.folder, result)
-        storage.write_record(path, "result", RESULT_VERSION, result)
-    return {"format": "dgjax.result", "version": RESULT_VERSION} | result | where
+        records.write_result(path, result, tables)
+    return Scored(result, [table.predicted for table in tables])
 
 
-def _about(stage: Stage, model: Model, data: Data) -> Result:
-    """What a report needs beside the card, which holds no path, so that it can be handed on."""
+def about(stage: Stage, data: Data) -> Result:
+    """The fields of a result that are known before training."""
     task = task_of(data.sources)
-    own_resize = model.spec.resize
-    crops_unasked = resizing.parse(own_resize).crop and not resizing.parse(task.resize).crop
     return {
+        "stage": stage.folder.name,
         "settings": describe(stage.algorithm),
         "contents": contents(stage, task),
-        "command": shlex.join(["python", *sys.orig_argv[1:]]),
-        "model_sha256": stage.checksum(),
+        "titles": {each.name: each.title for each in nested(stage.algorithm)},
+        "seed": data.seed,
         "dataset": data.name,
         "data": data.record,
+        "sources": task.sources,
+        "protocol": data.sources.protocol,
         "backbone": backbone_of(stage.algorithm, task),
         "image_size": task.image_size,
-        "resize": own_resize if crops_unasked else task.resize,
-        "masks": [dataclasses.asdict(mask) for mask in model.spec.masks],
-        "uses_target": _use_of_target(model, data),
+        "resize": task.resize,
     }
 
 
-def _use_of_target(model: Model, data: Data) -> str | None:
+def _about_model(stage: Stage, model: Model, data: Data) -> Result:
+    crops_unasked = resizing.parse(model.spec.resize).crop and not resizing.parse(data.sources.resize).crop
+    uses_target = None
     if "adapted" in model.card:
-        return model.card["uses_target"]
-    adapts = model.spec.head.adapts and data.targets
-    return "unlabelled target images give the model its context" if adapts else None
+        uses_target = model.card["uses_target"]
+    elif model.spec.head.adapts and data.targets:
+        uses_target = "unlabelled target images give the model its context"
+    return {
+        "command": shlex.join(["python", *sys.orig_argv[1:]]),
+        "model_sha256": stage.checksum(),
+        "resize": model.spec.resize if crops_unasked else data.sources.resize,
+        "masks": [dataclasses.asdict(mask) for mask in model.spec.masks],
+        "uses_target": uses_target,
+    }
 
 
-def _score(model: Model, data: Data, cached: Mapping[str, int]) -> Result:
-    """Several targets are pooled image by image; `targets` has each on its own."""
-    holdouts = data.target_holdouts or [images.take([]) for images in data.targets]
+def with_holdouts(data: Data) -> Iterator[tuple[Images, Images]]:
+    """Each target's scored images, and those that the protocol holds out, which may be none."""
+    return zip(data.targets, data.target_holdouts or [each.take([]) for each in data.targets], strict=True)
+
+
+def _score(model: Model, data: Data, cached: Mapping[str, int]) -> tuple[Result, list[Predictions]]:
     cached = {part: blocks for part, blocks in cached.items() if part in model.spec.depths}
     read = cached_reader(model, cached, [*data.targets, *data.target_holdouts])
+    tables = []
     targets = {}
-    for images, holdout in zip(data.targets, holdouts, strict=True):
-        targets[images.name] = _score_target(model, read, images, holdout)
-        targets[images.name]["kept_out"] = data.kept_out.get(images.name, 0)
-    return pooled(targets, "mean_mask") if model.spec.masks else pooled(targets)
-
-
-def pooled(targets: Mapping[str, Result], *others: str) -> Result:
-    images = sum(each["images"] for each in targets.values())
-    means = {
-        name: sum(each[name] * each["images"] for each in targets.values()) / images if images else None
-        for name in ("accuracy", *others)
-    }
-    return {"target": ",".join(targets) or None, "images": images, **means, "targets": targets}
-
-
-def _score_target(model: Model, read: Reader, images: Images, holdout: Images) -> Result:
-    check_classes(model, images, strict=False)
-    context = passes.conditioning(model, None, passes.context_of(model, holdout if len(holdout) else images))
-    table = passes.predict(model, images, read, **context)
-    result = target_record(images, table) | doubt.summary(model, table, doubt.least_confidence(model, None))
-    result["mean_mask"] = float(table.mean_masks.mean())
-    if len(holdout):  # read by oracle selection alone
-        result["holdout_accuracy"] = float(passes.predict(model, holdout, read, **context).correct.mean())
-    return result
+    for images, holdout in with_holdouts(data):
+        check_classes(model, images, strict=False)
+        context = passes.conditioning(
+            model, None, passes.context_of(model, holdout if len(holdout) else images)
+        )
+        table = passes.predict(model, images, read, **context)
+        scores = target_record(images, table) | doubt.summary(
+            model, table, doubt.least_confidence(model, None)
+        )
+        scores["mean_mask"] = float(table.mean_masks.mean())
+        if len(holdout):  # read by oracle selection alone
+            scores["holdout_accuracy"] = float(passes.predict(model, holdout, read, **context).correct.mean())
+        tables.append(table)
+        targets[images.name] = scores
+    return pooled(data, targets, ["accuracy", "mean_mask"] if model.spec.masks else ["accuracy"]), tables
 
 
 def target_record(images: Images, table: Predictions) -> Result:
-    return metrics.scores(table) | {"fingerprint": images.fingerprint} | per_image(table)
+    return metrics.scores(table) | {"fingerprint": images.fingerprint}
 
 
-def against(scores: Result, base: Result) -> Result:
-    def predictions(result: Result) -> np.ndarray:
-        return np.array(" ".join(each["predictions"] for each in result["targets"].values()).split())
+def pooled(data: Data, targets: Mapping[str, Result], names: Sequence[str]) -> Result:
+    """The named scores over the images of all targets together, and each target's own scores."""
+    images = sum(each["images"] for each in targets.values())
+    means = {
+        name: sum(each[name] * each["images"] for each in targets.values()) / images if images else None
+        for name in names
+    }
+    targets = {name: each | {"kept_out": data.kept_out.get(name, 0)} for name, each in targets.items()}
+    return {"target": ",".join(targets) or None, "images": images, **means, "targets": targets}
 
-    changed = predictions(scores) != predictions(base)
+
+def against(tables: Sequence[Predictions], base: Scored) -> Result:
+    changed = [table.predicted != theirs for table, theirs in zip(tables, base.predicted, strict=True)]
     return {
-        "base_stage": base["stage"],
-        "base_accuracy": base["accuracy"],
-        "base_validation_accuracy": base["validation_accuracy"],
-        "predictions_changed": float(changed.mean()) if changed.size else None,
+        "base_stage": base.result.get("stage"),
+        "base_accuracy": base.result["accuracy"],
+        "base_validation_accuracy": base.result.get("validation_accuracy"),
+        "predictions_changed": float(np.concatenate(changed).mean()) if changed else None,
     }

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from etils import epath
 
 from dgjax.errors import DgjaxError
-from dgjax.experiments import adapted, results, tensorboard
+from dgjax.experiments import adapted, records, tensorboard
 from dgjax.experiments.progress import View
 from dgjax.experiments.run import score_stage
 from dgjax.experiments.sweep import Job, first_jobs
@@ -68,7 +68,7 @@ class Schedule:
                     self.pending[key] = _work(*named_by[key])
                 self.pending[key].jobs.append(job)
             if devices.is_leader():  # so any failure that is found from now on is of this attempt
-                results.failure_path(workdir, job.result).unlink(missing_ok=True)
+                records.failure_path(workdir, job.result).unlink(missing_ok=True)
         self.view = View(len(jobs), len(jobs) - len(left), len(self.pending), live)
 
     def ready(self) -> Iterator[Work]:
@@ -120,7 +120,7 @@ def attempt(work: Work, workdir: epath.Path, options: Options) -> Outcome:
     """Does whatever nobody else has done of some work. The caller has claimed its stage."""
     outcome = Outcome()
     for job in work.jobs:
-        reason = results.failure_of(workdir, job.result)
+        reason = records.failure_of(workdir, job.result)
         if devices.on_any_host(reason is not None):
             outcome.failed[job.result] = reason or "Another command could not finish it."
     jobs = [job for job in work.jobs if job.result not in outcome.failed]
@@ -164,6 +164,6 @@ def record_failure(jobs: Sequence[Job], reason: str, workdir: epath.Path) -> dic
         for job in jobs:
             settings = f"With {job.candidate.label}: " if job.candidate.label else ""
             fields = {"error": settings + reason.partition("\n")[0]}
-            path = results.failure_path(workdir, job.result)
-            storage.write_record(path, "failure", results.FAILURE_VERSION, fields)
+            path = records.failure_path(workdir, job.result)
+            storage.write_record(path, "failure", records.FAILURE_VERSION, fields)
     return {job.result: reason for job in jobs}

@@ -13,12 +13,12 @@ from dgjax.algorithms.core.interface import Task
 from dgjax.config import Config
 from dgjax.data import Data
 from dgjax.errors import ConfigError
-from dgjax.experiments import adapted, results
+from dgjax.experiments import adapted, records
 from dgjax.experiments.candidates import Candidate, Chain, Space
-from dgjax.experiments.results import FOLDS, RESULTS
-from dgjax.experiments.run import bases, is_scored, result_name
+from dgjax.experiments.records import FOLDS, RESULTS
+from dgjax.experiments.run import about, bases, is_scored, result_name
 from dgjax.runtime import devices, storage
-from dgjax.training.keys.graph import Stage, backbone_of, contents, describe, stage_of, task_of
+from dgjax.training.keys.graph import Stage, describe, stage_of, task_of
 
 Loader = Callable[..., Data]
 SOURCES = "data.sources"
@@ -45,7 +45,9 @@ class Job:
     @property
     def method(self) -> str:
         settings = describe(self.stage.algorithm)
-        return results.method_name(settings if self.shots is None else adapted.on(settings, self.shots))
+        if self.shots is not None:
+            settings = {"name": adapted.name(self.shots), "base": settings}
+        return records.method_name(settings)
 
     def finished(self, workdir: epath.Path) -> bool:
         if self.shots is not None:
@@ -167,7 +169,7 @@ def _tried(space: Space, chain: Chain, seed: int) -> Iterator[tuple[Candidate, C
             seen.append(candidate)
             config = candidate.config()
             if trial == 0:
-                start = results.search_name(describe(config.algorithm(), by_content=True))
+                start = records.search_name(describe(config.algorithm(), by_content=True))
             yield candidate, config, start if trial else None
 
 
@@ -215,31 +217,19 @@ def stages_of(jobs: Sequence[Job]) -> list[tuple[Stage, Task]]:
 def record(jobs: Sequence[Job], workdir: epath.Path, typed_workdir: str) -> epath.Path:
     """Keeps the plan, so that a report can say which runs are missing. Returns its file."""
     runs = [_entry(job, typed_workdir) for job in jobs if job.kind == RESULTS]
-    path = workdir / results.SWEEPS / f"{storage.digest([run['result'] for run in runs])}.json"
+    path = workdir / records.SWEEPS / f"{storage.digest([run['result'] for run in runs])}.json"
     if devices.is_leader():
-        storage.write_record(path, "sweep", results.SWEEP_VERSION, {"runs": runs})
+        storage.write_record(path, "sweep", records.SWEEP_VERSION, {"runs": runs})
     return path
 
 
 def _entry(job: Job, workdir: str) -> dict[str, Any]:
-    """The fields of a result that are known beforehand."""
-    data = job.data
-    sources = data.sources
-    targets = [images.name for images in data.targets]
-    entry = {
+    targets = [images.name for images in job.data.targets]
+    entry = about(job.stage, job.data) | {
         "result": job.result,
-        "stage": job.stage.folder.name,
-        "settings": describe(job.stage.algorithm),
-        "contents": contents(job.stage, task_of(sources)),
         "search": job.search,
         "trial": job.candidate.trial,
-        "seed": data.seed,
-        "dataset": data.name,
-        "data": data.record,
-        "sources": sources.names,
         "targets": targets,
-        **{name: getattr(sources, name) for name in ("protocol", "image_size", "resize")},
-        "backbone": backbone_of(job.stage.algorithm, task_of(sources)),
         "command": job.candidate.command(",".join(targets), workdir),
     }
     return entry if job.shots is None else adapted.wrapped(entry, job.shots)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from etils import epath
 
-from dgjax.experiments import results
+from dgjax.experiments import records
 from dgjax.experiments.sweep import Job, first_jobs
 from dgjax.runtime import devices, storage
 from dgjax.training.folder.curves import EVERY
@@ -22,9 +22,9 @@ FOLDER = "tensorboard"
 
 def run_name(stage: Stage, job: Job) -> str:
     """The start of the stage's key tells it from the runs of other sweeps in the same work folder."""
-    method = results.method_name(describe(stage.algorithm))
+    method = records.method_name(describe(stage.algorithm))
     target = "+".join(images.name for images in job.data.targets)
-    if job.kind == results.FOLDS:
+    if job.kind == records.FOLDS:
         target = f"fold {target}"
     label = job.candidate.label if stage.key == job.stage.key else ""
     run = "-".join(filter(None, [f"seed_{job.data.seed}", _safe(label), stage.key[:6]]))

@@ -47,8 +47,10 @@ def test_a_cost_is_over_the_erm_of_its_own_machine(folder, tmp_path, monkeypatch
     def run(algorithm, *_):
         clock[0] += 0 if algorithm.name in done else {"erm": 2, "coral": 3, "mmd": 5}[algorithm.name]
         done.add(algorithm.name)
-        return dict(stage=algorithm.name, targets={"a": dict(predictions="0 0 0 1", labels="0 0 0 0")})
+        return dict(stage=algorithm.name)
 
+    scored = dict(right="1110", protocol="deepdg", data={"counts": {}})
+    monkeypatch.setattr("benchmarks.program.record_of", lambda *_: scored)
     monkeypatch.setattr("benchmarks.ranking.__main__.run", run)
     monkeypatch.setattr("benchmarks.ranking.__main__.time.process_time", lambda: clock[0])
     write(tmp_path / folder.name, "erm", "a-0", "0000", 100)  # as on another machine

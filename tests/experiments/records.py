@@ -4,8 +4,11 @@ import json
 
 import numpy as np
 
+from dgjax import algorithms
+from dgjax.experiments import records
 from dgjax.main import main
 from dgjax.runtime import storage
+from dgjax.scoring.predictions import Predictions
 
 DOMAINS = ("a", "b", "c")
 
@@ -19,8 +22,8 @@ def write_result(
     scored = {
         "accuracy": correct.mean(),
         "calibration_error": 0.05,
-        "labels": " ".join("1" * len(correct)),
-        "predictions": " ".join(map(str, correct)),
+        "balanced_accuracy": correct.mean(),
+        "guessing_accuracy": 1.0,
     } | changes.pop("scored", {})
     data = {
         "counts": dict.fromkeys(domains, len(correct)),
@@ -29,6 +32,8 @@ def write_result(
     }
     result = {
         "settings": settings,
+        "contents": {},
+        "titles": {algorithm: algorithms.CLASSES.get(algorithm, algorithm)},
         "sources": [name for name in domains if name != target],
         "dataset": "toy",
         "data": data,
@@ -46,9 +51,11 @@ def write_result(
         "targets": {target: scored},
     } | changes
     stage = f"stage-{storage.digest(result)}"
-    (workdir / folder).mkdir(parents=True, exist_ok=True)
-    record = {"format": "dgjax.result", "version": 1, "stage": stage} | result
-    (workdir / folder / f"{stage}.json").write_text(json.dumps(record))
+    columns = {"labels": np.full(len(correct), "y"), "domains": np.full(len(correct), target)}
+    table = Predictions.of("xy", np.eye(2)[correct], **columns)
+    records.write_result(
+        storage.resolve(workdir / folder / f"{stage}.json"), {"stage": stage} | result, [table]
+    )
     return stage
 
 

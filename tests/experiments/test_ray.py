@@ -27,7 +27,7 @@ def arguments(folder, workdir, *more):
 
 
 def results_in(workdir):
-    results = {path.name: json.loads(path.read_text()) for path in workdir.glob("results/*")}
+    results = {path.name: json.loads(path.read_text()) for path in workdir.glob("results/*.json")}
     return {name: (result["targets"], result["validation_accuracy"]) for name, result in results.items()}
 
 

@@ -3,6 +3,7 @@ import shlex
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from dgjax import load_data
@@ -12,7 +13,7 @@ from dgjax.experiments.costs import costs_of
 from dgjax.runtime import storage
 from dgjax.training import forecast, stages
 from tests.experiments.records import cells, command
-from tests.support import ROOT, write_folder
+from tests.support import CLASSES, ROOT, write_folder
 
 CONFIG = str(ROOT / "tests" / "experiments" / "tiny_config.py")
 
@@ -194,7 +195,7 @@ def test_a_sweep_from_its_plan_to_its_chosen_model(folder, tmp_path, capsys, mon
         command(capsys, *sweeping, "--worker=1/2", status=130)
     half = cells(capsys, workdir)["dispel", "d"]
     assert (half["seeds"], half["missing"], len(trained)) == (1, 2, 3)
-    assert "Missing: dispel on d, seed" in command(capsys, "report", workdir)
+    assert "Missing: DISPEL on d, seed" in command(capsys, "report", workdir)
 
     outcome = json.loads(command(capsys, *sweeping))
     assert (outcome["plan"]["finished"], len(trained), len(set(trained))) == (3, 6, 6)
@@ -218,11 +219,12 @@ def test_a_sweep_from_its_plan_to_its_chosen_model(folder, tmp_path, capsys, mon
         assert copies == {file.name: file.read_bytes() for file in stage.glob("events*")} != {}
 
     # Seeds score different images, which the interval must recognise from one seed to the next.
-    for run in results.read_runs(storage.resolve(workdir)):
-        outcomes = results.outcomes(run)
+    for run in results.read_runs(storage.resolve(workdir)).itertuples():
+        table = pd.read_parquet(str(run.path.with_suffix(".parquet")))
         scored = load_data(folder, target="d", seed=run.seed, image_size=12).target
-        np.testing.assert_array_equal(outcomes.ids, scored.digests)
-        assert outcomes.correct.mean() == run.accuracy
+        np.testing.assert_array_equal(table.id, scored.digests)
+        assert (table.label == table.predicted).mean() == run.accuracy
+        assert list(table.predicted) == [CLASSES[logits.argmax()] for logits in table.logits]
 
 
 def test_a_failed_run_is_reported_and_the_rest_go_on(folder, tmp_path, capsys, trained):
@@ -236,13 +238,13 @@ def test_a_failed_run_is_reported_and_the_rest_go_on(folder, tmp_path, capsys, t
     ]
     assert [(entry["seeds"], entry["failed"]) for entry in outcome["report"]] == [(1, 1), (1, 1)]
     assert len(trained) == len(set(trained)) == 3
-    assert "Failed: erm on d, seed 0. With lr=1e30: erm diverged" in command(capsys, "report", tmp_path)
+    assert "Failed: ERM on d, seed 0. With lr=1e30: erm diverged" in command(capsys, "report", tmp_path)
 
 
 def test_leave_one_out_chooses_by_its_folds(folder, tmp_path, capsys):
     options = ("--grid=algorithm.lr=1e-9,0.03", "--config.data.sources=a,b", "--targets=d", "--seeds=0")
     outcome = command(capsys, *arguments(folder, tmp_path, *options, "--selection=leave-one-out", "--json"))
-    folds = [json.loads(path.read_text()) for path in (tmp_path / "folds").iterdir()]
+    folds = [json.loads(path.read_text()) for path in tmp_path.glob("folds/*.json")]
     assert sorted((*fold["sources"], fold["target"]) for fold in folds) == [("a", "b")] * 2 + [("b", "a")] * 2
     total = {lr: sum(f["accuracy"] for f in folds if f["settings"]["lr"] == lr) for lr in (1e-9, 0.03)}
     assert total[0.03] > total[1e-9]
@@ -264,9 +266,12 @@ def test_a_grid_over_the_data_never_scores_a_source(folder):
 
 def test_one_command_makes_the_single_source_table(folder, tmp_path, capsys):
     text = command(capsys, *arguments(folder, tmp_path, "--single-source", "--seeds=0"))
-    rows = [line.split()[4:8] for line in text.splitlines() if line.startswith("erm (trained on")]
+    rows = [line.split()[4:8] for line in text.splitlines() if line.startswith("ERM (trained on")]
     assert [row.index("source") for row in rows] == [0, 1, 2, 3]
-    assert len(list((tmp_path / "stages").glob("erm-*"))) == 4 and len(list(tmp_path.glob("results/*"))) == 12
+    assert (
+        len(list((tmp_path / "stages").glob("erm-*"))) == 4
+        and len(list(tmp_path.glob("results/*.json"))) == 12
+    )
 
 
 def test_in_an_ablation_draws_stay_with_their_grid_point(folder, tmp_path, capsys):

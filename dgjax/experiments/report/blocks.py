@@ -1,10 +1,11 @@
 """What a report is made of: sections, grids and cells of plain text, which each format escapes."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from dgjax.experiments.report.statistics import Difference, Estimate
 from dgjax.experiments.results import Setup
+from dgjax.scoring.paired import Difference
 
 
 class Grid(NamedTuple):
@@ -19,32 +20,16 @@ class Section(NamedTuple):
     lead: str = ""  # a sentence to read first
 
 
-class Name(str):
-    """A cell that starts with a method's name."""
-
-
-class Best(str):
-    """A cell with the highest figure of its column."""
+class Bold(str):
+    """A cell that is set in bold, in the formats that can."""
 
 
 def percent(share: float | None, sign: str = "") -> str:
-    return "-" if share is None else f"{100 * share:{sign}.1f}"
-
-
-def with_error(estimate: Estimate | None) -> str:
-    if estimate is None:
-        return "-"
-    return percent(estimate.mean) + ("" if estimate.stderr is None else f" ± {percent(estimate.stderr)}")
+    return "-" if share is None or math.isnan(share) else f"{100 * share:{sign}.1f}"
 
 
 def interval(gain: Difference) -> str:
     return "-" if gain.low is None else f"{percent(gain.low, '+')} to {percent(gain.high, '+')}"
-
-
-def marked(text: str, own: Estimate | None, column: Sequence[Estimate | None]) -> str:
-    """Figures that are equal as printed share the mark."""
-    means = [each.mean for each in column if each]
-    return Best(text) if own and len(means) > 1 and percent(own.mean) == percent(max(means)) else text
 
 
 def traits(setup: Setup) -> Mapping[str, str]:
@@ -58,7 +43,7 @@ def traits(setup: Setup) -> Mapping[str, str]:
     }
 
 
-def with_traits(name: str, setup: Setup, others: Sequence[Setup]) -> Name:
+def with_traits(name: str, setup: Setup, others: Sequence[Setup]) -> str:
     """A method's name, with whatever tells its setup from the others."""
     own = traits(setup)
     words = [own[key] for key in own if any(traits(each)[key] != own[key] for each in others)]
@@ -66,4 +51,4 @@ def with_traits(name: str, setup: Setup, others: Sequence[Setup]) -> Name:
         words = [setup.backbone if each == own["backbone"] else each for each in words]
     if any(traits(each) == own and each.network != setup.network for each in others):
         words.append(f"network {setup.network[:8] or 'not recorded'}")
-    return Name(f"{name} ({', '.join(filter(None, words))})" if any(words) else name)
+    return f"{name} ({', '.join(filter(None, words))})" if any(words) else name

@@ -8,12 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from etils import epath
 
 from dgjax import algorithms
 from dgjax.data import benchmarks
 from dgjax.errors import StorageError
-from dgjax.experiments.results import Run, Setup
+from dgjax.experiments.results import Setup, table
 from dgjax.runtime.console import log
 
 Record = dict[str, Any]
@@ -23,7 +24,7 @@ MNIST = {"ColoredMNIST": ("+90%", "+80%", "-90%"), "RotatedMNIST": ("0", "15", "
 UNFINISHED = "has runs with no `done` file, which count here as they do in DomainBed"
 
 
-def read_runs(folder: epath.Path) -> list[Run]:
+def read_runs(folder: epath.Path) -> pd.DataFrame:
     """Ties go to the highest hyper-parameter seed and then the earliest step, so that is their order."""
     trials: dict[tuple[Setup, str, int, int], list[Record]] = defaultdict(list)
     for path in sorted(folder.glob("*/results.jsonl")):
@@ -32,15 +33,19 @@ def read_runs(folder: epath.Path) -> list[Run]:
             records = list(_records(path))
             if records:
                 args = records[0]["args"]
-                method = NAMES.get(args["algorithm"], args["algorithm"])
-                key = _setup(records[0]), method, int(args["trial_seed"]), int(args["hparams_seed"])
+                key = (
+                    _setup(records[0]),
+                    args["algorithm"],
+                    int(args["trial_seed"]),
+                    int(args["hparams_seed"]),
+                )
                 trials[key] += [_checkpoint(record) | {"done": done} for record in records]
         except (KeyError, TypeError, IndexError, ValueError, OSError) as error:
             raise StorageError(
                 f"{path} is not a DomainBed results file ({type(error).__name__}: {error}). Move it away."
             ) from error
     in_order = sorted(trials, key=lambda key: -key[3])
-    return [run for key in in_order for run in _candidates(*key, trials[key])]
+    return table(run for key in in_order for run in _candidates(*key, trials[key]))
 
 
 def _records(path: epath.Path) -> Iterator[Record]:
@@ -87,7 +92,11 @@ def _backbone(hparams: Mapping[str, Any]) -> str:
     return switched_on[0] if switched_on else "resnet50" if "resnet18" in hparams else ""
 
 
-def _candidates(setup: Setup, method: str, seed: int, trial: int, records: Sequence[Record]) -> Iterator[Run]:
+def _candidates(
+    setup: Setup, title: str, seed: int, trial: int, records: Sequence[Record]
+) -> Iterator[Record]:
+    method = NAMES.get(title, title)
+    shared = {"setup": setup, "method": method, "titles": {method: title}, "seed": seed}
     at = {(record["held_out"], record["step"]): record for record in records}
     for target, name in enumerate(setup.domains):
         own = sorted((r for r in records if r["held_out"] == {target}), key=lambda record: record["step"])
@@ -97,22 +106,16 @@ def _candidates(setup: Setup, method: str, seed: int, trial: int, records: Seque
         for record in own:
             pairs = {i: at.get((frozenset((target, i)), record["step"])) for i in sources}
             folds = [pair["in"][i] for i, pair in pairs.items() if pair]
-            scores = {
-                "source": _mean([record["out"][i] for i in sources]),
-                "leave-one-out": _mean(folds) if len(folds) == len(sources) else None,
-                "oracle": record["out"][target] if record is own[-1] else None,
+            yield shared | {
+                "target": name,
+                "accuracy": record["in"][target],
+                "validation_accuracy": _mean([record["out"][i] for i in sources]),
+                "folds_accuracy": _mean(folds) if len(folds) == len(sources) else None,
+                "oracle_accuracy": record["out"][target] if record is own[-1] else None,
+                "settings": {"hparams_seed": trial, "step": record["step"]},
+                "seconds": seconds,
+                "caveat": None if record["done"] else UNFINISHED,
             }
-            yield Run(
-                setup=setup,
-                method=method,
-                target=name,
-                seed=seed,
-                accuracy=record["in"][target],
-                scores=scores,
-                settings={"hparams_seed": trial, "step": record["step"]},
-                seconds=seconds,
-                caveat=None if record["done"] else UNFINISHED,
-            )
 
 
 def _mean(values: Sequence[float]) -> float | None:

@@ -1,23 +1,27 @@
-"""A report as text, Markdown or CSV. Whatever a user named stays text in each."""
+"""A report as text, Markdown, JSON or CSV. Whatever a user named stays text in each."""
 
 import csv
 import io
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dgjax.experiments.report import published, summary
+import pandas as pd
+
+from dgjax.experiments.report import published
 from dgjax.experiments.report.blocks import Section
-from dgjax.experiments.report.summary import Table
-from dgjax.experiments.results import Setup
-from dgjax.experiments.selection import group
+from dgjax.experiments.report.selection import varied_settings
+from dgjax.experiments.report.summary import UNFINISHED, Report, stage_folder
 from dgjax.runtime import console
 from dgjax.runtime.words import markdown_table, markdown_text, one_line
 
-PAIRED = {"difference": "mean", **{name: name for name in ("low", "high", "against", "covers", "verdict")}}
-SETUP = ("selection", "protocol", "backbone", "weights", "image_size", "resize", "data")
+Entry = dict[str, Any]
+CLASS_SCORES = ("balanced_accuracy", "guessing_accuracy")
+PAIRED = ("low", "high", "against", "covers", "verdict")
+SETUP = ("protocol", "backbone", "weights", "image_size", "resize")
 COLUMNS = (
-    *("dataset", "algorithm", "target", "mean", "stderr", "seeds", "kind", "missing", "failed", *PAIRED),
-    *("calibration_error", "seconds", *SETUP, "sources", "caveats", *summary.CLASS_SCORES, "kept_out"),
+    *("dataset", "algorithm", "target", "mean", "stderr", "seeds", "kind", "missing", "failed"),
+    *("difference", *PAIRED, "calibration_error", "seconds", "selection", *SETUP, "data", "sources"),
+    *("caveats", *CLASS_SCORES, "kept_out", "stopped", "title"),
 )
 
 
@@ -45,41 +49,94 @@ def markdown(sections: Sequence[Section]) -> str:
     return "\n\n".join(block for section in sections for block in blocks(section))
 
 
-def as_csv(tables: Sequence[Table], with_published: bool = False) -> str:
+def as_json(report: Report) -> list[Entry]:
+    """One entry for each method and target that was run or planned."""
+    rows = {row.row: row for row in report.rows.itertuples()}
+    entries = []
+    for cell, (_, runs) in zip(
+        report.cells.itertuples(), report.runs.groupby(["row", "target"]), strict=True
+    ):
+        row = rows[cell.row]
+        entry = {
+            "dataset": row.setup.dataset,
+            "algorithm": row.name,
+            "title": row.title,
+            "target": cell.target,
+        }
+        entry |= _figures(cell, row.against) | _fields(
+            cell, *UNFINISHED, "calibration_error", "seconds", "kept_out"
+        )
+        entry |= _fields(row.setup, *SETUP) | {"data": row.setup.fingerprint, "selection": report.rule}
+        entry["sources"] = [name for name in row.setup.sources or row.setup.domains if name != cell.target]
+        entry["caveats"] = sorted(set(runs.caveat) - {None})
+        entry["over_targets"] = _figures(row, row.against) | _fields(row, "worst_domain", "new_domain")
+        entries.append(entry | _choices(runs))
+    return entries
+
+
+def _fields(line: Any, *names: str) -> Entry:
+    values = {name: getattr(line, name) for name in names}
+    return {name: None if pd.isna(value) else value for name, value in values.items()}
+
+
+def _figures(line: Any, against: str) -> Entry:
+    figures = _fields(line, "accuracy", "stderr", "seeds", *CLASS_SCORES)
+    gain = line.difference and line.difference._asdict() | {
+        "against": against,
+        "verdict": line.difference.verdict,
+    }
+    return {"mean": figures.pop("accuracy"), **figures, "difference": gain}
+
+
+def _choices(runs: pd.DataFrame) -> Entry:
+    """DomainBed's candidates are left out, since each of its checkpoints is one."""
+    rivals = runs.seed.value_counts().to_dict()
+    chosen = []
+    for run in runs[runs.chosen].sort_values("seed").itertuples():
+        folder = stage_folder(run)
+        about = {"model": str(folder / "model"), "command": run.command} if folder else run.settings
+        chosen.append(_fields(run, "seed", "accuracy") | {"candidates": rivals[run.seed]} | about)
+    trained = runs[runs.stage.notna()]
+    names = varied_settings(trained)
+    candidates = [
+        _fields(run, "seed", "draw", "status", "reason", "score", "accuracy", "chosen")
+        | {"drawn": run.draw != 0, "settings": {name: run.settings.get(name) for name in names}}
+        for run in trained.itertuples()
+    ]
+    return {"chosen": chosen, "candidates": candidates}
+
+
+def as_csv(report: Report, with_published: bool = False) -> str:
     """One line for each cell, in fractions. `kind` tells cells from averages and from published figures."""
+    lines = [line for part in report.by("setup") for line in _measured(part)]
+    if with_published:
+        for _, setups in report.rows.setup.groupby([setup.dataset for setup in report.rows.setup]):
+            lines += published.lines(setups.tolist())
     out = io.StringIO()
     writer = csv.DictWriter(out, COLUMNS, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
-    lines = [line for table in tables for line in _measured(table)]
-    for setups in group((table.setup for table in tables if with_published), lambda s: s.dataset).values():
-        lines += _published(setups[-1], sorted({each for s in setups for each in published.caveats(s)}))
-    for line in lines:
-        writer.writerow(
-            {k: console.csv_safe(one_line(v)) if isinstance(v, str) else v for k, v in line.items()}
-        )
+    writer.writerows(
+        {name: _csv_cell(value) for name, value in line.items() if name in COLUMNS} for line in lines
+    )
     return out.getvalue().rstrip("\n")
 
 
-def _measured(table: Table) -> Iterator[dict[str, Any]]:
-    def paired(figures: dict[str, Any]) -> dict[str, Any]:
-        return figures | {name: (figures["difference"] or {}).get(key) for name, key in PAIRED.items()}
+def _measured(report: Report) -> Iterator[Entry]:
+    def flat(figures: Entry) -> Entry:
+        gain = figures["difference"] or {}
+        return figures | {"difference": gain.get("mean")} | {name: gain.get(name) for name in PAIRED}
 
-    entries = summary.as_json([table])
-    for entry in entries:
-        yield paired(entry) | {"kind": "measured", **{k: "; ".join(entry[k]) for k in ("sources", "caveats")}}
-    for entry in {entry["algorithm"]: entry for entry in entries if len(table.targets) > 1}.values():
-        shared = {name: entry[name] for name in ("dataset", "algorithm", *SETUP)}
-        yield (
-            shared
-            | paired(entry["over_targets"])
-            | {"kind": "average", "caveats": "; ".join(entry["caveats"])}
-        )
+    entries = as_json(report)
+    yield from (flat(entry) | {"kind": "measured"} for entry in entries)
+    for entry in {entry["algorithm"]: entry for entry in entries if report.targets[1:]}.values():
+        shared = {
+            name: entry[name]
+            for name in ("dataset", "algorithm", "title", "selection", *SETUP, "data", "caveats")
+        }
+        yield shared | flat(entry["over_targets"]) | {"kind": "average"}
 
 
-def _published(setup: Setup, caveats: Sequence[str]) -> Iterator[dict[str, Any]]:
-    domains, figures = published.figures_for(setup)
-    for each in figures:
-        shared = {"dataset": setup.dataset, "algorithm": f"{each.method} (published)", "kind": "published"}
-        shared |= {"backbone": each.backbone, "caveats": "; ".join([f"copied from {each.paper}", *caveats])}
-        for target, percent in [*zip(domains, each.domains, strict=False), (None, each.average)]:
-            yield shared | {"target": target, "mean": round(percent / 100, 6)}
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, list):
+        value = "; ".join(value)
+    return console.csv_safe(one_line(value)) if isinstance(value, str) else value

@@ -1,33 +1,17 @@
-"""The table that a paper needs: methods by unseen domain, under their proper names.
+"""The table that a paper needs: methods by unseen domain, under their titles.
 
 A caption says what the figures are and what limits them. Advice belongs in the other formats.
 """
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from dgjax.algorithms import CLASSES
 from dgjax.experiments.report import document, published, ranking
-from dgjax.experiments.report.blocks import Best, Grid, Name, traits
-from dgjax.experiments.report.summary import Table
-from dgjax.experiments.results import Setup
-from dgjax.experiments.selection import RULES
-from dgjax.runtime.words import count, one_line
+from dgjax.experiments.report.blocks import Bold, Grid, traits
+from dgjax.experiments.report.summary import Report
+from dgjax.runtime.words import one_line
 
-PROPER = CLASSES | {
-    "probe": "Linear probe",
-    "zero_shot": "Zero-shot",
-    "global_mask": "Global mask",
-    "refit": "Refitted head",
-    "cdann": "C-DANN",
-    "da_erm": "DA-ERM",
-    "erm_plus_plus": "ERM++",
-    "vrex": "V-REx",
-    "epi_fcr": "Epi-FCR",
-    "d_sam": "D-SAMs",
-    "mdsdi": "mDSDI",
-}
 ESCAPES = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -44,16 +28,16 @@ ESCAPES = {char: f"\\{char}" for char in "&%$#_{}"} | {
 WRAPPED = 24  # characters, beyond which a method's name breaks its line
 
 
-def latex(tables: Sequence[Table], with_published: bool = False) -> str:
+def latex(report: Report, with_published: bool = False) -> str:
     """One table for each data set and protocol. A label stays the same when runs are added."""
     found = []
-    for order in ranking.rankings(tables):
-        setup = order.entrants[0].setup
-        label = f"{setup.dataset} {setup.protocol}"
-        found.append((label, _measured(order)))
-        if with_published and published.figures_for(setup)[1]:
-            caveats = sorted({caveat for each in order.entrants for caveat in published.caveats(each.setup)})
-            found.append((f"{label} published", _published(setup, caveats)))
+    for part in ranking.rankings(report):
+        label = f"{part.setup.dataset} {part.setup.protocol}"
+        found.append((label, _measured(part)))
+        theirs = published.grid(*part.rows.setup)
+        if with_published and theirs.rows[1:]:
+            short = [[*row[:-1], row[-1].rpartition(", ")[2]] for row in theirs.rows]  # to fit a page
+            found.append((f"{label} published", theirs._replace(rows=short)))
     parts = [r"% Needs \usepackage{booktabs}"]
     uses = Counter[str]()
     for words, grid in found:
@@ -63,47 +47,18 @@ def latex(tables: Sequence[Table], with_published: bool = False) -> str:
     return "\n\n".join(parts)
 
 
-def _measured(order: ranking.Ranking) -> Grid:
-    setups = [each.setup for each in order.entrants]
-    most_seeds = max(estimate.seeds for each in order.entrants for estimate in each.row.accuracy.values())
-    caption = f"Accuracy (%) on each unseen domain of {setups[0].dataset} ({_shared_traits(setups)}). "
-    if most_seeds > 1:
-        caption += f"Mean ± standard error over {most_seeds} seeds. "
-    else:
-        caption += f"From {count(most_seeds, 'seed')}. "
-    caption += f"Selected by {RULES[order.rule]}."
-    grid = ranking.by_target(order)
-    notes = list(grid.notes)
-    caveats = {(each.name, run.caveat) for each in order.entrants for run in each.row.chosen if run.caveat}
-    notes += [f"{proper(name)} {caveat}." for name, caveat in sorted(caveats)]
+def _measured(report: Report) -> Grid:
+    setups = set(report.rows.setup)
+    own = traits(report.setup)
+    shared = [text for key, text in own.items() if text and all(traits(each)[key] == text for each in setups)]
+    about = ", ".join([report.setup.dataset, f"{report.setup.protocol} protocol", *shared])
+    grid = ranking.by_target(report, "label")
+    notes = [*grid.notes, *ranking.caveats(report.chosen, report.rows.set_index("row").label)]
+    if any(isinstance(cell, Bold) for row in grid.rows for cell in row):
+        notes.insert(0, ranking.BOLD)
     if any(setup.differs_from_published for setup in setups):
         notes.append("The data is not the published benchmark.")
-    notes += document.kept_out_notes([each.row for each in order.entrants])
-    return Grid(caption, grid.rows, notes)
-
-
-def _published(setup: Setup, caveats: Sequence[str]) -> Grid:
-    """With the papers' short names, to fit a page."""
-    grid = document.published_grid(setup)
-    rows = [["published method", *grid.rows[0][1:]]]
-    for method, *figures, paper in grid.rows[1:]:
-        rows.append([Name(method.removesuffix(" (published)")), *figures, paper.rpartition(", ")[2]])
-    return Grid(grid.caption, rows, caveats)
-
-
-def _shared_traits(setups: Sequence[Setup]) -> str:
-    """The others are in the rows' names."""
-    shared = [text for key, text in traits(setups[0]).items() if all(traits(s)[key] == text for s in setups)]
-    return ", ".join(filter(None, [f"{setups[0].protocol} protocol", *shared]))
-
-
-def proper(name: str) -> str:
-    """As papers write it: `dispel:coral [tau=1]` is CORAL + DISPEL [tau=1]."""
-
-    def written(found: re.Match[str]) -> str:
-        return " + ".join(PROPER.get(each, each) for each in reversed(found[0].split(":")))
-
-    return re.sub(r"^[^(\[]*[^(\[ ]", written, name)
+    return Grid(f"{about}. {grid.caption}", grid.rows, [*notes, *document.kept_out(report)])
 
 
 def _table(grid: Grid, label: str) -> Iterator[str]:
@@ -122,6 +77,5 @@ def _table(grid: Grid, label: str) -> Iterator[str]:
 
 
 def _text(words: str) -> str:
-    plain = one_line(proper(words) if isinstance(words, Name) else words)
-    escaped = "".join(ESCAPES.get(char, char) for char in plain)
-    return rf"\textbf{{{escaped}}}" if isinstance(words, Best) else escaped
+    escaped = "".join(ESCAPES.get(char, char) for char in one_line(words))
+    return rf"\textbf{{{escaped}}}" if isinstance(words, Bold) else escaped

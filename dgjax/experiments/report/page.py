@@ -3,7 +3,7 @@
 import json
 import pathlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jinja2
@@ -11,42 +11,43 @@ import matplotlib
 from etils import epath
 
 from dgjax import __version__
-from dgjax.experiments.report import plots, ranking
-from dgjax.experiments.report.blocks import Best, Section
+from dgjax.experiments import older
+from dgjax.experiments.report import document, plots, ranking
+from dgjax.experiments.report.blocks import Bold
 from dgjax.experiments.report.plots import Picture, data_uri
-from dgjax.experiments.report.summary import Table, stage_folder
+from dgjax.experiments.report.summary import Report, stage_folder
 from dgjax.runtime.console import log
 
 
-def html(tables: Sequence[Table], sections: Sequence[Section]) -> str:
+def html(report: Report, with_published: bool) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     template = environment.from_string(pathlib.Path(__file__).with_name("page.html").read_text("utf-8"))
     with matplotlib.rc_context(plots.STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        parts: list[dict[str, Any]] = [
-            {"section": ranking.section(each), "opening": [plots.ranking(each)], "plots": [], "analysis": []}
-            for each in ranking.rankings(tables)
-        ]
-        for table, section in zip(tables, sections, strict=True):
-            pictures = [*plots.candidates(table), *plots.differences(table), *plots.learning(table)]
-            parts.append({"section": section, "opening": [], "plots": pictures, "analysis": _analysis(table)})
-    return template.render(parts=parts, version=__version__, is_best=lambda cell: isinstance(cell, Best))
+        parts: list[dict[str, Any]] = []
+        for part, section in zip(ranking.rankings(report), ranking.sections(report), strict=True):
+            parts.append({"section": section, "opening": [plots.ranking(part)], "plots": [], "analysis": []})
+        for part, section in zip(report.by("setup"), document.sections(report, with_published), strict=True):
+            pictures = [*plots.candidates(part), *plots.differences(part), *plots.learning(part)]
+            parts.append(
+                {"section": section, "opening": [], "plots": pictures, "analysis": [*_analyses(part)]}
+            )
+    return template.render(parts=parts, version=__version__, is_bold=lambda cell: isinstance(cell, Bold))
 
 
-def _analysis(table: Table) -> list[tuple[str, list[Picture]]]:
-    """The figures that `dgjax analyze` has saved beside any of the table's models."""
-    found = []
-    for run in (run for row in table.rows for cell in row.cells.values() for run in cell.runs):
+def _analyses(report: Report) -> Iterator[tuple[str, list[Picture]]]:
+    """The figures that `dgjax analyze` has saved beside any of the models."""
+    for run in report.runs[report.runs.path.notna()].itertuples():
         stage = stage_folder(run)
-        # Stored work folders have them inside the model's folder.
-        places = (stage / "model-analysis", stage / "model" / "analysis") if stage else ()
-        folder = next((place for place in places if place.is_dir()), None)
-        if folder:
+        folders = (stage / "model-analysis", stage / older.ANALYSIS) if stage else ()
+        if folder := next((each for each in folders if each.is_dir()), None):
             try:
-                found.append((f"{run.method} with {run.target} unseen, seed {run.seed}", [*_saved(folder)]))
+                yield (
+                    f"{report.title(run.method)} with {run.target} unseen, seed {run.seed}",
+                    [*_saved(folder)],
+                )
             except (OSError, ValueError, KeyError, TypeError) as error:
                 log.warning("The figures in %s are left out: %s. Run `dgjax analyze` again.", folder, error)
-    return found
 
 
 def _saved(folder: epath.Path) -> Iterator[Picture]:

@@ -13,14 +13,12 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from dgjax.experiments.report import searches
-from dgjax.experiments.report.ranking import Ranking
-from dgjax.experiments.report.statistics import Difference
-from dgjax.experiments.report.summary import Row, Table, stage_folder
-from dgjax.experiments.results import Run
-from dgjax.experiments.selection import varied_settings
+from dgjax.experiments.report.ranking import ranked
+from dgjax.experiments.report.selection import varied_settings
+from dgjax.experiments.report.summary import Report, stage_folder
 from dgjax.runtime.console import log
 from dgjax.runtime.words import one_line
-from dgjax.scoring.metrics import LEVEL
+from dgjax.scoring.paired import Difference
 
 # Names are shown as they are: the browser draws the text, and a dollar sign starts no formula.
 STYLE: Any = {
@@ -33,7 +31,7 @@ STYLE: Any = {
 }
 VERDICTS = {"better": "#1b7837", "worse": "#b2182b", "cannot tell": "#666666"}
 INTERVALS = (
-    f"Paired differences have {LEVEL:.0%} intervals: green is better, red worse, grey cannot tell. "
+    "Paired differences have 95% intervals: green is better, red worse, grey cannot tell. "
     "A hollow point rests on one seed."
 )
 CURVES = {"validation/accuracy": "source validation accuracy", "loss": "training loss"}
@@ -92,86 +90,90 @@ def _intervals(ax: Any, differences: Sequence[Difference | None]) -> None:
     ax.set_ylim(len(differences) - 0.5, -0.5)
 
 
-def ranking(order: Ranking) -> Picture:
-    entrants = order.ranked or order.entrants
-    rows = [each.row for each in entrants]
-    gains = [row.average_difference for row in rows]
+def ranking(report: Report) -> Picture:
+    rows = ranked(report) or list(report.rows.itertuples())
+    gains = [row.difference for row in rows]
     figure = Figure(figsize=(10, 1.3 + 0.3 * len(rows)), layout="constrained")
     axes = figure.subplots(1, 2 if any(gains) else 1, sharey=True, squeeze=False)[0]
 
-    def dots(name: str, values: Sequence[float | None], **style: Any) -> None:
-        points = [(100 * value, y) for y, value in enumerate(values) if value is not None]
-        if points:
-            axes[0].plot(*zip(*points, strict=True), linestyle="", label=f" {one_line(name)}", **style)
+    def dots(name: str, values: Sequence[float], **style: Any) -> None:
+        if not all(map(math.isnan, values)):
+            percents = [100 * value for value in values]
+            axes[0].plot(percents, range(len(rows)), linestyle="", label=f" {one_line(name)}", **style)
 
-    for i, target in enumerate(order.targets):
-        means = [row.accuracy[target].mean if target in row.accuracy else None for row in rows]
-        dots(target, means, marker="os^v<>"[i % 6], markersize=4.5, alpha=0.8)
-    if len(order.targets) > 1:
-        dots("mean", [row.average and row.average.mean for row in rows], marker="D", color="black")
-    guessing = [row.over_targets("guessing_accuracy") for row in rows]
+    accuracies = report.cells.pivot(index="row", columns="target", values="accuracy")
+    for i, (target, means) in enumerate(accuracies.loc[[row.row for row in rows]].items()):
+        dots(target, means.tolist(), marker="os^v<>"[i % 6], markersize=4.5, alpha=0.8)
+    if len(report.targets) > 1:
+        dots("mean", [row.accuracy for row in rows], marker="D", color="black")
+    guessing = [row.guessing_accuracy for row in rows]
     dots("always guessing", guessing, marker="|", markersize=14, color=VERDICTS["worse"])
-    axes[0].set_yticks(range(len(rows)), [one_line(each.name) for each in entrants])
+    axes[0].set_yticks(range(len(rows)), [one_line(row.label) for row in rows])
     axes[0].set(xlabel="accuracy on the unseen domain, %", ylim=(len(rows) - 0.5, -0.5))
     axes[0].grid(axis="y", color="#eeeeee")
     figure.legend(loc="outside upper center", ncols=8, frameon=False)
     caption = "Accuracy on each unseen domain."
     if any(gains):
         _intervals(axes[1], gains)
-        axes[1].set(xlabel="mean gain over erm or its base, points")
+        axes[1].set(xlabel="mean gain over ERM or its base, points")
         caption += f" {INTERVALS}"
     return _picture(caption, figure)
 
 
-def differences(table: Table) -> Iterator[Picture]:
-    rows = [row for row in table.rows if row.differences]
+def differences(report: Report) -> Iterator[Picture]:
+    """On each target. The ranking has their average."""
+    gains = {
+        (cell.row, cell.target): cell.difference for cell in report.cells.itertuples() if cell.difference
+    }
+    rows = list(report.rows[report.rows.row.isin([row for row, _ in gains])].itertuples())
     if not rows:
         return
-    panels = [(target, [row.differences.get(target) for row in rows]) for target in table.targets]
-    if len(table.targets) > 1:
-        panels.append(("average", [row.average_difference for row in rows]))
-    figure, axes = _panels(len(panels), 1.0 + 0.3 * len(rows), sharex=True, sharey=True)
-    for ax, (title, gains) in zip(axes, panels, strict=True):
-        _intervals(ax, gains)
-        ax.set(title=one_line(title), xlabel="points")
-    axes[0].set_yticks(range(len(rows)), [one_line(f"{row.name} − {row.against}") for row in rows])
+    figure, axes = _panels(len(report.targets), 1.0 + 0.3 * len(rows), sharex=True, sharey=True)
+    for ax, target in zip(axes, report.targets, strict=True):
+        _intervals(ax, [gains.get((row.row, target)) for row in rows])
+        ax.set(title=one_line(target), xlabel="points")
+    axes[0].set_yticks(
+        range(len(rows)), [one_line(f"{row.title} − {report.title(row.against)}") for row in rows]
+    )
     yield _picture(INTERVALS, figure)
 
 
-def learning(table: Table) -> Iterator[Picture]:
+def learning(report: Report) -> Iterator[Picture]:
     """The curves that all methods have, and then each method's own."""
-    histories = {run: _history(run) for row in table.rows for run in row.chosen}
-    if not any(histories.values()):
+    targets = report.targets
+    rows = report.rows.row.tolist()
+    runs = report.chosen
+    runs["history"] = [_history(run) for run in runs.itertuples()]
+    if not any(runs.history):
         return
     for metric, label in CURVES.items():
-        figure, axes = _panels(len(table.targets), 2.9 + 0.03 * len(table.rows), sharey=True)
-        for index, row in enumerate(table.rows):
-            for run in row.chosen:
-                _curve(axes[table.targets.index(run.target)], histories[run], metric, index)
-        for ax, target in zip(axes, table.targets, strict=True):
+        figure, axes = _panels(len(targets), 2.9 + 0.03 * len(rows), sharey=True)
+        for run in runs.itertuples():
+            _curve(axes[targets.index(run.target)], run.history, metric, rows.index(run.row))
+        for ax, target in zip(axes, targets, strict=True):
             ax.set_title(one_line(f"Unseen domain: {target}"))
         axes[0].set_ylabel(label)
-        _legend(figure, [row.name for row in table.rows])
+        _legend(figure, report.rows.title.tolist())
         caption = f"The {label} of each chosen run, one line a seed. A method's parents are not in its steps."
         if metric == "loss":
             caption += " Each method has its own loss, so compare shapes and not heights."
         yield _picture(caption, figure)
-    for row in table.rows:
-        yield from _own_metrics(row, table.targets, histories)
+    for row in report.rows.itertuples():
+        yield from _own_metrics(row.title, list(runs[runs.row == row.row].itertuples()), targets)
 
 
-def _own_metrics(row: Row, targets: Sequence[str], histories: dict[Run, History]) -> Iterator[Picture]:
-    logged = dict.fromkeys(name for run in row.chosen for entry in histories[run] for name in entry)
+def _own_metrics(title: str, runs: Sequence[Any], targets: Sequence[str]) -> Iterator[Picture]:
+    logged = dict.fromkeys(name for run in runs for entry in run.history for name in entry)
     names = [n for n in logged if n not in ("step", "time", "loss", "lr") and not n.startswith("validation/")]
     if not names:
         return
     figure, axes = _panels(len(names), 2.6)
     for ax, name in zip(axes, names, strict=True):
-        for run in row.chosen:
-            _curve(ax, histories[run], name, targets.index(run.target))
-        ax.set_title(one_line(f"{row.name}: {name}"))
+        for run in runs:
+            _curve(ax, run.history, name, targets.index(run.target))
+        ax.set_title(one_line(f"{title}: {name}"))
     _legend(figure, targets, "Unseen domain")
-    yield _picture(f"What {row.name} itself logs in training, for each chosen run.", figure)
+    yield _picture(f"What {title} itself logs in training, for each chosen run.", figure)
 
 
 def _curve(ax: Any, history: History, metric: str, index: int) -> None:
@@ -184,7 +186,7 @@ def _curve(ax: Any, history: History, metric: str, index: int) -> None:
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
 
 
-def _history(run: Run) -> History:
+def _history(run: Any) -> History:
     folder = stage_folder(run)
     try:
         return [*map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())] if folder else []
@@ -195,32 +197,25 @@ def _history(run: Run) -> History:
         return []
 
 
-def candidates(table: Table) -> Iterator[Picture]:
+def candidates(report: Report) -> Iterator[Picture]:
     """For each method that had a choice: source validation against each number that varied."""
-    for row in table.rows:
-        runs = [run for run in searches.candidates(row) if run.validation_accuracy is not None]
-        names = [
-            name
-            for name in varied_settings(runs)
-            if all(type(run.settings.get(name)) in (int, float) for run in runs)
-        ]
-        if not names:
+    for title, runs in searches.candidates(report):
+        runs = runs[runs.validation_accuracy.notna()]
+        settings = {name: [each.get(name) for each in runs.settings] for name in varied_settings(runs)}
+        numbers = {name: values for name, values in settings.items() if {*map(type, values)} <= {int, float}}
+        if not numbers:
             continue
-        figure, axes = _panels(len(names), 2.6, sharey=True)
-        for ax, name in zip(axes, names, strict=True):
-            for run in runs:
-                colour = _style(table.targets.index(run.target))["color"]
-                fill = "none" if run.drawn else colour
-                score = 100 * (run.validation_accuracy or 0)
-                ax.plot(run.settings[name], score, "o", markersize=4.5, color=colour, markerfacecolor=fill)
-            _scale(ax, [run.settings[name] for run in runs])
+        colours = [_style(report.targets.index(target))["color"] for target in runs.target]
+        fills = ["none" if draw else colour for draw, colour in zip(runs.draw, colours, strict=True)]
+        figure, axes = _panels(len(numbers), 2.6, sharey=True)
+        for ax, (name, values) in zip(axes, numbers.items(), strict=True):
+            ax.scatter(values, 100 * runs.validation_accuracy, s=20, edgecolors=colours, facecolors=fills)
+            _scale(ax, values)
             ax.set_xlabel(one_line(name))
         axes[0].set_ylabel("source validation, %")
-        _legend(figure, table.targets, "Unseen domain")
-        caption = f"Every candidate of {row.name}."
-        if any(run.drawn for run in runs):
-            caption += " A hollow point is a random draw."
-        yield _picture(caption, figure)
+        _legend(figure, report.targets, "Unseen domain")
+        hollow = " A hollow point is a random draw." if runs.draw.any() else ""
+        yield _picture(f"Every finished candidate of {title}.{hollow}", figure)
 
 
 def _scale(ax: Any, values: Sequence[float]) -> None:

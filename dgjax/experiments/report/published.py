@@ -1,8 +1,10 @@
 """Accuracies as their papers print them, in percent. None of these was measured with dgjax."""
 
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from dgjax.data import benchmarks
+from dgjax.experiments.report.blocks import Grid
 from dgjax.experiments.results import Setup
 
 DISPEL = "Chang et al., DISPEL"
@@ -16,10 +18,6 @@ class Figure(NamedTuple):
     paper: str
     average: float
     domains: tuple[float, ...] = ()  # in the sorted order of their names, where they are given
-
-    @property
-    def decimals(self) -> int:
-        return 2 if self.paper == LRDG else 1
 
 
 FIGURES = {
@@ -63,16 +61,43 @@ FIGURES = {
 }
 
 
-def caveats(setup: Setup) -> list[str]:
-    """Why the papers' figures cannot stand beside this setup's."""
-    reasons = {
-        "used a subset or another copy of the benchmark": setup.differs_from_published,
-        "trained on fewer domains than the papers": bool(setup.sources),
-    }
-    return [f"Not comparable: the measured runs {reason}." for reason, holds in reasons.items() if holds]
+def grid(*setups: Setup) -> Grid:
+    """The papers' figures for the benchmark that has the domains of these setups, if there is one."""
+    domains, figures = _figures(setups[0])
+    lines = [["method", "backbone", *domains, "average", "paper"]]
+    for each in figures:
+        decimals = 2 if each.paper == LRDG else 1
+        average, *values = (f"{value:.{decimals}f}" for value in (each.average, *each.domains))
+        values = values or ["-"] * len(domains)
+        lines.append([f"{each.method.upper()} (published)", each.backbone, *values, average, each.paper])
+    notes = [*_caveats(setups), "Each paper has its own protocol, so compare the rows of one paper only."]
+    unknown = [f"No published figures are known for {setups[0].dataset}."]
+    caption = "Published accuracy at full size, %. Copied from the papers, not measured here."
+    return Grid(caption, lines, notes if figures else unknown)
 
 
-def figures_for(setup: Setup) -> tuple[list[str], tuple[Figure, ...]]:
-    """The domains and figures of the benchmark that has this setup's domains, if there is one."""
+def lines(setups: Sequence[Setup]) -> Iterator[dict[str, Any]]:
+    """The same for a CSV file."""
+    domains, figures = _figures(setups[-1])
+    for each in figures:
+        shared = {
+            "dataset": setups[-1].dataset,
+            "algorithm": f"{each.method} (published)",
+            "kind": "published",
+        }
+        caveats = [f"copied from {each.paper}", *_caveats(setups)]
+        shared |= {"backbone": each.backbone, "caveats": "; ".join(caveats)}
+        for target, percent in [*zip(domains, each.domains, strict=False), (None, each.average)]:
+            yield shared | {"target": target, "mean": round(percent / 100, 6)}
+
+
+def _caveats(setups: Sequence[Setup]) -> Iterator[str]:
+    if any(setup.differs_from_published for setup in setups):
+        yield "Not comparable: the measured runs used a subset or another copy of the benchmark."
+    if any(setup.sources for setup in setups):
+        yield "Not comparable: the measured runs trained on fewer domains than the papers."
+
+
+def _figures(setup: Setup) -> tuple[list[str], tuple[Figure, ...]]:
     benchmark = benchmarks.recognise(setup.domains)
     return (sorted(benchmark.counts), FIGURES[benchmark.name]) if benchmark else ([], ())

@@ -1,185 +1,164 @@
 """The opening of a report: every method that was scored on the same images, whatever its network."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
-from dgjax.experiments.report.blocks import Grid, Section, marked, percent, with_error, with_traits
-from dgjax.experiments.report.summary import TIE, Row, Table
-from dgjax.experiments.results import Setup
-from dgjax.experiments.selection import RULES, group
+import pandas as pd
+
+from dgjax.experiments.report.blocks import Bold, Grid, Section, percent, with_traits
+from dgjax.experiments.report.selection import RULES
+from dgjax.experiments.report.summary import Report
 from dgjax.runtime.words import count, listed
-from dgjax.scoring.metrics import LEVEL
 
+Figures = Any  # a line of a report's `cells` or `rows`
+BOLD = "Bold is the highest of a column, and only if its paired 95% interval puts it above its baseline."
 MEANINGS = {
     "accuracy": "± is the standard error over seeds only. Validation is on the sources.",
     "balanced": "Balanced is the mean recall over classes. Guessing always names the commonest class.",
-    "gain": "The gain is in points over erm, or over a post-hoc method's base, and with ? it may be chance.",
-    "new domain": f"New domain is the {LEVEL:.0%} range for another, from the spread over these domains.",
+    "gain": "The gain is in points over ERM, or over a post-hoc method's base, and with ? it may be chance.",
+    "new domain": "New domain is the 95% range for another, from the spread over these domains.",
 }
 
 
-class Entrant(NamedTuple):
-    name: str
-    setup: Setup
-    row: Row
+def rankings(report: Report) -> list[Report]:
+    """One for each data set and protocol. Each row's `label` is its title, with what sets its setup apart."""
+    found = []
+    for part in report.by("split"):
+        setups = list(set(part.rows.setup))
+        scored = part.cells[part.cells.seeds > 0]
+        rows = part.rows[part.rows.row.isin(scored.row)]
+        labels = [with_traits(row.title, row.setup, setups) for row in rows.itertuples()]
+        if labels:
+            cells = part.cells[part.cells.target.isin(scored.target) & part.cells.row.isin(scored.row)]
+            found.append(part._replace(cells=cells, rows=rows.assign(label=labels)))
+    return found
 
 
-class Ranking(NamedTuple):
-    title: str
-    rule: str
-    targets: Sequence[str]
-    entrants: Sequence[Entrant]  # in the tables' order
-
-    @property
-    def ranked(self) -> list[Entrant]:
-        """Best first. A mean over other targets would not compare, so only those that have all are here."""
-        whole = (each for each in self.entrants if len(each.row.accuracy) == len(self.targets))
-        return sorted(whole, key=lambda each: -each.row.average.mean if each.row.average else 0)
+def ranked(ranking: Report) -> list[Figures]:
+    """Best first. A mean over other targets would not compare, so only the rows that have all are here."""
+    targets = (ranking.cells.seeds > 0).groupby(ranking.cells.row).sum()
+    whole = ranking.rows[ranking.rows.row.map(targets) == len(ranking.targets)]
+    return sorted(whole.itertuples(), key=lambda row: -round(row.accuracy, 9))
 
 
-def rankings(tables: Sequence[Table]) -> Iterator[Ranking]:
-    """One for each data set and protocol that has a finished run."""
-    groups = list(group(tables, lambda table: table.setup.test_images).values())
-    titles = [f"Ranking on {own[0].setup.dataset}, {own[0].setup.protocol} protocol" for own in groups]
-    for title, own in zip(titles, groups, strict=True):
-        setups = [table.setup for table in own]
-        entrants = [
-            Entrant(with_traits(row.name, table.setup, setups), table.setup, row)
-            for table in own
-            for row in table.rows
-            if row.accuracy
-        ]
-        version = f", data {setups[0].fingerprint[:8]}" if titles.count(title) > 1 else ""
-        targets = sorted({target for each in entrants for target in each.row.accuracy})
-        if targets:
-            yield Ranking(title + version, own[0].rule, targets, entrants)
+def sections(report: Report) -> Iterator[Section]:
+    every = rankings(report)
+    titles = [f"Ranking on {each.setup.dataset}, {each.setup.protocol} protocol" for each in every]
+    for title, ranking in zip(titles, every, strict=True):
+        version = f", data {ranking.setup.fingerprint[:8]}" if titles.count(title) > 1 else ""
+        grids = [_ranks(ranking)] if ranked(ranking) else []
+        if not grids or ranking.rows.setup.nunique() > 1:
+            grids.append(by_target(ranking, "label"))
+        yield Section(title + version, grids, _answer(ranking))
 
 
-def section(ranking: Ranking) -> Section:
-    grids = [_ranks(ranking)] if ranking.ranked else []
-    if not grids or len({each.setup for each in ranking.entrants}) > 1:
-        grids.append(by_target(ranking))
-    return Section(ranking.title, grids, _answer(ranking))
-
-
-def _answer(ranking: Ranking) -> str:
-    """It opens with no method's name, which would have to take a capital."""
-    ranked = ranking.ranked
-    average = ranked[0].row.average if ranked else None
-    if average:
+def _answer(ranking: Report) -> str:
+    rows = ranked(ranking)
+    opening = "the rows have different targets, so none is ranked"
+    if rows:
         where = "unseen domains" if len(ranking.targets) > 1 else f"the unseen {ranking.targets[0]}"
-        verb = "leads with" if len(ranked) > 1 else "scores"
-        lost = ", no better than always guessing" if _guesses(ranked[0].row) else ""
-        opening = f"on {where}, {_short(ranked[0], ranking)} {verb} {percent(average.mean)}%{lost}"
-    else:
-        opening = "the rows have different targets, so none is ranked"
+        verb = "leads with" if len(rows) > 1 else "scores"
+        lost = ", no better than always guessing" if _guesses(rows[0]) else ""
+        opening = f"on {where}, {_short(rows[0], ranking)} {verb} {percent(rows[0].accuracy)}%{lost}"
     sentence = "; ".join([opening, *_what_helped(ranking)])
     if ranking.rule == "oracle":
         return f"With settings chosen on the target: {sentence}."
     return f"{sentence[0].upper()}{sentence[1:]}."
 
 
-def _short(entrant: Entrant, ranking: Ranking) -> str:
-    namesakes = sum(each.row.name == entrant.row.name for each in ranking.entrants)
-    name = entrant.name if namesakes > 1 else entrant.row.name
-    return f"{name} (using the target)" if any(run.adapted for run in entrant.row.chosen) else name
+def _short(row: Figures, ranking: Report) -> str:
+    name = row.label if (ranking.rows.title == row.title).sum() > 1 else row.title
+    return f"{name} (using the target)" if row.adapted else name
 
 
-def _with_gain(entrant: Entrant, gain: float, ranking: Ranking) -> str:
-    other = ", with another backbone or size" if entrant.row.against_another_table else ""
-    return f"{_short(entrant, ranking)} ({percent(gain, '+')} points{other})"
-
-
-def _what_helped(ranking: Ranking) -> Iterator[str]:
-    gains = [(each, each.row.average_difference) for each in ranking.entrants if each.row.average_difference]
-
-    def named(verdict: str) -> str:
-        own = sorted((pair for pair in gains if pair[1].verdict == verdict), key=lambda p: -abs(p[1].mean))
-        return listed((_with_gain(each, gain.mean, ranking) for each, gain in own), 3)
-
-    if named("better"):
-        yield f"{named('better')} helped"
-    elif any(gain.seeds > 1 for _, gain in gains):
+def _what_helped(ranking: Report) -> Iterator[str]:
+    compared = [row for row in ranking.rows.itertuples() if row.difference]
+    named: dict[str, list[str]] = {"better": [], "worse": [], "cannot tell": []}
+    for row in sorted(compared, key=lambda row: -abs(row.difference.mean)):
+        other = ", with another backbone or size" if row.other_setup else ""
+        gain = f"{percent(row.difference.mean, '+')} points{other}"
+        named[row.difference.verdict].append(f"{_short(row, ranking)} ({gain})")
+    if named["better"]:
+        yield f"{listed(named['better'], 3)} helped"
+    elif any(row.difference.seeds > 1 for row in compared):
         yield "no method helped by more than chance"
-    elif gains:
+    elif compared:
         yield "one seed cannot show that any method helped"
-    if named("worse"):
-        yield f"{named('worse')} did harm"
+    if named["worse"]:
+        yield f"{listed(named['worse'], 3)} did harm"
 
 
-def _guesses(row: Row) -> bool:
-    guessing = row.over_targets("guessing_accuracy")
-    return bool(guessing and row.average and row.average.mean <= guessing + TIE and guessing < 1)
+def _guesses(figures: Figures) -> bool:
+    """On a target with one class, guessing is perfect and says nothing."""
+    return figures.accuracy - 1e-9 <= figures.guessing_accuracy < 1
 
 
-def _ranks(ranking: Ranking) -> Grid:
-    ranked = ranking.ranked
-    rows = [["method", "accuracy", "balanced", "guessing", "validation", "gain", "new domain"]]
-    for name, _, row in ranked:
-        shares = map(row.over_targets, ("balanced_accuracy", "guessing_accuracy", "validation_accuracy"))
-        gain = row.average_difference
-        span = row.new_domain
-        unsure = "?" if gain and gain.verdict == "cannot tell" else ""
-        rows.append(
-            [
-                name,
-                marked(with_error(row.average), row.average, [each.row.average for each in ranked]),
-                *map(percent, shares),
-                percent(gain and gain.mean, "+") + unsure,
-                f"{100 * span[0]:.0f} to {100 * span[1]:.0f}" if span else "-",
-            ]
-        )
-    columns = [column for column in zip(*rows, strict=True) if set(column[1:]) != {"-"}]
+def _ranks(ranking: Report) -> Grid:
+    rows = ranked(ranking)
+    lines = [["method", "accuracy", "balanced", "guessing", "validation", "gain", "new domain"]]
+    for row in rows:
+        shares = map(percent, (row.balanced_accuracy, row.guessing_accuracy, row.validation_accuracy))
+        unsure = "?" if row.difference and row.difference.verdict == "cannot tell" else ""
+        gain = percent(row.difference and row.difference.mean, "+") + unsure
+        informative = row.new_domain not in (None, (0, 1))
+        span = " to ".join(f"{100 * end:.0f}" for end in row.new_domain) if informative else "-"
+        lines.append([row.label, _accuracy(row, rows[0].accuracy), *shares, gain, span])
+    columns = [column for column in zip(*lines, strict=True) if set(column[1:]) != {"-"}]
     notes = [MEANINGS[title] for title, *_ in columns if title in MEANINGS]
     if len(ranking.targets) == 1:
         notes.append("One target cannot say how a new domain will go. Sweep over every target.")
-    for targets, own in group(ranked, lambda each: tuple(each.row.no_better_than_guessing)).items():
-        who = f"{listed(each.name for each in own)} {'does' if len(own) == 1 else 'do'}"
-        if targets:
-            notes.append(f"Warning: {who} no better than always guessing on {', '.join(targets)}.")
-    notes += [
-        f"{each.name} {caveat}."
-        for each in ranked
-        for caveat in sorted({run.caveat for run in each.row.chosen if run.caveat})
-    ]
-    partial = [each.name for each in ranking.entrants if len(each.row.accuracy) < len(ranking.targets)]
-    if partial:
-        notes.append(f"Not ranked, for want of some targets: {listed(partial)}.")
-    caption = f"Mean accuracy on unseen {listed(ranking.targets, 6)}, %. Selected by {RULES[ranking.rule]}."
+    for row in rows:
+        cells = ranking.cells[ranking.cells.row == row.row].itertuples()
+        if targets := [cell.target for cell in cells if _guesses(cell)]:
+            notes.append(f"Warning: {row.label} does no better than always guessing on {', '.join(targets)}.")
+    notes += caveats(ranking.chosen, ranking.rows.set_index("row").label)
+    if partial := ranking.rows.label[~ranking.rows.row.isin([row.row for row in rows])].tolist():
+        notes.append(f"Not ranked, since they lack some targets: {listed(partial)}.")
+    caption = (
+        f"Mean accuracy on unseen {listed(ranking.targets, 6)}, %. Selected by {RULES[ranking.rule].by}."
+    )
     return Grid(caption, list(zip(*columns, strict=True)), notes)
 
 
-def by_target(ranking: Ranking) -> Grid:
-    """With one source in each row, this is the single-source table."""
-    every = [each.row for each in ranking.entrants]
-    most_seeds = max(estimate.seeds for row in every for estimate in row.accuracy.values())
-    uneven = len(ranking.ranked) < len(ranking.entrants)
-    averages = [] if uneven else [row.average for row in every]
-    rows = [["method", *ranking.targets, "average"]]
-    for name, setup, row in ranking.entrants:
-        cells = []
-        for target in ranking.targets:
-            text = "source" if target in setup.sources else cell_text(row, target, ranking.rule, most_seeds)
-            column = [each.accuracy.get(target) for each in every]
-            cells.append(marked(text, row.accuracy.get(target), column))
-        rows.append([name, *cells, marked(with_error(row.average), row.average, averages)])
-    if len(ranking.targets) == 1:
-        rows = [row[:-1] for row in rows]
-    notes = ["Each average is over its own row's targets."] if uneven else []
-    caption = f"Accuracy by unseen domain, % (± over seeds only). Selected by {RULES[ranking.rule]}."
-    return Grid(caption, rows, notes)
+def caveats(runs: pd.DataFrame, names: pd.Series) -> list[str]:
+    found = runs[["row", "caveat"]].dropna().drop_duplicates().sort_values(["row", "caveat"])
+    return [f"{names[row]} {caveat}." for row, caveat in found.itertuples(index=False)]
 
 
-def cell_text(row: Row, target: str, rule: str, most_seeds: int) -> str:
-    """A mean with its error, and what it lacks."""
-    if target not in row.cells:
-        return "not run"
-    cell = row.cells[target]
-    lacks = {status: len(cell.having(status)) for status in ("failed", "missing")}
-    lacks["no folds"] = cell.without_folds(rule)
-    if target not in row.accuracy:
+def by_target(report: Report, names: str) -> Grid:
+    """Rows by unseen domains. With one source in each row, this is the single-source table."""
+    cells = {(cell.row, cell.target): cell for cell in report.cells.itertuples()}
+    highest = report.cells.groupby("target").accuracy.max()
+    seeds = int(report.cells.seeds.max())
+    averaged = report.rows[report.rows.seeds > 0]
+    comparable = averaged.row.isin([row.row for row in ranked(report)]).all()
+    lines = [["method", *report.targets, "average"]]
+    for row in report.rows.itertuples():
+        line = [getattr(row, names)]
+        for target in report.targets:
+            if (row.row, target) in cells:
+                line.append(_cell(cells[row.row, target], highest[target], seeds))
+            else:
+                line.append("source" if target in row.setup.sources else "not run")
+        lines.append([*line, _accuracy(row, averaged.accuracy.max() if comparable else None)])
+    if len(report.targets) == 1:
+        lines = [line[:-1] for line in lines]
+    spread = f"mean ± standard error over {seeds} seeds" if seeds > 1 else count(seeds, "seed")
+    caption = f"Accuracy on each unseen domain, % ({spread}). Selected by {RULES[report.rule].by}."
+    return Grid(caption, lines, [] if comparable else ["Each average is over its own row's targets."])
+
+
+def _cell(cell: Figures, highest: float, most_seeds: int) -> str:
+    lacks = {"failed": cell.failed, "missing": cell.missing, "without folds": cell.without_folds}
+    if not cell.seeds:
         return ", ".join(what for what, number in lacks.items() if number) or "no folds"
-    estimate = row.accuracy[target]
-    flags = [count(estimate.seeds, "seed")] if estimate.seeds < most_seeds else []
-    flags += [f"{number} {what.replace('no ', 'without ')}" for what, number in lacks.items() if number]
-    return with_error(estimate) + (f" ({', '.join(flags)})" if flags else "")
+    flags = [count(cell.seeds, "seed")] if cell.seeds < most_seeds else []
+    flags += [f"{number} {what}" for what, number in lacks.items() if number]
+    return _accuracy(cell, highest, f" ({', '.join(flags)})" if flags else "")
+
+
+def _accuracy(figures: Figures, highest: float | None, flags: str = "") -> str:
+    error = f" ± {percent(figures.stderr)}" if pd.notna(figures.stderr) else ""
+    text = percent(figures.accuracy) + error + flags
+    better = figures.difference and figures.difference.verdict == "better"
+    return Bold(text) if better and percent(figures.accuracy) == percent(highest) else text

@@ -29,12 +29,12 @@ def race(tmp_path):
 def test_it_opens_with_the_answer_and_ranks_all_backbones_together(race, capsys):
     _, answer, table, *_ = command(capsys, "report", race).split("\n\n")
     assert answer == (
-        "On unseen domains, probe leads with 80.0%; probe (+20.0 points, with another backbone or size), "
-        "coral (+10.0 points) helped; dann (-15.0 points) did harm."
+        "On unseen domains, Probe leads with 80.0%; Probe (+20.0 points, with another backbone or size), "
+        "CORAL (+10.0 points) helped; DANN (-15.0 points) did harm."
     )
-    assert re.findall(r"^(\w+) \(", table, re.MULTILINE) == ["probe", "coral", "erm", "vrex", "dann"]
-    assert "Not ranked, for want of some targets: irm" in table and "over seeds only" in table
-    assert "Add erm" not in command(capsys, "report", race)
+    assert re.findall(r"^(\w+) \(", table, re.MULTILINE) == ["Probe", "CORAL", "ERM", "VREx", "DANN"]
+    assert "Not ranked, since they lack some targets: IRM" in table and "over seeds only" in table
+    assert "Add it" not in command(capsys, "report", race)
     page = command(capsys, "report", race, "--format=html")
     assert page.index("leads with") < page.index("<img") < page.index("<table")
 
@@ -47,7 +47,7 @@ def test_another_backbone_is_paired_image_by_image(race, capsys):
 def test_one_seed_shows_nothing(tmp_path, capsys):
     write_result(tmp_path, correct=right(1))
     write_result(tmp_path, "coral", correct=right(9))
-    answer = "On the unseen a, coral leads with 90.0%; one seed cannot show that any method helped."
+    answer = "On the unseen a, CORAL leads with 90.0%; one seed cannot show that any method helped."
     assert answer in command(capsys, "report", tmp_path)
 
 
@@ -56,7 +56,7 @@ def test_a_method_has_one_spelling(race, capsys, kind):
     text = command(capsys, "report", race, f"--format={kind}")
     text = re.sub(r"base64,([^\"]*)", lambda found: base64.b64decode(found[1]).decode(), text)
     names = set(re.findall(r"\b(?:erm|coral|v-?rex|(?:linear )?probe)\b", text, re.IGNORECASE))
-    assert names == {"erm", "coral", "vrex", "probe"}
+    assert names == {"ERM", "CORAL", "VREx", "Probe"}
 
 
 def test_the_range_for_a_new_domain_is_a_prediction_interval(race, capsys):
@@ -71,13 +71,28 @@ def test_the_range_for_a_new_domain_is_a_prediction_interval(race, capsys):
     assert sum(inside) / len(inside) == pytest.approx(0.95, abs=0.015)
 
 
-@pytest.mark.parametrize(("last", "balanced", "warned"), [("0", 0.5, True), ("1", 1.0, False)])
-def test_accuracy_stands_beside_balanced_accuracy_and_guessing(tmp_path, capsys, last, balanced, warned):
-    scored = {"labels": "0 0 0 1", "predictions": f"0 0 0 {last}"}
-    write_result(tmp_path, correct=[1, 1, 1, int(last)], scored=scored)
+@pytest.mark.parametrize(("correct", "warned"), [(7, True), (8, False)])
+def test_accuracy_stands_beside_balanced_accuracy_and_guessing(tmp_path, capsys, correct, warned):
+    write_result(
+        tmp_path, correct=right(correct), scored={"balanced_accuracy": 0.5, "guessing_accuracy": 0.7}
+    )
     entry = cells(capsys, tmp_path)["erm", "a"]
-    assert (entry["balanced_accuracy"], entry["guessing_accuracy"]) == (balanced, 0.75)
-    assert ("erm does no better than always guessing on a" in command(capsys, "report", tmp_path)) == warned
+    assert (entry["balanced_accuracy"], entry["guessing_accuracy"]) == (0.5, 0.7)
+    assert ("ERM does no better than always guessing on a" in command(capsys, "report", tmp_path)) == warned
+
+
+@pytest.mark.parametrize(("gains", "bold"), [((30, 31, 32), True), ((30, -20, 5), False), ((90,), False)])
+def test_bold_needs_the_verdict_that_a_method_is_better(tmp_path, capsys, gains, bold):
+    for target in "ab":
+        for seed, gain in enumerate(gains):
+            write_result(tmp_path, "erm", target, seed, right(100, 200))
+            write_result(tmp_path, "coral", target, seed, right(100 + gain, 200))
+            write_result(tmp_path, "dann", target, seed, right(90 + gain, 200))
+    assert (cells(capsys, tmp_path)["coral", "a"]["difference"]["verdict"] == "better") == bold
+    latex = command(capsys, "report", tmp_path, "--format=latex")
+    assert [line.count("textbf") for line in latex.splitlines() if " & " in line] == [0, 0, 3 * bold, 0]
+    assert ("Bold is the highest" in latex) == bold
+    assert ('class="bold"' in command(capsys, "report", tmp_path, "--format=html")) == bold
 
 
 def test_an_ablation_has_a_row_for_each_setting_paired_with_the_like_erm(tmp_path, capsys):
@@ -97,11 +112,12 @@ def test_latex_is_one_table_with_proper_names_and_no_advice(race, capsys):
     write_result(race, "dispel", seed=7, settings=settings, base_stage=stage, uses_target="it peeks")
     text = command(capsys, "report", race, "--format=latex")
     assert text.count(r"\begin{table}") == 1
-    assert r"Linear probe (big, 24 px) & 70.0 $\pm$ 0.0 (3 seeds) & \textbf{80.0 $\pm$ 0.0 (3 seeds)}" in text
-    assert "V-REx (tiny, 12 px) & 50.0" in text
+    assert r"Probe (big, 24 px) & 70.0 $\pm$ 0.0 (3 seeds) & \textbf{80.0 $\pm$ 0.0 (3 seeds)}" in text
+    assert "VREx (tiny, 12 px) & 50.0" in text
     assert re.findall(r"\\caption\{(.*)\}", text) == [
-        r"Accuracy (\%) on each unseen domain of toy (deepdg protocol). Mean $\pm$ standard error over "
-        "4 seeds. Selected by source validation. Each average is over its own row's targets. "
+        r"toy, deepdg protocol. Accuracy on each unseen domain, \% (mean $\pm$ standard error over 4 seeds). "
+        r"Selected by source validation. Bold is the highest of a column, and only if its paired 95\% "
+        "interval puts it above its baseline. "
         "CORAL + DISPEL (tiny, 12 px) uses the target: it peeks."
     ]
 

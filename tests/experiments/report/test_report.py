@@ -34,7 +34,7 @@ def test_means_errors_and_the_worst_domain(tmp_path, capsys):
     assert (coral["stderr"], coral["over_targets"]["mean"]) == (None, None)
     assert coral["difference"]["mean"] == pytest.approx(0.3)  # against seed 0 alone
     text = command(capsys, "report", tmp_path)
-    assert re.search(r"erm +70.0 ± 15.3 +90.0 ± 0.0 +80.0 ± 7.6 +3\ncoral +80.0 +not run +- +1\n", text)
+    assert re.search(r"ERM +70.0 ± 15.3 +90.0 ± 0.0 +80.0 ± 7.6\nCORAL +80.0 \(1 seed\) +not run +-\n", text)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_published_figures_are_marked_and_kept_apart(tmp_path, capsys):
     write_result(tmp_path, target="sketch", domains=tuple(benchmarks.PACS.counts))
     assert "88.2" not in command(capsys, "report", tmp_path)
     text = command(capsys, "report", tmp_path, "--published")
-    assert re.search(r"dispel \(published\) +resnet50 +87.1 +82.5 +98.0 +85.2 +88.2", text)
+    assert re.search(r"DISPEL \(published\) +resnet50 +87.1 +82.5 +98.0 +85.2 +88.2", text)
     assert len(cells(capsys, tmp_path, "--published")) == 1
     rows = csv.DictReader(io.StringIO(command(capsys, "report", tmp_path, "--published", "--format=csv")))
     assert [row["mean"] for row in rows if row["kind"] != "published"] == ["0.5"]
@@ -181,7 +181,7 @@ def test_bad_folders_and_records_are_named(tmp_path, capsys):
     assert "no folder" in command(capsys, "report", tmp_path / "absent", status=2)
     assert "holds no run" in command(capsys, "report", tmp_path, status=2)
     path = tmp_path / "results" / f"{write_result(tmp_path)}.json"
-    path.write_text('{"format": "dgjax.result", "version": 3}')
+    path.write_text('{"format": "dgjax.result", "version": 4}')
     error = command(capsys, "report", tmp_path, status=2)
     assert "Upgrade dgjax" in error and path.name in error
 
@@ -199,12 +199,27 @@ def test_a_damaged_record_is_named_and_the_rest_reported(folder, ending, tmp_pat
     assert "cut.json is damaged" in printed.err
 
 
+@pytest.mark.parametrize("damage", ["deleted", "cut short", "one bit"])
+def test_without_its_predictions_a_run_is_paired_by_its_accuracy_alone(damage, tmp_path, capsys):
+    write_result(tmp_path, correct=right(2))
+    file = tmp_path / "results" / f"{write_result(tmp_path, 'coral', correct=right(7))}.parquet"
+    content = file.read_bytes()
+    file.write_bytes(content[:-9] if damage == "cut short" else content[:40] + b"\xff" + content[41:])
+    if damage == "deleted":
+        file.unlink()
+    assert main(["report", str(tmp_path), "--json"]) == 0
+    printed = capsys.readouterr()
+    gain = json.loads(printed.out)[1]["difference"]
+    assert (gain["mean"], gain["covers"]) == (pytest.approx(0.5), "nothing")
+    assert f"{file.name} is damaged" in printed.err
+
+
 def test_renamed_data_stays_in_one_table(tmp_path, capsys):
     write_result(tmp_path, seed=0, correct=right(2), dataset="toy")
     write_result(tmp_path, seed=1, correct=right(8), dataset="toy_copy")
     (entry,) = json.loads(command(capsys, "report", tmp_path, "--json"))
     assert (entry["mean"], entry["seeds"]) == (0.5, 2)
-    assert "the same data or weights as toy_copy" in command(capsys, "report", tmp_path)
+    assert "under another name: toy_copy" in command(capsys, "report", tmp_path)
 
 
 def test_weights_are_told_apart_by_content_and_not_by_path(data, tmp_path, capsys):

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from dgjax.experiments.results import search_name
+from dgjax.experiments.records import search_name
 from tests.experiments.records import cells, command, right, write_result
 
 DEFAULT = {"name": "erm", "weights": "default", "lr": 0.1}
@@ -24,7 +24,7 @@ def write_search(workdir, scores_by_seed):
             search = search_name(DEFAULT) if trial else None
             planned.append({"result": f"results/{stage}.json", "search": search, "trial": trial})
     (workdir / "sweeps").mkdir()
-    record = {"format": "dgjax.sweep", "version": 1, "runs": planned}
+    record = {"format": "dgjax.sweep", "version": 2, "runs": planned}
     (workdir / "sweeps" / "search.json").write_text(json.dumps(record))
 
 
@@ -61,7 +61,7 @@ def test_every_draw_is_shown_with_its_settings_and_scores(tmp_path, capsys, opti
 def test_it_says_when_no_draw_comes_near_the_default(tmp_path, capsys, scores, warning):
     write_search(tmp_path, scores)
     text = command(capsys, "report", tmp_path)
-    assert f"no draw of erm comes near its {warning}" in text if warning else "no draw" not in text
+    assert f"no draw of ERM comes near its {warning}" in text if warning else "no draw" not in text
 
 
 def test_a_methods_own_metrics_are_plotted(tmp_path, capsys):
@@ -70,7 +70,7 @@ def test_a_methods_own_metrics_are_plotted(tmp_path, capsys):
         stage.mkdir(parents=True)
         (stage / "metrics.jsonl").write_text(json.dumps({"step": 1, "time": 5, "loss": 3} | own))
     drawn = drawn_texts(command(capsys, "report", tmp_path, "--format=html"))
-    assert re.findall(r">((?:erm|coral): \w+)<", "".join(drawn)) == ["coral: risk", "coral: penalty"]
+    assert re.findall(r">((?:ERM|CORAL): \w+)<", "".join(drawn)) == ["CORAL: risk", "CORAL: penalty"]
 
 
 def test_it_says_how_many_target_images_were_kept_out(tmp_path, capsys):
