@@ -5,7 +5,7 @@
         --delete -- --config=configs/dispel_pacs.py --workdir=gs://BUCKET/runs
 
 What follows `--` goes to dgjax unchanged, with --distributed added. A slice of several hosts needs gcloud's
-key in your SSH agent: ssh-add ~/.ssh/google_compute_engine
+key in your SSH agent, which is checked before anything is created.
 
 actions:
   create   creates the slice
@@ -47,6 +47,7 @@ INTERRUPTED = (143, 255)  # dgjax saved for a SIGTERM, or ssh lost the worker
 MISTAKE = 2
 STEADY_SECONDS = 1800  # an attempt that lasts this long clears the count of crashes
 SSH_FLAGS = ("--ssh-flag=-oServerAliveInterval=15", "--ssh-flag=-oConnectTimeout=20")
+KEY = pathlib.Path("~/.ssh/google_compute_engine").expanduser()
 
 # Scripts for the workers. gcloud sends one again when its connection drops, so each is safe to repeat.
 # A running job holds the lock on dgjax-job/lock.
@@ -106,6 +107,7 @@ class Slice:
         self.job = shlex.quote(shlex.join(["../env/bin/dgjax", *args.job, "--distributed"]))
         self.ours = False  # whether `run` created the slice for this job
         self.unmarked = False
+        self.unused = False  # whether this process created it, and has not tried to start a job there
 
     def _command(self, verb: str, *words: str) -> list[str]:
         project = [f"--project={self.args.project}"] if self.args.project else []
@@ -154,6 +156,7 @@ class Slice:
         return copied or self._on_all_workers(INSTALL)
 
     def start(self) -> int:
+        self.unused = False
         return self._on_all_workers(START.format(job=self.job))
 
     def logs(self) -> int:
@@ -167,7 +170,12 @@ class Slice:
         return self._gcloud("delete", self.args.name, "--quiet")
 
     def run(self) -> int:
-        status = self._supervise()
+        try:
+            status = self._supervise()
+        except KeyboardInterrupt:
+            if not (self.args.delete and self.unused):
+                raise
+            status = 130
         if not self.args.delete:
             say(f"{self.args.name} is not deleted. It is billed until you run `delete`.")
             return status
@@ -191,7 +199,7 @@ class Slice:
         status = self._on_all_workers(IS_IDLE.format(job=self.job))
         if status == BUSY:
             return "another job is running there"
-        return "it cannot be asked whether another job is running" if status else None
+        return "it cannot be asked whether another job is running" if status and not self.unused else None
 
     def _check_owner(self) -> None:
         """Marks a slice that was just created, and reads any other's mark. No answer changes nothing."""
@@ -222,12 +230,13 @@ class Slice:
             if time.monotonic() - began >= STEADY_SECONDS:
                 crashes = 0
             time.sleep(self.args.pause)  # a pre-empted slice is listed as READY for a little longer
-            if status in INTERRUPTED or self.state() != "READY":
+            if (status in INTERRUPTED and not self.unused) or self.state() != "READY":
                 say(f"{label} was interrupted.")
                 continue
             crashes += 1
             if status == MISTAKE or crashes > self.args.retries:
-                say(f"The job failed with status {status} on a healthy slice, and is not tried again.")
+                what = "Reaching the workers or installing" if self.unused else "The job"
+                say(f"{what} failed with status {status} on a healthy slice, and is not tried again.")
                 return status
             say(f"{label} failed with status {status}. Retry {crashes} of {self.args.retries} follows.")
         say("Giving up. Run the same command to continue from the last checkpoint.")
@@ -237,7 +246,7 @@ class Slice:
         if state in LOST and self.delete() == 0:
             state = "ABSENT"
         if state == "ABSENT":
-            self.ours = self.unmarked = self.create() == 0
+            self.ours = self.unmarked = self.unused = self.create() == 0
             return self.ours
         if state != "READY":
             say(f"{self.args.name} is {state}.")
@@ -246,6 +255,21 @@ class Slice:
 
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def agent_lacks_key() -> bool:
+    """As gcloud asks before it reaches several hosts. Without OpenSSH's tools, it cannot be told."""
+    try:
+        key = subprocess.run(["ssh-keygen", "-lf", str(KEY)], capture_output=True, text=True)
+        agent = subprocess.run(["ssh-add", "-l"], capture_output=True, text=True)
+    except FileNotFoundError:
+        return False
+    return key.returncode != 0 or key.stdout.split()[1] not in agent.stdout
+
+
+def has_several_hosts(accelerator_type: str) -> bool:
+    size = accelerator_type.rpartition("-")[2]
+    return not size.isdecimal() or int(size) > 8
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -292,6 +316,14 @@ def _workdir(job: Sequence[str]) -> str:
 
 def main() -> int:
     args = parse(sys.argv[1:])
+    creates = args.action in ("run", "create") and not args.dry_run
+    if creates and has_several_hosts(args.accelerator_type) and agent_lacks_key():
+        make_key = "" if KEY.exists() else f"ssh-keygen -t rsa -f {KEY} && "
+        say(
+            f"error: gcloud reaches several hosts only with its key in your SSH agent. Nothing was created. "
+            f'Run: {make_key}ssh-add {KEY}\nIf no agent is running, first run: eval "$(ssh-agent)"'
+        )
+        return MISTAKE
     try:
         return getattr(Slice(args), args.action)()
     except FileNotFoundError as error:

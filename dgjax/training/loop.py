@@ -122,7 +122,8 @@ class Loop:
         """Compiles the step, checks that it fits, and returns the batches that are left."""
         batches = self.feed.batches(self.progress.step)
         first = next(batches)
-        self.step, self.numbers = self.program.step(self.key, self.state, self.parents, first)
+        with memory.compiling(self.name):
+            self.step, self.numbers = self.program.step(self.key, self.state, self.parents, first)
         room = memory.spare(self.name, self.step)
         return self.feed.dense_batches(self.progress.step, room) or itertools.chain([first], batches)
 

@@ -1,7 +1,8 @@
 """A stand-in for `gcloud compute tpus tpu-vm`. Each worker is a folder, in which bash runs the commands.
 
 It accepts only flags from Google's reference. In $CLOUD, the files `no-capacity` and `offline` each make
-one call fail. A job pre-empts its slice by writing to `state`, and begins maintenance by making
+one call fail, and `no-ssh` every connection.
+A job pre-empts its slice by writing to `state`, and begins maintenance by making
 `maintenance`, which lasts for one `list` for each of its bytes.
 """
 
@@ -67,6 +68,8 @@ def main(args):
         shutil.rmtree(CLOUD / "slice")
     elif state != "READY":
         sys.exit(f"ERROR: the slice is {state}")
+    elif (CLOUD / "no-ssh").exists():
+        sys.exit(255)
     else:
         homes = WORKERS if args.worker == "all" else WORKERS[:1]
         if args.verb == "scp":

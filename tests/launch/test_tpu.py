@@ -181,6 +181,37 @@ def test_a_slice_whose_chips_another_program_has_open_is_kept(cloud):
     assert cloud.calls("delete") == []
 
 
+def test_a_new_slice_that_ssh_never_reaches_is_soon_deleted(cloud):
+    (cloud.folder / "no-ssh").touch()
+    done = cloud.launch(*RUN, "--attempts=100", "--retries=1", "--delete", job=JOB)
+    assert done.returncode == 255 and "Reaching the workers" in done.stderr
+    assert [call[0] for call in cloud.calls("create", "scp", "delete")] == ["create", "scp", "scp", "delete"]
+
+
+def test_an_older_slice_that_ssh_never_reaches_is_kept(cloud):
+    cloud.launch("create", "--accelerator-type=v4-16")
+    (cloud.folder / "no-ssh").touch()
+    assert "is not deleted" in cloud.launch(*RUN, "--delete", job=JOB).stderr
+    assert cloud.calls("delete") == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "agent", "refused"),
+    [
+        ("v4-16", "echo 256 SHA256:other", True),
+        ("v6e-16", "exit 2", True),
+        ("v4-16", "echo 256 SHA256:other; echo 3072 SHA256:own", False),
+        ("v5litepod-8", "exit 2", False),
+    ],
+)
+def test_several_hosts_need_gclouds_key_in_the_agent_before_anything_is_created(cloud, kind, agent, refused):
+    cloud.programs("ssh-keygen", "echo 3072 SHA256:own user@host")
+    cloud.programs("ssh-add", agent)
+    done = cloud.launch("create", f"--accelerator-type={kind}")
+    assert ("ssh-add" in done.stderr, done.returncode) == (refused, 2 * refused)
+    assert (cloud.folder / "calls").exists() != refused
+
+
 def test_a_dry_run_prints_what_a_real_one_calls(cloud):
     printed = cloud.launch(*RUN, "--dry-run", job=JOB).stdout
     assert not (cloud.folder / "calls").exists()

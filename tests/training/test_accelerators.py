@@ -26,6 +26,7 @@ from dgjax.training.folder import curves
 from dgjax.training.keys.graph import task_of
 from dgjax.training.loop import Loop
 from dgjax.training.step import memory, steps
+from dgjax.training.step.programs import Program
 from tests.support import QUICK, assert_identical, rounded_products
 
 KEY = jax.random.key(0)
@@ -144,6 +145,17 @@ def test_a_step_that_fits_only_with_remat_trains_with_it(model, data, tmp_path, 
     assert "trains with remat" in caplog.text
     assert lean.card["stage"] == model.card["stage"]
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), lean.params, model.params)
+
+
+def test_a_step_that_the_compiler_refuses_trains_with_remat(data, tmp_path, monkeypatch, caplog):
+    def step(program, *arguments, real=Program.step):
+        if not program.algorithm.remat:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: XLA:TPU compile permanent error.")
+        return real(program, *arguments)
+
+    monkeypatch.setattr(Program, "step", step)
+    assert dgjax.fit(ERM(**QUICK), data, tmp_path).card["steps"] == QUICK["steps"]
+    assert "too large to compile" in caplog.text and "trains with remat" in caplog.text
 
 
 def test_remat_saves_memory_on_a_cpu_too():

@@ -49,6 +49,17 @@ def spare(name: str, step: jax.stages.Compiled) -> int:
     return min((limit - needed(step)) // 2, MOST_RESIDENT)
 
 
+@contextlib.contextmanager
+def compiling(name: str) -> Iterator[None]:
+    """A TPU's compiler refuses a step that is too large, so `spare` never sees it."""
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise TooLarge(f"A step of {name} is too large to compile for this device.") from error
+
+
 def with_remat(algorithm: Algorithm) -> Algorithm:
     """The same method and result, in less memory and more time."""
     if isinstance(algorithm, Wrapper):
