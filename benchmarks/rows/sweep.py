@@ -3,6 +3,7 @@
 PyTorch has a process for each run, as DomainBed does. Both sides start with nothing cached.
 """
 
+import json
 import os
 import pathlib
 import subprocess
@@ -10,7 +11,7 @@ import sys
 import tempfile
 
 from benchmarks.measure import Row, Work
-from benchmarks.photos import CLASSES, DOMAINS, photos
+from benchmarks.photos import DOMAINS, photos
 
 IMAGES = 420
 SIZE = 112
@@ -42,12 +43,18 @@ def dgjax_sweep() -> Work:
 
 def torch_sweep() -> Work:
     root = str(photos(IMAGES))
-    runs = [[sys.executable, "-m", __name__, root, target, str(lr)] for target in DOMAINS for lr in RATES]
-    return lambda: [subprocess.run(run, cwd=ROOT, check=True, capture_output=True) for run in runs]
+    return lambda: [torch_process(root=root, target=target, lr=lr) for target in DOMAINS for lr in RATES]
 
 
-def torch_run(root: str, target: str, lr: float) -> None:
-    """Trains, scores the held-out images of every domain and the rest of the target, and saves the model."""
+def torch_process(**settings: object) -> None:
+    command = [sys.executable, "-m", __name__, json.dumps(settings)]
+    subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
+
+
+def torch_run(
+    root: str, target: str, lr: float, weight_decay: float = 0, steps: int = STEPS, eval_every: int = STEPS
+) -> None:
+    """Trains, validates on the sources now and then, and at the end scores the target and saves the model."""
     import timm
     import torch
     from torch.utils import data
@@ -57,28 +64,34 @@ def torch_run(root: str, target: str, lr: float) -> None:
     plain = transforms.Compose([transforms.Resize((SIZE, SIZE)), *tensor])
     changes = [transforms.RandomResizedCrop(SIZE, (0.7, 1.0)), transforms.RandomHorizontalFlip()]
     changes += [transforms.ColorJitter(0.3, 0.3, 0.3, 0.3), transforms.RandomGrayscale()]
-    loaders, scored = [], []
-    for domain in DOMAINS:
-        folder = datasets.ImageFolder(f"{root}/{domain}", plain)
+    folders = {path.name: datasets.ImageFolder(path, plain) for path in pathlib.Path(root).glob("*/")}
+    loaders = []
+    validation = []
+    for folder in (folder for domain, folder in folders.items() if domain != target):
         train, held = data.random_split(folder, [0.8, 0.2])
-        scored.append(folder if domain == target else held)
-        if domain != target:
-            augmented = datasets.ImageFolder(folder.root, transforms.Compose(changes + tensor))
-            sampler = data.RandomSampler(train, replacement=True, num_samples=STEPS * BATCH)
-            loaders.append(data.DataLoader(data.Subset(augmented, train.indices), BATCH, sampler=sampler))
+        validation.append(held)
+        augmented = datasets.ImageFolder(folder.root, transforms.Compose(changes + tensor))
+        sampler = data.RandomSampler(train, replacement=True, num_samples=steps * BATCH)
+        loaders.append(data.DataLoader(data.Subset(augmented, train.indices), BATCH, sampler=sampler))
     layout = torch.channels_last
-    net = timm.create_model("resnet18", num_classes=CLASSES).to(memory_format=layout)
-    adam = torch.optim.Adam(net.parameters(), lr)
-    for batches in zip(*loaders, strict=True):
+    net = timm.create_model("resnet18", num_classes=len(folders[target].classes)).to(memory_format=layout)
+    adam = torch.optim.Adam(net.parameters(), lr, weight_decay=weight_decay)
+
+    @torch.no_grad()
+    def accuracy(images: data.Dataset) -> float:
+        net.eval()
+        right = (net(x.to(memory_format=layout)).argmax(1) == y for x, y in data.DataLoader(images, 48))
+        return float(torch.cat([*right]).float().mean())
+
+    for step, batches in enumerate(zip(*loaders, strict=True), 1):
         x, y = map(torch.cat, zip(*batches, strict=True))
         adam.zero_grad()
-        torch.nn.functional.cross_entropy(net(x.to(memory_format=layout)), y).backward()
+        torch.nn.functional.cross_entropy(net.train()(x.to(memory_format=layout)), y).backward()
         adam.step()
-    net.eval()
-    with torch.no_grad(), tempfile.TemporaryFile() as file:
-        for images in scored:
-            right = (net(x.to(memory_format=layout)).argmax(1) == y for x, y in data.DataLoader(images, 48))
-            print(torch.cat([*right]).float().mean())
+        if step % eval_every == 0:
+            print([accuracy(images) for images in validation])
+    print(accuracy(folders[target]))
+    with tempfile.TemporaryFile() as file:
         torch.save(net.state_dict(), file)
 
 
@@ -87,4 +100,4 @@ SIDES = {"dgjax": dgjax_sweep, "PyTorch, a process for each run": torch_sweep}
 ROWS = [Row("sweep", TRAINED, SIDES, device="cpu", warm_up=0, repeats=1)]
 
 if __name__ == "__main__":
-    torch_run(sys.argv[1], sys.argv[2], float(sys.argv[3]))
+    torch_run(**json.loads(sys.argv[1]))

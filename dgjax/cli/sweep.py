@@ -3,7 +3,7 @@
   dgjax sweep --config=configs/folder.py:cpu --config.data.root=DIR --algorithms=erm,swad,dispel
   dgjax sweep --config=configs/dispel_pacs.py --algorithms=coral,dispel:coral --grid=algorithm.tau=0.1,0.5
   dgjax sweep --config=configs/dispel_pacs.py:cpu --grid=data.image_size=64,112 --ablation
-  dgjax sweep --config=configs/lrdg_pacs.py --search=10 --selection=leave-one-out --ray
+  dgjax sweep --config=configs/lrdg_pacs.py --search=18 --halving --ray
 
 A --config.algorithm.NAME or --grid setting goes to each algorithm that has it. A base that is also
 swept is the very same model. The exit status is 1 if a run failed; the others still go on.
@@ -19,7 +19,7 @@ import pathlib
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from dgjax import algorithms
@@ -27,12 +27,11 @@ from dgjax.cli import options, process
 from dgjax.cli.report import add_selection
 from dgjax.config import load_config, run_file
 from dgjax.errors import ConfigError, unknown
+from dgjax.runtime import storage
 from dgjax.runtime.console import duration, log, table
 from dgjax.runtime.words import count, one_line
 
 if TYPE_CHECKING:
-    from etils import epath
-
     from dgjax.experiments.sweep import Job
     from dgjax.training.loop import Options
 
@@ -68,6 +67,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="try the config's settings and N - 1 random draws from each algorithm's own ranges",
     )
     parser.add_argument(
+        "--halving", action="store_true", help="stop the draws that are behind on source validation early"
+    )
+    parser.add_argument(
         "--adapt",
         metavar="N,M",
         help="also score each model after adapting it to the target, with so many labelled images of each "
@@ -99,7 +101,9 @@ def surroundings(args: argparse.Namespace) -> Iterator[None]:
         return
     if args.worker or args.distributed:
         other = "--worker" if args.worker else "--distributed"
-        raise ConfigError(f"--ray gives each stage one device and deals them out itself. Leave {other} out.")
+        raise ConfigError(
+            f"--ray gives each stage one device and shares the stages out itself. Leave {other} out."
+        )
     import jax
 
     from dgjax.experiments import ray_node
@@ -119,61 +123,75 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
     shots = _numbers("adapt", _words("adapt", args.adapt))
     if args.search < 1:
         raise ConfigError(f"--search must be at least 1, not {args.search}.")
+    if args.halving and (args.search < 2 or args.selection != "source"):
+        raise ConfigError(
+            "--halving stops some draws of a search by their source validation. "
+            "Give --search=N with N of at least 2, and no other --selection."
+        )
     config = load_config(args.config, {k: v for k, v in overrides.items() if not k.startswith("algorithm.")})
     methods = _methods(args.algorithms)
     running = options.start_training(args)
 
     from dgjax.experiments import candidates, sweep
-    from dgjax.runtime import storage
 
-    workdir = storage.resolve(args.workdir)
     space = candidates.space_of(args.config, methods, overrides, args.grid, args.search, args.plugin)
     if args.single_source:
         space = sweep.from_each_domain(space, seeds[0])
-    jobs = sweep.with_adaptation(sweep.plan(space, targets, seeds, args.selection, workdir), shots)
-    plan, text = _plan(jobs, workdir, None if args.ray else workers)
+    planner = functools.partial(sweep.plan, space, targets, seeds, args.selection, shots, args.workdir)
+    jobs = planner()
+    plan, lines = _plan(jobs, args, workers)
     if args.search > 1:
         plan["search"] = {":".join(chain): space.searched(chain) for chain in space.methods}
-        text += "".join(
-            f"\n{name.removesuffix(':erm')}: the search draws {', '.join(each['drawn']) or 'nothing'}, "
-            f"and leaves fixed {', '.join(each['fixed']) or 'nothing'}."
-            for name, each in plan["search"].items()
-        )
+        for name, each in plan["search"].items():
+            drawn, fixed = (", ".join(names) or "nothing" for names in each.values())
+            lines.append(f"{name.removesuffix(':erm')}: the search draws {drawn}, and leaves fixed {fixed}.")
     if args.dry_run:
-        return {"plan": plan}, text
-    log.info("%s\n", text)
-    failed = _execute(jobs, workdir, running, args)
+        return {"plan": plan}, "\n".join(lines)
+    log.info("%s\n", "\n".join(lines))
+    failed = _execute(jobs, planner, running, args)
     args.status = 1 if failed else 0
-    value, paragraphs = _outcome(jobs, failed, workdir, args)
-    return {"plan": plan} | value, "\n\n".join(filter(None, [*paragraphs, config.notice]))
+    entries, paragraphs = _outcome(jobs, len(failed), args)
+    failures = [{"run": str(job), "error": failed[job]} for job in jobs if job in failed]
+    value = {"plan": plan, "failed": failures, "report": entries}
+    return value, "\n\n".join(filter(None, [*paragraphs, config.notice]))
 
 
 def _execute(
-    jobs: Sequence[Job], workdir: epath.Path, running: Options, args: argparse.Namespace
+    jobs: Sequence[Job], planner: Callable[[], list[Job]], running: Options, args: argparse.Namespace
 ) -> dict[Job, str]:
     """Runs the jobs that are not finished. Returns why each failed one did."""
-    from dgjax.experiments import schedule, sweep, tensorboard
+    from dgjax.experiments import halving, schedule, sweep, tensorboard
 
-    record = sweep.record(jobs, workdir, args.workdir)
+    workdir = storage.resolve(args.workdir)
+    record = sweep.record(jobs, args.workdir, {})
     log.info("Curves: %s", shlex.join(["tensorboard", f"--logdir={workdir / tensorboard.FOLDER}"]))
-    left = schedule.Schedule(jobs, workdir, live=sys.stderr.isatty() and not args.worker)
-    with contextlib.closing(left.view):
-        if args.ray is None:
-            schedule.execute(left, workdir, running)
-        else:
-            from dgjax.experiments.ray_pool import Pool, Setting
+    work_through: Callable[..., None] = functools.partial(schedule.execute, workdir=workdir, options=running)
+    if args.ray is not None:
+        from dgjax.experiments.ray_pool import Pool, Setting
 
-            prepare = functools.partial(_prepare_worker, args.plugin)
-            Pool(left, Setting(prepare, os.getcwd(), str(workdir), str(record), running)).run()
+        on_worker = functools.partial(_plan_on_worker, args.plugin, planner)
+        work_through = Pool(Setting(on_worker, os.getcwd(), str(record), running)).run
+
+    def execute(some: Sequence[Job]) -> dict[Job, str]:
+        left = schedule.Schedule(some, workdir, live=sys.stderr.isatty() and not args.worker)
+        with contextlib.closing(left.view):
+            work_through(left)
+        return left.failed
+
+    stopped = halving.halve(jobs, workdir, execute) if args.halving else {}
+    if stopped:
+        sweep.record(jobs, args.workdir, stopped)
+    failed = execute([job for job in jobs if job.stage.key not in stopped])
     tensorboard.copy_all(jobs, workdir)
-    return {job: left.failed[job] for job in jobs if job in left.failed}
+    return failed
 
 
-def _prepare_worker(plugins: Sequence[str]) -> None:
+def _plan_on_worker(plugins: Sequence[str], planner: Callable[[], list[Job]]) -> list[Job]:
     process.set_up()
     for plugin in plugins:
         run_file(pathlib.Path(plugin).expanduser())
     process.keep_compilations()
+    return planner()
 
 
 def _words(flag: str, text: str | None) -> list[str]:
@@ -215,65 +233,63 @@ def _workers(text: str | None) -> int:
     return int(match[2])
 
 
-def _plan(jobs: Sequence[Job], workdir: epath.Path, workers: int | None) -> tuple[dict[str, Any], str]:
-    """With `workers` unknown, other devices will do the work, so there is nothing to time here."""
-    from dgjax.experiments import costs, records
+def _plan(jobs: Sequence[Job], args: argparse.Namespace, workers: int) -> tuple[dict[str, Any], list[str]]:
+    from dgjax.experiments import costs, halving, records, results
 
-    stages = costs.costs_of(jobs) if workers else costs.counts_of(jobs)
-    finished = sum(job.finished(workdir) for job in jobs)
-    folds = sum(job.kind == records.FOLDS for job in jobs)
-    targets = sorted({each.name for job in jobs if job.kind != records.FOLDS for each in job.data.targets})
-    seeds = sorted({job.data.seed for job in jobs})
-    rows: list[list[Any]] = [["stage", "needed", "shared", "finished"]]
-    rows += [[name, each["stages"], each["shared"], each["finished"]] for name, each in stages.items()]
-    seconds = None
-    estimate = []
-    if workers:
-        rows[0].append("time left")
-        for row, each in zip(rows[1:], stages.values(), strict=True):
-            row.append(duration(each["seconds"]))
-        seconds = round(sum(each["seconds"] for each in stages.values()) / workers)
+    workdir = storage.resolve(args.workdir)
+    earlier = results.planned(workdir) if args.halving else {}
+    going = [job for job in jobs if not earlier.get(job.result, {}).get("stopped")]
+    timed = args.ray is None  # or other devices will do the work
+    stages = costs.costs_of(going, timed, halving.expected_shares(going) if args.halving else {})
+    runs = [job for job in jobs if job.kind == records.RESULTS]
+    plan: dict[str, Any] = {
+        "runs": len(jobs),
+        "folds": len(jobs) - len(runs),
+        "finished": sum(job.finished(workdir) for job in going),
+        "stopped": len(jobs) - len(going),
+        "targets": sorted({each.name for job in runs for each in job.data.targets}),
+        "seeds": sorted({job.data.seed for job in jobs}),
+        "stages": stages,
+        "seconds": round(sum(each["seconds"] for each in stages.values()) / workers) if timed else None,
+    }
+    counts = [f"{plan[kind]} {kind}" for kind in ("folds", "finished", "stopped") if plan[kind]]
+    heading = f"Plan: {', '.join([count(len(jobs), 'run'), *counts])}."
+    heading += f" Targets: {', '.join(plan['targets'])}. Seeds: {', '.join(map(str, plan['seeds']))}."
+    rows: list[list[Any]] = [["stage", "needed", "shared", "finished", "time left"]]
+    for name, each in stages.items():
+        left = duration(each["seconds"]) if timed else "-"
+        rows.append([name, each["stages"], each["shared"], each["finished"], left])
+    lines = [heading, table(rows)]
+    if timed:
         where = f"on {workers} workers like this one" if workers > 1 else "here"
-        estimate = [
-            f"Roughly {duration(seconds)} {where}, with compiling and scoring, "
-            "if the machine is otherwise idle."
-        ]
-    of_folds = f" ({folds} of them folds)" if folds else ""
-    heading = (
-        f"Plan: {count(len(jobs), 'run')}{of_folds}, {finished} finished. "
-        f"Targets: {', '.join(targets)}. Seeds: {', '.join(map(str, seeds))}."
-    )
-    value = {"runs": len(jobs), "folds": folds, "finished": finished, "targets": targets, "seeds": seeds}
-    return value | {"stages": stages, "seconds": seconds}, "\n".join([heading, table(rows), *estimate])
+        lines.append(f"Roughly {duration(plan['seconds'])} {where}, if the machine is otherwise idle.")
+    return plan, lines
 
 
-def _outcome(
-    jobs: Sequence[Job], failed: dict[Job, str], workdir: epath.Path, args: argparse.Namespace
-) -> tuple[dict[str, Any], list[str]]:
-    from dgjax.experiments import results, sweep
+def _outcome(jobs: Sequence[Job], failed: int, args: argparse.Namespace) -> tuple[Any, list[str]]:
+    from dgjax.experiments import records, results, run
     from dgjax.experiments.report import document, formats, summary
 
-    runs = results.read_runs(workdir, sweep.result_names(jobs))
-    report = summary.summarise(runs, args.selection, args.ablation)
+    workdir = storage.resolve(args.workdir)
+    runs = [job for job in jobs if job.kind == records.RESULTS]
+    bases = [f"{job.kind}/{run.result_name(base, job.data)}" for job in runs for base in run.bases(job.stage)]
+    own = results.read_runs(workdir, dict.fromkeys([*(job.result for job in runs), *bases]))
+    report = summary.summarise(own, args.selection, args.ablation)
     entries = formats.as_json(report)
     paragraphs = [formats.text(document.whole(report))]
-    commands = list(_chosen_commands(entries, jobs))
-    if commands:
-        heading = "The chosen settings. Each command prints its model's folder:"
-        paragraphs.append("\n".join([heading, *commands]))
+    if commands := list(_chosen_commands(entries, jobs)):
+        paragraphs.append(
+            "\n".join(["The chosen settings. Each command prints its model's folder:", *commands])
+        )
     if failed:
-        paragraphs.append(f"{len(failed)} of the runs failed. The same command tries them again.")
-    page = ["dgjax", "report", args.workdir]
+        paragraphs.append(f"{failed} of the runs failed. The same command tries them again.")
+    page = ["dgjax", "report", args.workdir, "--out=report.html"]
     if args.selection != "source":
         page.append(f"--selection={args.selection}")
     if args.ablation:
         page.append("--ablation")
-    paragraphs.append(
-        f"Models are in {workdir / 'stages'}, and --json names each. "
-        f"For a page with curves: {shlex.join(page)} --out=report.html"
-    )
-    failures = [{"run": str(job), "error": error} for job, error in failed.items()]
-    return {"failed": failures, "report": entries}, paragraphs
+    paragraphs.append(f"Models are in {workdir / 'stages'}, and --json names each.")
+    return entries, [*paragraphs, f"For a page with curves: {shlex.join(page)}"]
 
 
 def _chosen_commands(entries: Sequence[dict[str, Any]], jobs: Sequence[Job]) -> Iterator[str]:

@@ -34,9 +34,9 @@ def result_name(stage: Stage, data: Data, shots: int) -> str:
 
 def wrapped(record: Result, shots: int) -> Result:
     """A result or a planned run, as that of a method on top of it."""
-    contents = dict(record["contents"])
-    if "settings" in contents:
-        contents["settings"] = {"name": name(shots), "base": contents["settings"]}
+    contents = record["contents"] | {
+        "settings": {"name": name(shots), "base": record["contents"]["settings"]}
+    }
     settings = {"name": name(shots), "base": record["settings"]}
     stage = f"{name(shots)}-{record['stage']}"
     return record | {"adapted": shots, "stage": stage, "settings": settings, "contents": contents}

@@ -2,8 +2,10 @@
 
 import dataclasses
 import itertools
+import operator
 import re
 import shlex
+import types
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +22,7 @@ from dgjax.runtime import devices
 Settings = dict[str, Any]  # by dotted name
 PREFIX = "algorithm."
 DATA_AXES = ("data.image_size", "data.resize", "data.sources")
+SHORT = 1000  # steps
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,8 @@ class Space:
         own = {name.removeprefix(PREFIX): value for name, value in given.items() if name.startswith(PREFIX)}
         rest = {name: value for name, value in given.items() if not name.startswith(PREFIX)}
         placed = {PREFIX + name: value for name, value in self._settings(chain, own, trial, seed).items()}
+        if trial:
+            placed = _at_one_batch_size(placed, self.candidate(chain, point, 0, seed))
         reached = [name for name, value in point.items() if any(value is v for v in (placed | rest).values())]
         varied = [f"{name.removeprefix(PREFIX)}={point[name]}" for name in reached]
         label = ", ".join(varied + ([f"draw {trial}"] if trial else []))
@@ -69,7 +74,7 @@ class Space:
         """The settings that the random search draws, and the method's own others."""
         first, second = (self.candidate(chain, self.points()[0], trial, 0).overrides for trial in (0, 1))
         drawn = [name.removeprefix(PREFIX) for name in second if name not in first]
-        # What every method inherits goes without saying, unless it has a range.
+        # The settings that every method inherits are not listed, unless they have a range.
         cls = algorithms.get(chain[0])
         shared = set(names_of("erm")) - set(cls.search) if cls.fine_tunes and cls.name != "erm" else set()
         own = (name for name in names_of(chain[0]) if name not in (*drawn, *shared, "base"))
@@ -88,6 +93,17 @@ class Space:
         if chain[1:] in self.methods and "base" not in given:
             settings |= {f"base.{k}": v for k, v in self._settings(chain[1:], given, trial, seed).items()}
         return settings
+
+
+def _at_one_batch_size(settings: Settings, default: Candidate) -> Settings:
+    """A short run keeps its batch size, since compiling a step for each would take as long as training."""
+    config = types.SimpleNamespace(algorithm=default.config().algorithm())
+    kept = dict(settings)
+    for name in settings.keys() - default.overrides.keys():
+        method, _, setting = name.rpartition(".")
+        if setting == "batch_size" and 0 < operator.attrgetter(method)(config).steps < SHORT:
+            del kept[name]
+    return kept
 
 
 def space_of(

@@ -1,6 +1,6 @@
 """What is left of a sweep, in stages and in seconds."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,50 +10,51 @@ from dgjax.algorithms.core.solver import workload_of
 from dgjax.data import Data
 from dgjax.experiments import records
 from dgjax.experiments.run import bases
-from dgjax.experiments.sweep import Job, stages_of
+from dgjax.experiments.sweep import Job, first_jobs
 from dgjax.training import forecast
-from dgjax.training.keys.graph import Stage, describe
+from dgjax.training.keys.graph import Stage, describe, task_of
 
 
-def counts_of(jobs: Sequence[Job]) -> dict[str, Counter[str]]:
-    """For each kind of stage: how many are needed, shared and finished."""
+def costs_of(jobs: Sequence[Job], timed: bool, shares: Mapping[str, float]) -> dict[str, Counter[str]]:
+    """For each kind of stage: how many are needed, shared and finished, and the seconds for the others.
+
+    `shares` has, by key, how much of a stage halving is expected to train.
+    """
+    stages = [(stage, task_of(job.data.sources), stage.finished) for stage, job in first_jobs(jobs).values()]
+    seconds = _seconds(stages, jobs) if timed else {}
     users = Counter(stage.key for job in jobs for stage in job.stage.walk())
-    tally: dict[str, Counter[str]] = {}
-    for stage, _ in stages_of(jobs):
-        counts = tally.setdefault(_kind(stage), Counter())
-        counts.update(stages=1, shared=int(users[stage.key] > 1), finished=int(stage.finished))
+    tally: dict[str, Counter[str]] = defaultdict(Counter)
+    for stage, _, finished in stages:
+        counts = tally[records.method_name(describe(stage.algorithm))]
+        counts.update(stages=1, shared=int(users[stage.key] > 1), finished=int(finished))
+        if timed:
+            counts.update(seconds=round(seconds.get(stage.key, 0) * shares.get(stage.key, 1)))
     return tally
 
 
-def costs_of(jobs: Sequence[Job]) -> dict[str, Counter[str]]:
-    """The counts, and the seconds for the stages that are not finished."""
-    tally = counts_of(jobs)
-    stages = [(stage, task, stage.finished) for stage, task in stages_of(jobs)]
+def _seconds(stages: Sequence[tuple[Stage, Task, bool]], jobs: Sequence[Job]) -> dict[str, float]:
+    """Of each unfinished stage. A frozen backbone's pass over a domain counts for the first that needs it."""
     targets = {each.key: _scored(job.data) for job in jobs for each in (job.stage, *bases(job.stage))}
-    cached = {stage.key: _cached_passes(stage, task, targets.get(stage.key, {})) for stage, task, _ in stages}
-    met = {key for stage, _, finished in stages if finished for key in cached[stage.key]}
-    solved: set[Any] = set()
-    for stage, task, finished in stages:
+    seconds = {}
+    counted: set[Any] = set()
+    for stage, task, finished in sorted(stages, key=lambda each: not each[2]):
         algorithm = stage.algorithm
-        passes = cached[stage.key]
-        uncached = dict.fromkeys(cost.cached_blocks(algorithm, task), 0)
-        for part, images in (passes[key] for key in passes.keys() - met):
-            uncached[part] += images
-        met |= passes.keys()
+        scored = targets.get(stage.key, {})
         if workload_of(algorithm, task).encoders:
-            own = forecast.feature_seconds(algorithm, task, targets.get(stage.key, {}))
-            features = sum(own[key] for key in own.keys() - solved)
-            seconds = 0 if finished else features + forecast.workload_seconds(algorithm, task)
-            solved |= own.keys()
-        else:
-            scored = sum(targets.get(stage.key, {}).values())
-            seconds = 0 if finished else forecast.seconds(algorithm, task, uncached, scored)
-        tally[_kind(stage)].update(seconds=round(seconds))
-    return tally
-
-
-def _kind(stage: Stage) -> str:
-    return records.method_name(describe(stage.algorithm))
+            timed = forecast.feature_seconds(algorithm, task, scored)
+            new = sum(timed[key] for key in timed.keys() - counted)
+            seconds[stage.key] = 0 if finished else new + forecast.workload_seconds(algorithm, task)
+            counted |= timed.keys()
+            continue
+        passes = _cached_passes(stage, task, scored)
+        uncached = dict.fromkeys(cost.cached_blocks(algorithm, task), 0)
+        for part, images in (passes[key] for key in passes.keys() - counted):
+            uncached[part] += images
+        seconds[stage.key] = (
+            0 if finished else forecast.seconds(algorithm, task, uncached, sum(scored.values()))
+        )
+        counted |= passes.keys()
+    return seconds
 
 
 def _scored(data: Data) -> dict[str, int]:

@@ -1,7 +1,8 @@
 """Reads what earlier releases stored. No other module knows an older format of results or sweeps.
 
 Results of version 1 and 2 hold their predictions themselves, as numbers joined by spaces. Version 1 has no
-image ids or groups, and fewer scores. Neither has the titles of its methods.
+image ids or groups, and fewer scores. Neither has the titles of its methods, and their settings need
+normalising, so reading them imports the algorithms, and with them JAX.
 """
 
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from dgjax import algorithms
+from dgjax.algorithms.later_settings import without_later_defaults
 from dgjax.data.splitting.splits import PROTOCOLS
 from dgjax.scoring import metrics
 
@@ -24,13 +26,32 @@ def upgraded_result(result: Record) -> Record:
         targets[name] = {key: value for key, value in scores.items() if key not in PER_IMAGE}
         if result["version"] == 1:
             targets[name] |= metrics.class_scores(_numbers(scores["labels"]), _numbers(scores["predictions"]))
-    return {"contents": {}, "titles": _titles(result["settings"])} | result | {"targets": targets}
+    return _with_contents(result) | {"targets": targets}
 
 
 def upgraded_plan(run: Record) -> Record:
     """One run of a sweep of version 1."""
     draw = -1 if run.get("search") else 0  # the first sweeps did not number their draws
-    return {"contents": {}, "titles": _titles(run["settings"]), "trial": draw} | run
+    return {"trial": draw} | _with_contents(run)
+
+
+def _with_contents(record: Record) -> Record:
+    contents = record.get("contents", {})
+    settings = _as_today(record["settings"], contents.get("settings", record["settings"]))
+    contents = contents | {"settings": without_later_defaults(settings)}
+    return record | {"contents": contents, "titles": _titles(record["settings"])}
+
+
+def _as_today(every: Record, settings: Record) -> Record:
+    """Spells out the defaults that have changed since. `settings` may leave out some of `every`."""
+    settings = {k: _as_today(every[k], v) if isinstance(v, dict) else v for k, v in settings.items()}
+    if settings["name"] == "dispel":
+        settings["centre"] = every.get("centre", False)
+    if settings["name"] == "domain_specific":  # it has no effect where batch norm is frozen
+        settings["domain_statistics"] = (
+            every.get("domain_statistics", True) and every["batch_norm"] == "train"
+        )
+    return settings
 
 
 def _titles(settings: Any) -> dict[str, str]:

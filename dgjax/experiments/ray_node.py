@@ -147,6 +147,7 @@ def main() -> None:
 
     os.environ[MANY_MACHINES] = "0"  # for the processes that it starts, which are told their address
     defaults = [f"--node-ip-address={own_address}", f"--object-store-memory={OBJECT_STORE}"]
+    defaults.append("--ray-client-server-port=0")  # none, or two heads on one machine would both take 10001
     if args.address:
         defaults.append(f"--address={args.address}")
     with _private(own_address):

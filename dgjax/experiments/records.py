@@ -3,6 +3,7 @@
 results/    for each scored run, NAME.json with its scores and NAME.parquet with a row for each target image
 folds/      the same for the runs of leave-one-domain-out cross-validation
 sweeps/     what each sweep planned, so that a report can name the runs that never finished
+halving/    the draws' scores on the sources, in each round of halving
 failures/   why a planned run failed
 """
 
@@ -25,7 +26,7 @@ RESULTS = "results"
 FOLDS = "folds"
 SWEEPS = "sweeps"
 FAILURES = "failures"
-ADDED = {"balanced_batches": False, "lora_rank": 0, "weight_blend": 0.0, "domain_statistics": True}
+HALVING = "halving"
 Result = dict[str, Any]
 
 
@@ -112,10 +113,5 @@ def method_name(settings: Mapping[str, Any]) -> str:
 
 
 def search_name(settings: Mapping[str, Any]) -> str:
-    """Names these settings, and the random search that starts from them, alike in every release."""
-    return storage.digest(["search", without_later_defaults(settings)])
-
-
-def without_later_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {name: value for name, value in settings.items() if (name, value) not in ADDED.items()}
-    return {k: without_later_defaults(each) if isinstance(each, dict) else each for k, each in kept.items()}
+    """Names some settings, as a result's `contents` has them, and the random search that starts there."""
+    return storage.digest(["search", settings])

@@ -147,11 +147,12 @@ def _fold_accuracies(workdir: epath.Path) -> dict[str, float]:
 
 def _fold_name(result: Result, held_out: str) -> str:
     """The same for a run, and for its fold that holds out this source."""
-    settings = _settings(result)["base"] if "adapted" in result else _settings(result)
-    code = {name: value for name, value in result["contents"].items() if name != "settings"}
+    contents = dict(result["contents"])
+    if "adapted" in result:
+        contents["settings"] = contents["settings"]["base"]
     data = [_fingerprint(result["data"]), *(result[name] for name in ("protocol", "image_size", "resize"))]
     sources = sorted(set(result["sources"]) - {held_out})
-    return storage.digest([records.search_name(settings), code, data, result["seed"], sources, held_out])
+    return storage.digest([contents, data, result["seed"], sources, held_out])
 
 
 def _finished(path: epath.Path, plan: Result, folds: Mapping[str, float]) -> list[dict[str, Any]]:
@@ -196,19 +197,14 @@ def _row(record: Result, plan: Result, target: str) -> dict[str, Any]:
         "target": target,
         "seed": int(record["seed"]),
         "titles": record["titles"],
-        "settings": flat(_settings(record)),
+        "settings": flat(record["settings"]) | flat(record["contents"]["settings"]),
         "code": record["contents"].get("code", ""),
-        "search": plan.get("search") or records.search_name(_settings(record)),
+        "search": plan.get("search") or records.search_name(record["contents"]["settings"]),
         "draw": plan.get("trial", 0),
         "stage": record["stage"],
         "adapted": "adapted" in record,
         "command": plan.get("command") or record["command"],
     }
-
-
-def _settings(record: Result) -> Result:
-    """With a hash in the place of each path, since a file can move or be replaced."""
-    return record["contents"].get("settings", record["settings"])
 
 
 def _weights(settings: Result) -> str:
@@ -219,7 +215,7 @@ def _weights(settings: Result) -> str:
 def _setup(record: Result, target: str) -> Setup:
     data = record["data"]
     weights = _weights(record["settings"])
-    content = _weights(_settings(record))
+    content = _weights(record["contents"]["settings"])
     file = content.removeprefix("sha256:") if content != weights else ""
     every_other = {*record["sources"], target} == set(data["counts"])
     return Setup(

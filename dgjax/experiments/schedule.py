@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from etils import epath
 
 from dgjax.errors import DgjaxError
-from dgjax.experiments import adapted, records, tensorboard
+from dgjax.experiments import adapted, halving, records, tensorboard
 from dgjax.experiments.progress import View
 from dgjax.experiments.run import score_stage
 from dgjax.experiments.sweep import Job, first_jobs
@@ -101,7 +101,7 @@ def _work(stage: Stage, first: Job) -> Work:
 
 
 def execute(schedule: Schedule, workdir: epath.Path, options: Options) -> None:
-    """Claims the next ready stage, again and again. It stays to the end, to take over from one who dies."""
+    """Claims the next ready stage, again and again. It stays to the end, to take over from one that dies."""
     while schedule.pending:
         for work in schedule.ready():
             with locks.claiming(work.stage.folder) as claimed:
@@ -128,7 +128,8 @@ def attempt(work: Work, workdir: epath.Path, options: Options) -> Outcome:
         return outcome
     own = [job for job in jobs if job.stage.key == work.stage.key]
     with tensorboard.mirrored(work.stage, work.tensorboard_run, workdir):
-        if not devices.on_any_host(work.stage.finished):
+        pauses = any(job.until for job in own)
+        if not pauses and not devices.on_any_host(work.stage.finished):
             with _recording_failure(jobs, workdir, outcome):
                 finish(work.stage, jobs[0].data, options)
         for job in own:
@@ -141,6 +142,8 @@ def attempt(work: Work, workdir: epath.Path, options: Options) -> Outcome:
 def _score(job: Job, workdir: epath.Path, options: Options) -> float | None:
     if devices.on_any_host(job.finished(workdir)):  # by another command
         return None
+    if job.until:
+        return halving.train_and_score(job, workdir, options)
     result = score_stage(job.stage, job.data, workdir / job.kind, options)
     if job.shots is not None:
         adapted.score(job.stage, job.data, job.shots, workdir / job.kind, result)

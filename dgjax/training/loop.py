@@ -38,6 +38,14 @@ class Options:
 
     checkpoint_seconds: float = 15.0  # stretched where saving would take over a thirtieth of the time
     shard_state: bool = False  # slice weights and optimiser state over the devices
+    pause: tuple[epath.Path, int] | None = None  # a stage's folder, and the step at which it raises `Paused`
+
+
+class Paused(Exception):
+    """A stage is saved at the step that was asked for, and can go on as if it had never stopped."""
+
+    def __init__(self, validation: Validation) -> None:
+        self.validation = validation
 
 
 @dataclass
@@ -75,6 +83,7 @@ class Loop:
         self.plan = plan
         self.folder = folder
         self.options = options
+        self.pause_at = options.pause[1] if options.pause and options.pause[0] == folder else None
         self.clock = self.saved_at = time.monotonic()
         self.save_seconds = 0.0
         self.unlogged: list[Metrics] = []
@@ -101,7 +110,7 @@ class Loop:
         """Trains to the end and returns the selected model."""
         plan, done = self.plan, self.progress
         validate_at = set(plan.validate_at)
-        batches = self.start() if done.step < plan.steps and not done.stopped else iter(())
+        batches = self.start() if not self._has_ended() else iter(())
         with (
             self.curves,
             Interrupts() as signals,
@@ -111,12 +120,20 @@ class Loop:
                 if done.step in validate_at and done.validated_step < done.step and not signals.urgent:
                     self._validate(signals)
                 self._save_if_due(signals)
-                if done.step == plan.steps or done.stopped:
+                if self._has_ended():
                     break
                 if logged := self.advance(next(batches)):
                     bar.set_postfix(loss=logged.get("loss"), refresh=False)
                 bar.update()
+        if self.pause_at is not None:
+            self._save()
+            if devices.is_leader():
+                write_curves(self.folder, done.history)
+            raise Paused(as_validation(self._watched_scores()))
         return self._finish(), done
+
+    def _has_ended(self) -> bool:
+        return self.progress.stopped or self.progress.step >= (self.pause_at or self.plan.steps)
 
     def start(self) -> Iterator[Rows]:
         """Compiles the step, checks that it fits, and returns the batches that are left."""
@@ -164,12 +181,17 @@ class Loop:
         except NotFinite as error:
             raise self._diverged("the validation loss is not finite", self.progress.step) from error
 
+    def _watched_scores(self) -> dict[str, Any]:
+        if self.progress.validated_step == self.progress.step and self.progress.last:
+            return self.progress.last
+        return self._scores(self.watched(self.state._replace(optimizer=None), self.parents))
+
     def _validate(self, signals: Interrupts) -> None:
         self._log()
         done = self.progress
         scores = None
         with signals.abandoning():
-            scores = self._scores(self.watched(self.state._replace(optimizer=None), self.parents))
+            scores = self._watched_scores()
         if scores is None:
             return
         done.validated_step = done.step
@@ -189,7 +211,7 @@ class Loop:
             self.state = jax.device_put(_copy(state), self.shardings)
 
     def _save_if_due(self, signals: Interrupts) -> None:
-        ending = self.progress.step == self.plan.steps or self.progress.stopped
+        ending = self._has_ended()
         if jax.process_count() > 1 and self.progress.step % HOSTS_CONFER_EVERY and not ending:
             return
         wait = self.options.checkpoint_seconds and max(
@@ -199,16 +221,17 @@ class Loop:
             [time.monotonic() - self.saved_at >= wait, signals.received is not None]
         )
         if (leaving or (due and not ending)) and self.progress.step > 0:
-            self._log()
-            self._check_weights()
-            start = self._tick()
-            self.checkpoints.save(
-                self.progress.step, (self.state, self.best), dataclasses.asdict(self.progress)
-            )
-            self.saved_at = time.monotonic()
-            self.save_seconds = self.saved_at - start
+            self._save()
         if leaving:
             raise Interrupted(signals.received or 15)
+
+    def _save(self) -> None:
+        self._log()
+        self._check_weights()
+        start = self._tick()
+        self.checkpoints.save(self.progress.step, (self.state, self.best), dataclasses.asdict(self.progress))
+        self.saved_at = time.monotonic()
+        self.save_seconds = self.saved_at - start
 
     def _finish(self) -> Model:
         done = self.progress

@@ -3,9 +3,11 @@
 import os
 import pathlib
 import signal
+import sys
 import time
 
 from dgjax import algorithms
+from dgjax.cli import process
 from dgjax.training.loop import Loop
 
 NOTES = pathlib.Path(os.environ["NOTES"])
@@ -26,6 +28,7 @@ class Fatal(algorithms.ERM):
 
 
 def advance(loop, rows, real=Loop.advance):
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "", "a worker on a core must see no GPU"
     step = loop.progress.step
     if step == STEP and not (NOTES / "lost").exists() and os.environ.get("FATE"):
         (NOTES / "lost").write_text(loop.folder.name)
@@ -37,4 +40,13 @@ def advance(loop, rows, real=Loop.advance):
     return real(loop, rows)
 
 
+def keep_compilations(real=process.keep_compilations):
+    """The first worker after the lost one finds its chip busy."""
+    if "default_worker" in sys.argv[0] and (NOTES / "lost").exists() and not (NOTES / "busy").exists():
+        (NOTES / "busy").touch()
+        raise RuntimeError("Unable to initialize backend 'tpu': Device or resource busy")
+    real()
+
+
 Loop.advance = advance
+process.keep_compilations = keep_compilations

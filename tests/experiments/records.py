@@ -32,7 +32,7 @@ def write_result(
     }
     result = {
         "settings": settings,
-        "contents": {},
+        "contents": {"settings": settings} | changes.pop("contents", {}),
         "titles": {algorithm: algorithms.CLASSES.get(algorithm, algorithm)},
         "sources": [name for name in domains if name != target],
         "dataset": "toy",

@@ -76,7 +76,7 @@ def exposed(process):
 def assert_private(process):
     commands, addresses = exposed(process)
     assert any("raylet" in each for each in commands)
-    assert not any("dashboard/dashboard.py" in each for each in commands)
+    assert not any("dashboard/dashboard.py" in each or "client.server" in each for each in commands)
     assert addresses and all(ipaddress.ip_address(each).is_loopback for each in addresses), addresses
 
 
@@ -127,9 +127,13 @@ PLUGIN = (f"--plugin={HERE / 'ray_plugin.py'}", "--checkpoint-seconds=0")
 
 
 @needs_ray
+@pytest.mark.full
 def test_a_local_ray_replaces_a_dead_worker_and_gives_a_plain_sweeps_results(folder, tmp_path, capsys, start):
-    command(capsys, *arguments(folder, tmp_path / "plain", "--algorithms=erm,global_mask"))
-    sweep = arguments(folder, tmp_path / "ray", "--algorithms=global_mask,erm,mine", "--ray", *PLUGIN)
+    search = ("--search=3", "--halving")
+    command(capsys, *arguments(folder, tmp_path / "plain", "--algorithms=erm,global_mask", *search))
+    sweep = arguments(
+        folder, tmp_path / "ray", "--algorithms=global_mask,erm,mine", "--ray", *search, *PLUGIN
+    )
     driver = start("driver", *SWEEP, *sweep, FATE="die")
     until(lambda: (tmp_path / "steps").exists() or driver.poll() is not None)
     assert driver.poll() is None, (tmp_path / "driver.err").read_text()
@@ -137,13 +141,13 @@ def test_a_local_ray_replaces_a_dead_worker_and_gives_a_plain_sweeps_results(fol
     members = family(driver)
     outcome, said = finished(driver, tmp_path)
 
-    assert "died, so erm on d, seed 0 is tried again" in said
+    assert "died, so erm on d, seed 0 is tried again" in said and "resource busy" in said
     assert_taken_over(tmp_path)
     assert {entry["algorithm"] for entry in outcome["report"]} == {"erm", "global_mask", "mine"}
     assert len(results_in(tmp_path / "plain")) == 2
     assert results_in(tmp_path / "plain").items() <= results_in(tmp_path / "ray").items()
     workers = {line.split()[2] for line in (tmp_path / "steps").read_text().splitlines()}
-    assert len(workers) == 2 and str(driver.pid) not in workers  # the second did all three stages
+    assert len(workers) == 2 and str(driver.pid) not in workers  # the second did all the rest
     until(lambda: not any(each.is_running() and each.status() != "zombie" for each in members))
 
 

@@ -78,11 +78,3 @@ def test_a_failure_is_shared_by_running_commands_and_tried_again_by_the_next(fol
     assert len(trained) == 3
     execute(*commands(1, jobs, tmp_path), tmp_path)
     assert [stage.key for stage in trained[3:]] == [jobs[0].stage.key]
-
-
-def test_a_job_is_planned_again_from_its_order(folder, tmp_path):
-    grid = ["algorithm.lr=0.1,0.2"]
-    jobs = sweep.with_adaptation(plan(folder, "erm", grid=grid, rule="leave-one-out", workdir=tmp_path), [1])
-    assert {(job.kind, job.shots) for job in jobs} == {("results", None), ("results", 1), ("folds", None)}
-    load = sweep.loader()
-    assert [job.order().job(load, tmp_path).result for job in jobs] == [job.result for job in jobs]

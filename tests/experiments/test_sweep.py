@@ -29,11 +29,12 @@ def plan(
     rule="source",
     targets="d",
     seeds=(0,),
+    shots=(),
     workdir=None,
 ):
     overrides = {name: Text(value) for name, value in ({"data.root": folder} | (overrides or {})).items()}
     space = candidates.space_of(f"{CONFIG}:{text}", names.split(","), overrides, grid, trials)
-    return sweep.plan(space, list(targets), seeds, rule, storage.resolve(workdir or folder.parent / "unused"))
+    return sweep.plan(space, list(targets), seeds, rule, shots, str(workdir or folder.parent / "unused"))
 
 
 def arguments(folder, workdir, *more):
@@ -60,7 +61,10 @@ def test_the_estimate_counts_a_frozen_backbones_pass_over_a_domain_once(folder, 
     monkeypatch.setattr(forecast, "PASSES_PER_UPDATE", 3)
 
     def seconds(*arguments, **options):
-        return {name: each["seconds"] for name, each in costs_of(plan(folder, *arguments, **options)).items()}
+        return {
+            name: each["seconds"]
+            for name, each in costs_of(plan(folder, *arguments, **options), True, {}).items()
+        }
 
     weights = {"algorithm.weights": "some/weights"}
     assert seconds("probe", weights, targets="abcd", seeds=(0, 1)) == {"probe": 4 * 30}
@@ -105,6 +109,13 @@ def test_a_search_pairs_draws_with_their_base_and_keeps_what_is_pinned(folder):
     assert len({job.stage.algorithm.lr for job in jobs}) == 6
     assert {job.stage.algorithm.batch_size for job in jobs} == {6}
     assert len({job.stage.parents["base"].key for job in plan(folder, "dispel", trials=3)}) == 1
+
+
+@pytest.mark.parametrize(("steps", "sizes"), [(999, [8, 8]), (1000, [8, 39])])
+def test_only_a_long_run_draws_its_batch_size(folder, steps, sizes):
+    jobs = plan(folder, "erm,sma", {"algorithm.steps": steps}, trials=2)
+    assert [job.stage.algorithm.batch_size for job in jobs[:2]] == sizes
+    assert [job.stage.algorithm.base for job in jobs[2:]] == [job.stage.algorithm for job in jobs[:2]]
 
 
 def test_grids_and_bases_reach_only_the_methods_that_have_them(folder):
@@ -163,6 +174,8 @@ def test_folds_leave_out_a_sources_own_test_part(tmp_path):
         (["--targets=z"], "Unknown domain"),
         (["--worker=2/2"], "--worker takes"),
         (["--search=0"], "at least 1"),
+        (["--halving"], "Give --search=N"),
+        (["--halving", "--search=3", "--selection=oracle"], "no other --selection"),
         (["--search=2", "--selection=leave-one-out", "--config.data.sources=a"], "Cannot leave one of a out"),
     ],
 )
@@ -253,7 +266,7 @@ def test_leave_one_out_chooses_by_its_folds(folder, tmp_path, capsys):
 
 
 def test_draws_on_different_seeds_share_a_row(folder, tmp_path, capsys):
-    sweep.record(plan(folder, "erm", trials=3, seeds=(0, 1)), storage.resolve(tmp_path), "runs")
+    sweep.record(plan(folder, "erm", trials=3, seeds=(0, 1)), str(tmp_path), {})
     assert {key: entry["missing"] for key, entry in cells(capsys, tmp_path).items()} == {("erm", "d"): 6}
 
 
@@ -276,7 +289,7 @@ def test_one_command_makes_the_single_source_table(folder, tmp_path, capsys):
 
 def test_in_an_ablation_draws_stay_with_their_grid_point(folder, tmp_path, capsys):
     jobs = plan(folder, "erm", grid=["algorithm.steps=2,3"], trials=3)
-    sweep.record(jobs, storage.resolve(tmp_path), "runs")
+    sweep.record(jobs, str(tmp_path), {})
     missing = {name: entry["missing"] for (name, _), entry in cells(capsys, tmp_path, "--ablation").items()}
     assert missing == {"erm [steps=2]": 3, "erm [steps=3]": 3}
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from dgjax.algorithms import CORAL, SMA, Loss, Supervised, cross_entropy
+from dgjax.algorithms import CORAL, ERM, SMA, Loss, Supervised, cross_entropy
 from dgjax.runtime import devices
 from dgjax.training.feeding.feed import Feed
 from dgjax.training.keys.graph import task_of
@@ -69,6 +69,11 @@ def test_other_rates_decays_and_weights_reuse_the_compiled_step(data):
     second = SMA(base=dataclasses.replace(first.base, lr=0.5, weight_decay=0.2, gamma=3.0))
     (one, traced), (other, _) = stepped(first, data), stepped(second, data)
     assert one is other and {"base.lr", "base.weight_decay", "base.gamma"} <= traced
+
+
+def test_a_search_that_starts_without_decay_or_dropout_compiles_once(data):
+    first, second = (ERM(**SGD | dict(weight_decay=each, dropout=each)) for each in (0.0, 0.1))
+    assert stepped(first, data)[0] is stepped(second, data)[0]
 
 
 @pytest.mark.parametrize(("method", "shared"), [(Penalised, True), (Branching, False), (Deriving, False)])

@@ -105,6 +105,7 @@ def _ranks(ranking: Report) -> Grid:
         lines.append([row.label, _accuracy(row, rows[0].accuracy), *shares, gain, span])
     columns = [column for column in zip(*lines, strict=True) if set(column[1:]) != {"-"}]
     notes = [MEANINGS[title] for title, *_ in columns if title in MEANINGS]
+    notes.append(f"As commands name them: {', '.join(dict.fromkeys(row.method for row in rows))}.")
     if len(ranking.targets) == 1:
         notes.append("One target cannot say how a new domain will go. Sweep over every target.")
     for row in rows:

@@ -1,7 +1,8 @@
 """Compiles a method's `init` and `step` once for each shape, whatever its rates, decays and weights.
 
-Every setting that is a float other than zero enters as a traced argument. One that the method's Python
-branches on, or uses for a shape, fails to trace. It is then compiled in, as whole numbers and zeros are.
+Every setting that is a float enters as a traced argument. One that the method's Python branches on, or uses
+for a shape, fails to trace. It is then compiled in, as whole numbers are. So is a zero, which often switches
+some work off, unless it is a dropout or a decay: those cost nothing, and a search draws them.
 """
 
 import collections
@@ -109,7 +110,7 @@ def floats_of(algorithm: Algorithm) -> dict[str, float]:
     for name, value in settings.items():
         if isinstance(value, Algorithm):
             floats |= {f"{name}.{inner}": x for inner, x in floats_of(value).items()}
-        elif isinstance(value, float) and value != 0:
+        elif isinstance(value, float) and (value != 0 or name.endswith(("dropout", "weight_decay"))):
             floats[name] = value
     return floats
 

@@ -52,10 +52,11 @@ def test_one_seed_shows_nothing(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("kind", ["text", "markdown", "html"])
-def test_a_method_has_one_spelling(race, capsys, kind):
+def test_a_method_has_its_title_but_for_one_line_of_names(race, capsys, kind):
     text = command(capsys, "report", race, f"--format={kind}")
     text = re.sub(r"base64,([^\"]*)", lambda found: base64.b64decode(found[1]).decode(), text)
-    names = set(re.findall(r"\b(?:erm|coral|v-?rex|(?:linear )?probe)\b", text, re.IGNORECASE))
+    before, after = text.split("As commands name them: probe, coral, erm, vrex, dann.")
+    names = set(re.findall(r"\b(?:erm|coral|v-?rex|(?:linear )?probe)\b", before + after, re.IGNORECASE))
     assert names == {"ERM", "CORAL", "VREx", "Probe"}
 
 

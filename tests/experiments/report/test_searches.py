@@ -21,7 +21,7 @@ def write_search(workdir, scores_by_seed):
             stage = write_result(
                 workdir, seed=seed, correct=right(trial), settings=settings, validation_accuracy=score
             )
-            search = search_name(DEFAULT) if trial else None
+            search = search_name(DEFAULT)
             planned.append({"result": f"results/{stage}.json", "search": search, "trial": trial})
     (workdir / "sweeps").mkdir()
     record = {"format": "dgjax.sweep", "version": 2, "runs": planned}
