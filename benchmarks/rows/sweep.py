@@ -46,9 +46,9 @@ def torch_sweep() -> Work:
     return lambda: [torch_process(root=root, target=target, lr=lr) for target in DOMAINS for lr in RATES]
 
 
-def torch_process(**settings: object) -> None:
+def torch_process(**settings: object) -> object:
     command = [sys.executable, "-m", __name__, json.dumps(settings)]
-    subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
+    return subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
 
 
 def torch_run(

@@ -42,7 +42,7 @@ def halve(jobs: Sequence[Job], workdir: epath.Path, execute: Callable[[list[Job]
 
 def expected_shares(jobs: Sequence[Job]) -> dict[str, float]:
     """By stage key, the mean share of their steps that the draws of its search will take."""
-    shares = {}
+    shares: dict[str, float] = {}
     for search in _searches(jobs):
         draws = len(search)
         saved = 0.0

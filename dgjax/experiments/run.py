@@ -70,7 +70,7 @@ def is_scored(stage: Stage, data: Data, folder: epath.Path) -> bool:
     if not result or any(_is_damaged(folder / result_name(base, data)) for base in bases(stage)):
         return False
     same_model = result.get("model_sha256", checksum) == checksum
-    return same_model and result["contents"] == _contents(stage, data)
+    return same_model and result["contents"] == contents(stage, task_of(data.sources))
 
 
 def _is_damaged(path: epath.Path) -> bool:
@@ -118,7 +118,7 @@ def about(stage: Stage, data: Data) -> Result:
     return {
         "stage": stage.folder.name,
         "settings": describe(stage.algorithm),
-        "contents": _contents(stage, data),
+        "contents": contents(stage, task),
         "titles": {each.name: each.title for each in nested(stage.algorithm)},
         "seed": data.seed,
         "dataset": data.name,
@@ -129,11 +129,6 @@ def about(stage: Stage, data: Data) -> Result:
         "image_size": task.image_size,
         "resize": task.resize,
     }
-
-
-def _contents(stage: Stage, data: Data) -> Result:
-    """What runs are compared by: hashes of files and of the user's code, and no later setting's default."""
-    return contents(stage, task_of(data.sources)) | {"settings": describe(stage.algorithm, by_content=True)}
 
 
 def _about_model(stage: Stage, model: Model, data: Data) -> Result:

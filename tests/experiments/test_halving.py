@@ -87,7 +87,7 @@ def test_pauses_do_not_disturb_a_method_that_steers_by_validation(data, tmp_path
 
 
 def halve(jobs, workdir, score):
-    """With `score(job)` in the place of training. Returns the draws that are left, and those of each round."""
+    """With `score(job)` in the place of training. Returns the draws left, and those of each round."""
     rounds = []
 
     def execute(some):

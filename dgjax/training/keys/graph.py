@@ -156,24 +156,16 @@ def _content(source: str) -> str:
 
 
 def contents(stage: Stage, task: Task) -> dict[str, Any]:
-    """What the paths and the user's own names in a stage's settings stand for, if there are any."""
+    """What reports compare runs by: settings with a hash for each path, and hashes of a user's code."""
     algorithm, spec = stage.algorithm, stage.algorithm.spec(task)
-    by_content = describe(algorithm, by_content=True)
     code = [user_code.of_algorithm(inner) for each in stage.walk() for inner in nested(each.algorithm)]
     code += [user_code.of_backbone(name) for name in spec.towers.values() if name != spec.backbone]
     found = {
-        "settings": _differs(by_content, describe(algorithm)) and by_content,
+        "settings": describe(algorithm, by_content=True),
         "code": any(code) and storage.digest(sorted(set(filter(None, code)))),
         "backbone": user_code.of_backbone(spec.backbone),
     }
     return {name: value for name, value in found.items() if value}
-
-
-def _differs(some: Any, every: Any) -> bool:
-    """Whether any of `some` settings has another value in `every`."""
-    if isinstance(some, dict):
-        return any(_differs(value, every[name]) for name, value in some.items())
-    return some != every
 
 
 def _identity(parent: "Stage | Pretrained | Model") -> str:
