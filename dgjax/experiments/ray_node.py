@@ -35,10 +35,12 @@ def _private(own_address: str | None = None) -> Iterator[None]:
     """Turns off what Ray has no switch for. If a later Ray renames one of these, it does not start.
 
     Even with no dashboard and no usage reports, the dashboard's process starts, and asks three clouds'
-    metadata servers where it is. A machine with /dev/accel0 asks Google's for its labels.
+    metadata servers where it is. A machine with /dev/accel0 asks Google's for its labels. A head opens a client
+    server on port 10001, where two jobs on one machine would collide.
     """
     with (
         mock.patch("ray._private.services.start_api_server", return_value=("", None)),
+        mock.patch("ray._private.node.Node.start_ray_client_server"),
         mock.patch("ray._private.accelerators.tpu._get_tpu_metadata", return_value=None),
         mock.patch("ray._private.services.node_ip_address_from_perspective", return_value=own_address),
     ):
@@ -147,7 +149,6 @@ def main() -> None:
 
     os.environ[MANY_MACHINES] = "0"  # for the processes that it starts, which are told their address
     defaults = [f"--node-ip-address={own_address}", f"--object-store-memory={OBJECT_STORE}"]
-    defaults.append("--ray-client-server-port=0")  # none, or two heads on one machine would both take 10001
     if args.address:
         defaults.append(f"--address={args.address}")
     with _private(own_address):
