@@ -35,8 +35,8 @@ def _private(own_address: str | None = None) -> Iterator[None]:
     """Turns off what Ray has no switch for. If a later Ray renames one of these, it does not start.
 
     Even with no dashboard and no usage reports, the dashboard's process starts, and asks three clouds'
-    metadata servers where it is. A machine with /dev/accel0 asks Google's for its labels. A head opens a client
-    server on port 10001, where two jobs on one machine would collide.
+    metadata servers where it is. A machine with /dev/accel0 asks Google's for its labels. A head opens a
+    client server on port 10001, where two jobs on one machine would collide.
     """
     with (
         mock.patch("ray._private.services.start_api_server", return_value=("", None)),

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -217,6 +218,7 @@ def _setup(record: Result, target: str) -> Setup:
     weights = _weights(record["settings"])
     content = _weights(record["contents"]["settings"])
     file = content.removeprefix("sha256:") if content != weights else ""
+    partial = _is_partial_benchmark(tuple(data["counts"].items()), data.get("classes"))
     every_other = {*record["sources"], target} == set(data["counts"])
     return Setup(
         **{name: record[name] for name in ("dataset", "protocol", "backbone", "image_size")},
@@ -225,7 +227,7 @@ def _setup(record: Result, target: str) -> Setup:
         sources=() if every_other else tuple(record["sources"]),
         fingerprint=_fingerprint(data),
         domains=tuple(data["counts"]),
-        differs_from_published=bool(data["differs_from_published"]) or _is_partial_benchmark(data),
+        differs_from_published=bool(data["differs_from_published"]) or partial,
         network=record["contents"].get("backbone", "") + file,
     )
 
@@ -236,10 +238,11 @@ def _fingerprint(data: Result) -> str:
     return storage.digest([data["fingerprint"], *splitting]) if splitting else data["fingerprint"]
 
 
-def _is_partial_benchmark(data: Result) -> bool:
+@functools.cache
+def _is_partial_benchmark(counts: tuple[tuple[str, int], ...], classes: int | None) -> bool:
     """Data that was given by its path has not been compared with the benchmark whose domains it has."""
-    benchmark = benchmarks.recognise(data["counts"])
+    benchmark = benchmarks.recognise(dict(counts))
     if benchmark is None:
         return False
-    counts = {benchmark.domain(name) or name: images for name, images in data["counts"].items()}
-    return bool(benchmarks.differences(benchmark, counts, data.get("classes", benchmark.class_count)))
+    renamed = {benchmark.domain(name) or name: images for name, images in counts}
+    return bool(benchmarks.differences(benchmark, renamed, classes or benchmark.class_count))

@@ -28,7 +28,7 @@ def html(report: Report, with_published: bool) -> str:
         for part, section in zip(ranking.rankings(report), ranking.sections(report), strict=True):
             parts.append({"section": section, "opening": [plots.ranking(part)], "plots": [], "analysis": []})
         for part, section in zip(report.by("setup"), document.sections(report, with_published), strict=True):
-            pictures = [*plots.candidates(part), *plots.differences(part), *plots.learning(part)]
+            pictures = [*plots.candidates(part), *plots.learning(part)]
             parts.append(
                 {"section": section, "opening": [], "plots": pictures, "analysis": [*_analyses(part)]}
             )

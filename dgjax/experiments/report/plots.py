@@ -120,24 +120,6 @@ def ranking(report: Report) -> Picture:
     return _picture(caption, figure)
 
 
-def differences(report: Report) -> Iterator[Picture]:
-    """On each target. The ranking has their average."""
-    gains = {
-        (cell.row, cell.target): cell.difference for cell in report.cells.itertuples() if cell.difference
-    }
-    rows = list(report.rows[report.rows.row.isin([row for row, _ in gains])].itertuples())
-    if not rows:
-        return
-    figure, axes = _panels(len(report.targets), 1.0 + 0.3 * len(rows), sharex=True, sharey=True)
-    for ax, target in zip(axes, report.targets, strict=True):
-        _intervals(ax, [gains.get((row.row, target)) for row in rows])
-        ax.set(title=one_line(target), xlabel="points")
-    axes[0].set_yticks(
-        range(len(rows)), [one_line(f"{row.title} − {report.title(row.against)}") for row in rows]
-    )
-    yield _picture(INTERVALS, figure)
-
-
 def learning(report: Report) -> Iterator[Picture]:
     """The curves that all methods have, and then each method's own."""
     targets = report.targets

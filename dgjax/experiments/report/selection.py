@@ -1,6 +1,7 @@
 """Model selection: which runs share a row of a report, and which is chosen for each target and seed."""
 
 import re
+from collections import defaultdict
 from typing import NamedTuple
 
 import pandas as pd
@@ -79,8 +80,11 @@ def _other_settings(runs: pd.DataFrame) -> pd.Series:
     So settings that were tried on other seeds than the rest get a row of their own, named by how they differ.
     """
     cell = ["setup", "name", "target"]
-    candidates = runs.assign(drawn=runs.draw != 0).groupby([*cell, "search", "drawn"]).seed
-    runs = runs.assign(seeds=candidates.transform(lambda seeds: ", ".join(map(str, sorted(set(seeds))))))
+    candidate = runs.assign(drawn=runs.draw != 0).groupby([*cell, "search", "drawn"]).ngroup()
+    seeds = defaultdict(set)
+    for number, seed in zip(candidate, runs.seed, strict=True):
+        seeds[number].add(seed)
+    runs = runs.assign(seeds=[", ".join(map(str, sorted(seeds[number]))) for number in candidate])
     suffixes = pd.Series("", runs.index, object)
     for _, own in runs[runs.groupby(cell).seeds.transform("nunique") > 1].groupby(cell):
         pools = [pool for _, pool in own.groupby("seeds")]

@@ -141,8 +141,8 @@ def test_the_page_is_self_contained_and_names_stay_text(awkward, tmp_path, capsy
     assert {*AWKWARD, "_<i>", "<script> (uses the target)"} <= set(page.texts)
     assert not page.tags & {"b", "i", "script", "link"}
     kinds = [link.split(";")[0] for link in page.links]
-    assert kinds == ["data:image/svg+xml"] * 4 + ["data:image/png"]
-    for link in page.links[:4]:
+    assert kinds == ["data:image/svg+xml"] * 3 + ["data:image/png"]
+    for link in page.links[:3]:
         drawn = "".join(ET.fromstring(base64.b64decode(link.split(",")[1])).itertext())
         assert all(name in drawn for name in (*AWKWARD, "_<i>"))
 
