@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 from dgjax import load_data
+from dgjax.algorithms.core import cost
 from dgjax.config import Text
 from dgjax.experiments import candidates, results, sweep
 from dgjax.experiments.costs import costs_of
@@ -57,8 +58,8 @@ def trained(monkeypatch):
 
 def test_the_estimate_counts_a_frozen_backbones_pass_over_a_domain_once(folder, monkeypatch):
     """At a second an image. A domain has 30 images, of which 24 train."""
-    monkeypatch.setattr(forecast, "_timing", lambda network, size: forecast.Timing(1.0, 0.0))
-    monkeypatch.setattr(forecast, "PASSES_PER_UPDATE", 3)
+    monkeypatch.setattr(forecast, "_timing", lambda network, size: cost.Timing(1.0, 0.0))
+    monkeypatch.setattr(cost, "PASSES_PER_UPDATE", 3)
 
     def seconds(*arguments, **options):
         return {
@@ -254,6 +255,7 @@ def test_a_failed_run_is_reported_and_the_rest_go_on(folder, tmp_path, capsys, t
     assert "Failed: ERM on d, seed 0. With lr=1e30: erm diverged" in command(capsys, "report", tmp_path)
 
 
+@pytest.mark.full
 def test_leave_one_out_chooses_by_its_folds(folder, tmp_path, capsys):
     options = ("--grid=algorithm.lr=1e-9,0.03", "--config.data.sources=a,b", "--targets=d", "--seeds=0")
     outcome = command(capsys, *arguments(folder, tmp_path, *options, "--selection=leave-one-out", "--json"))
@@ -277,6 +279,7 @@ def test_a_grid_over_the_data_never_scores_a_source(folder):
     assert found == {(size, own, target) for size in (8, 12) for own in sources for target in sources[own]}
 
 
+@pytest.mark.full
 def test_one_command_makes_the_single_source_table(folder, tmp_path, capsys):
     text = command(capsys, *arguments(folder, tmp_path, "--single-source", "--seeds=0"))
     rows = [line.split()[4:8] for line in text.splitlines() if line.startswith("ERM (trained on")]

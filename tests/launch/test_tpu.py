@@ -26,6 +26,17 @@ class Cloud:
         installs = 'test -e source/pyproject.toml && mkdir -p env/bin && cp "$PATH/job" env/bin/dgjax'
         programs("python3", f'if [[ "$*" == *"source[tpu,ray]" ]]; then {installs}; fi')
         self.job_does("echo trained")
+        self.checkout = folder / "checkout"  # of empty files, which are quick to ship
+        for name in (
+            "pyproject.toml",
+            "README.md",
+            "LICENSE",
+            "dgjax/main.py",
+            "configs/demo.py",
+            "launch/tpu.py",
+        ):
+            (self.checkout / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.checkout / name).write_text((ROOT / name).read_text() if name == "launch/tpu.py" else "")
 
     def job_does(self, script):
         record = 'printf "%s\\0" "$@" >../arguments; echo >>"$CLOUD/starts"'
@@ -35,7 +46,7 @@ class Cloud:
         command = [
             sys.executable,
             "-S",
-            ROOT / "launch/tpu.py",
+            self.checkout / "launch/tpu.py",
             action,
             "toy",
             "--zone=z",
@@ -70,6 +81,7 @@ def test_every_worker_gets_the_arguments_unchanged(cloud):
     assert "billed" in done.stderr
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("status", [143, 134], ids=["saved", "lost its peers"])
 def test_a_pre_empted_slice_is_made_again_once_there_is_capacity(cloud, status):
     cloud.job_does(f"""[[ $(cat "$CLOUD/calls") == *'["delete"'* ]] && exit 0
@@ -91,6 +103,7 @@ def test_a_failing_job_is_not_repeated(cloud):
     assert not (cloud.folder / "slice").exists()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("dead", "ending"), [(0, "kill -KILL $$"), (1, "kill -KILL $$"), (0, "exit 1")])
 def test_the_job_goes_on_after_one_host_dies(cloud, dead, ending):
     cloud.job_does(f"""test -e ../crashed && exit 0
@@ -100,6 +113,7 @@ def test_the_job_goes_on_after_one_host_dies(cloud, dead, ending):
     assert [call[0] for call in cloud.calls("create", "delete")] == ["create", "delete"]
 
 
+@pytest.mark.full
 def test_a_job_that_always_crashes_is_given_up(cloud):
     cloud.job_does("exit 134")
     done = cloud.launch(*RUN, "--retries=1", job=JOB)
@@ -116,6 +130,7 @@ def test_crashes_that_are_hours_apart_do_not_add_up():
         assert tpu.run() == 0
 
 
+@pytest.mark.full
 def test_maintenance_is_waited_out_and_is_not_a_crash(cloud):
     cloud.job_does("""test -e ../crashed && exit 0
         : >../crashed; printf .. >"$CLOUD/maintenance"; exit 134""")
@@ -133,6 +148,7 @@ def test_a_failed_look_up_is_not_taken_for_a_missing_slice(cloud):
     assert cloud.calls("create", "delete") == []
 
 
+@pytest.mark.full
 def test_a_running_job_is_joined_and_never_doubled(cloud):
     cloud.job_does("trap 'echo saved; exit 143' TERM; echo ready; for _ in {1..600}; do sleep 0.1; done")
     for action in ("create", "install", "start", "install", "start"):
@@ -159,6 +175,7 @@ def test_a_slice_that_was_there_already_is_used_and_kept(cloud):
     assert cloud.calls("delete") == []
 
 
+@pytest.mark.full
 def test_the_command_that_created_a_slice_deletes_it_later_but_not_under_another_job(cloud):
     cloud.launch(*RUN, job=JOB)
     other = ["--workdir=gs://b/other"]
@@ -175,6 +192,7 @@ def test_the_command_that_created_a_slice_deletes_it_later_but_not_under_another
     assert not (cloud.folder / "slice").exists()
 
 
+@pytest.mark.full
 def test_a_slice_whose_chips_another_program_has_open_is_kept(cloud):
     cloud.programs("sudo", "echo 4321")  # as lsof names a process
     assert "as another job is running" in cloud.launch(*RUN, "--delete", job=JOB).stderr

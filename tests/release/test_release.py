@@ -36,11 +36,13 @@ def test_a_finished_sweep_is_reported_and_not_trained_again():
     assert record.command("sweep", *record.TRAIN, "--seeds=0", "--targets=c")["plan"]["finished"] == 1
 
 
+@pytest.mark.full
 def test_a_new_seed_joins_the_stored_one():
     record.command(*record.TRAIN, "--config.seed=2")
     assert {row["seeds"] for row in record.report()} == {2}
 
 
+@pytest.mark.full
 def test_an_interrupted_stage_resumes(monkeypatch):
     starts, batches = [], record.Feed.batches
     monkeypatch.setattr(record.Feed, "batches", lambda self, n: starts.append(n) or batches(self, n))
@@ -53,6 +55,7 @@ def test_stages_keep_their_keys():
     assert keys.names(pathlib.Path("keys")).items() >= json.loads((HERE / "keys.json").read_text()).items()
 
 
+@pytest.mark.full
 def test_json_keys_remain():
     for verb, now in record.json_keys().items():
         assert set(RELEASED["keys"][verb]) <= set(now), verb

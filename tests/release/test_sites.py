@@ -29,6 +29,7 @@ def test_models_predict_and_mark_as_they_did(name):
         assert now == then | {"probability": pytest.approx(then["probability"], abs=1e-4)}, folder
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", RELEASED["predictions"])
 def test_a_model_saved_again_keeps_most_marks_and_nothing_private(name):
     folder = pathlib.Path("site_models", name)
@@ -61,6 +62,7 @@ def test_a_sweep_with_adaptation_is_reported_as_it_was():
         assert now == then | {"mean": pytest.approx(then["mean"]), "difference": difference}
 
 
+@pytest.mark.full
 def test_a_sweep_with_adaptation_is_not_trained_again():
     (weights,) = pathlib.Path("sweep").glob("stages/*/model/weights.safetensors")
     written = weights.stat().st_mtime_ns

@@ -48,6 +48,7 @@ def test_a_plain_product_counts_as_rounded():
     assert len(rounded_products(lowered(lambda x: ops.conv(x, x, 1, 0), x[None, None]))) == 1
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("backbone", "size", "mapper"),
     [("resnet18", 32, UNet(2, 1)), ("alexnet", 63, None), ("dinov2_small", 14, None), ("tiny", 12, None)],
@@ -98,6 +99,7 @@ def test_cached_maps_take_the_precision_and_finished_features_do_not(data):
     assert [inputs[name].dtype for name in rows] == [jnp.bfloat16, jnp.float32]
 
 
+@pytest.mark.full
 def test_statistics_by_domain_need_no_loop_and_no_more_convolutions(data):
     task = task_of(data.sources)
     batch = Batch({"image": np.ones((4, 3, 12, 12, 3), "f")}, np.zeros((4, 3), int))
@@ -158,6 +160,7 @@ def test_a_step_that_the_compiler_refuses_trains_with_remat(data, tmp_path, monk
     assert "too large to compile" in caplog.text and "trains with remat" in caplog.text
 
 
+@pytest.mark.full
 def test_remat_saves_memory_on_a_cpu_too():
     unet, x = UNet(8, 2), jax.ShapeDtypeStruct((16, 32, 32, 3), jnp.float32)
     params, stats = jax.eval_shape(unet.init, KEY)
@@ -220,6 +223,7 @@ def test_no_step_waits_for_the_curves_and_a_failed_write_is_reported(tmp_path, m
         writer.offer(history)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "changes",
     [{}, dict(augmentation="domainbed", replacement=False), dict(groups=((0, 1, 2),)), dict(matched=True)],
@@ -235,6 +239,7 @@ def test_a_dense_copy_gives_the_same_batches(data, changes, monkeypatch):
     assert feed.dense_batches(plan.steps - 1, 2**20) is None  # one step would not repay the copy
 
 
+@pytest.mark.full
 def test_a_device_with_room_keeps_the_images_and_trains_the_same_model(model, data, tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "available", lambda: 2**30)
     with mock.patch.object(dense.Resident, "fill", autospec=True, side_effect=dense.Resident.fill) as fill:

@@ -76,6 +76,7 @@ def test_a_search_that_starts_without_decay_or_dropout_compiles_once(data):
     assert stepped(first, data)[0] is stepped(second, data)[0]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("method", "shared"), [(Penalised, True), (Branching, False), (Deriving, False)])
 def test_a_users_number_is_traced_unless_python_reads_it(method, shared, data):
     (one, traced), (other, _) = (stepped(method(**SGD, strength=value), data) for value in (0.5, 2.0))

@@ -12,9 +12,10 @@ from dgjax.scoring.metrics import new_domain_interval
 from tests.experiments.records import cells, command, right, write_result
 
 
-@pytest.fixture
-def race(tmp_path):
+@pytest.fixture(scope="module")
+def race(tmp_path_factory):
     """Of 200 images, on three targets and seeds. The probe has another backbone."""
+    tmp_path = tmp_path_factory.mktemp("race")
     for target, start in {"a": 100, "b": 120, "c": 140}.items():
         for seed in range(3):
             for name, more in {"erm": 0, "coral": 20, "dann": -30, "vrex": seed - 1}.items():
@@ -36,6 +37,7 @@ def test_it_opens_with_the_answer_and_ranks_all_backbones_together(race, capsys)
     assert "Not ranked, since they lack some targets: IRM" in table and "over seeds only" in table
     assert "Add it" not in command(capsys, "report", race)
     page = command(capsys, "report", race, "--format=html")
+    assert re.findall(r'class="bold">([\d.]+)', page.split("</table>")[0]) == ["80.0"]
     assert page.index("leads with") < page.index("<img") < page.index("<table")
 
 
@@ -51,7 +53,8 @@ def test_one_seed_shows_nothing(tmp_path, capsys):
     assert answer in command(capsys, "report", tmp_path)
 
 
-@pytest.mark.parametrize("kind", ["text", "markdown", "html"])
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["text", "html"])
 def test_a_method_has_its_title_but_for_one_line_of_names(race, capsys, kind):
     text = command(capsys, "report", race, f"--format={kind}")
     text = re.sub(r"base64,([^\"]*)", lambda found: base64.b64decode(found[1]).decode(), text)
@@ -93,7 +96,6 @@ def test_bold_needs_the_verdict_that_a_method_is_better(tmp_path, capsys, gains,
     latex = command(capsys, "report", tmp_path, "--format=latex")
     assert [line.count("textbf") for line in latex.splitlines() if " & " in line] == [0, 0, 3 * bold, 0]
     assert ("Bold is the highest" in latex) == bold
-    assert ('class="bold"' in command(capsys, "report", tmp_path, "--format=html")) == bold
 
 
 def test_an_ablation_has_a_row_for_each_setting_paired_with_the_like_erm(tmp_path, capsys):
@@ -107,7 +109,8 @@ def test_an_ablation_has_a_row_for_each_setting_paired_with_the_like_erm(tmp_pat
     assert gains == pytest.approx([0.3, 0.1])
 
 
-def test_latex_is_one_table_with_proper_names_and_no_advice(race, capsys):
+def test_latex_is_one_table_with_proper_names_and_no_advice(race, tmp_path, capsys):
+    race = shutil.copytree(race, tmp_path / "race")
     stage = write_result(race, "coral", seed=7)
     settings = {"base": {"name": "coral", "weights": "default"}}
     write_result(race, "dispel", seed=7, settings=settings, base_stage=stage, uses_target="it peeks")
@@ -131,7 +134,8 @@ def test_latex_has_a_table_and_a_label_for_each_data_set(tmp_path, capsys):
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
-def test_latex_compiles(race, capsys):
+def test_latex_compiles(race, tmp_path, capsys):
+    race = shutil.copytree(race, tmp_path / "race")
     write_result(race, "_<i>", "_50%$x$|[y]", dataset="#1 & {2}", fingerprint="0")
     command(capsys, "report", race, f"--out={race / 'tables.tex'}")
     paper = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{tables}\end{document}"

@@ -37,6 +37,7 @@ def test_means_errors_and_the_worst_domain(tmp_path, capsys):
     assert re.search(r"ERM +70.0 ± 15.3 +90.0 ± 0.0 +80.0 ± 7.6\nCORAL +80.0 \(1 seed\) +not run +-\n", text)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "change",
     [
@@ -268,6 +269,7 @@ def test_published_figures_beside_part_of_a_benchmark_say_so(fewer, sources, cav
         assert re.search(f"Not comparable.*{caveat}", text) if caveat else "Not comparable" not in text
 
 
+@pytest.mark.full
 def test_a_report_needs_no_jax(awkward):
     script = "import sys; from dgjax.main import main; main(sys.argv[1:]); sys.exit('jax' in sys.modules)"
     done = python("-c", script, "report", awkward, "--format=html")
