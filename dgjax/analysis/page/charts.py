@@ -1,6 +1,7 @@
 """The pages' confusion table and charts."""
 
 import collections
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,8 +21,9 @@ IMAGES_PER_BIN = 15
 MOST_POINTS = 400
 MOST_CURVES = 10
 MOST_NAMED = 26  # batches along an axis
+LEAST_P = 1e-8
 RED = "#b2182b"
-SHARES = {"confidence": "mean probability", "unfamiliar": "unfamiliar", "abstain": "abstained"}
+SHARES = {"confidence": "confidence", "unfamiliar": "unfamiliar", "abstain": "abstained"}
 
 
 class Confusion(NamedTuple):
@@ -100,7 +102,7 @@ def curves(evaluation: Evaluation) -> tuple[Figure, Figure]:
         kept = _thinned(len(recall))
         lines += left.plot(false_rate[kept], recall[kept], color=colour, lw=1.2, clip_on=False)
         precision, recall, _ = precision_recall_curve(table.labels == name, table.log_odds(name))
-        kept = _thinned(len(recall))
+        kept = _thinned(len(recall) - 1)  # the last point is where nothing is taken for the class
         right.plot(recall[kept], precision[kept], color=colour, lw=1.2, clip_on=False, drawstyle="steps-pre")
         now = {key: score["value"] for key, score in scores[name].items()}
         left.plot(1 - now["specificity"], now["recall"], "o", color=colour, clip_on=False)
@@ -112,26 +114,37 @@ def curves(evaluation: Evaluation) -> tuple[Figure, Figure]:
 
 
 def batches(rows: Sequence[dict[str, Any]], names: Sequence[str]) -> Figure:
-    """A panel for each share that the model can judge, and one for the mix. Drifted batches are shaded."""
+    """Panels for the tests, for each share that the model can judge, and for the mix."""
     shown = [key for key in SHARES if key in rows[0]]
-    figure = Figure((9, 1.3 * len(shown) + 3), layout="constrained")
-    panels = figure.subplots(len(shown) + 1, sharex=True, height_ratios=[1] * len(shown) + [1.6])
+    figure = Figure((9, len(shown) + 4.2), layout="constrained")
+    tests, *panels = figure.subplots(len(shown) + 2, sharex=True, height_ratios=[1.6, *[1] * len(shown), 1.6])
+    _p_values(tests, rows)
     for axes, key in zip(panels, shown, strict=False):
-        axes.plot([row[key] for row in rows], "o-", ms=4, clip_on=False)
+        axes.plot([row[key] for row in rows], "o-", ms=4, color="black", lw=1, clip_on=False)
         axes.set_ylabel(SHARES[key])
-        for place in np.flatnonzero([row["drift"] for row in rows]):
-            axes.axvspan(place - 0.5, place + 0.5, color=RED, alpha=0.12, lw=0)
     usual = np.array([row["usual_confidence"] for row in rows], float)
     panels[0].stairs(usual, np.arange(len(rows) + 1) - 0.5, baseline=None, color="grey", ls="--")
     _mix(panels[-1], rows)
     for axes in panels:
-        axes.set(xlim=(-0.5, len(rows) - 0.5), ylim=(0, 1))
+        axes.set(xlim=(-0.5, len(rows) - 0.5), ylim=(0, 1), yticks=[0, 0.5, 1])
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-        axes.grid(axis="y")
+    for axes, place in itertools.product(
+        [tests, *panels[:-1]], np.flatnonzero([row["drift"] for row in rows])
+    ):
+        axes.axvspan(place - 0.5, place + 0.5, color=RED, alpha=0.12, lw=0)
     step = len(rows) // MOST_NAMED + 1
     labels = map(drawing.short, names[::step])
     panels[-1].set_xticks(range(0, len(rows), step), labels, rotation=35, ha="right", rotation_mode="anchor")
     return figure
+
+
+def _p_values(axes: Any, rows: Sequence[dict[str, Any]]) -> None:
+    for test in dict.fromkeys(test for row in rows for test in row["p_values"]):
+        values = [row["p_values"].get(test, np.nan) for row in rows]
+        axes.plot(np.maximum(values, LEAST_P), "o-", ms=4, lw=1, label=test, clip_on=False)
+    axes.set(yscale="log", ylim=(1, LEAST_P), ylabel="p-value")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)
 
 
 def _mix(axes: Any, rows: Sequence[dict[str, Any]]) -> None:
