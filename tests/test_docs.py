@@ -4,6 +4,7 @@ import math
 import pathlib
 import re
 import shutil
+import subprocess
 
 import pytest
 
@@ -63,12 +64,19 @@ def test_the_guide_goes_from_a_folder_to_a_deployed_model(tmp_path, capsys, monk
     truth = {}
     for i, file in enumerate(sorted(write_folder(tmp_path / "more", "y", 30, seed=3).rglob("*.png"))):
         truth[shutil.copy(file, f"new_site/{i}.png")] = file.parent.name
+    write_folder(tmp_path, "y", seed=4)
+    (tmp_path / "y").rename("week1")
+    write_folder(tmp_path, "y", seed=5)
+    (tmp_path / "y").rename("week2")
     blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "docs" / "your_data.md").read_text(), re.DOTALL)
     small = ["--config.data.image_size=12", "--config.seed=0"]
     short = ["--config.algorithm.steps=30", "--config.algorithm.lr=0.05", "--targets=a"]
     short += ["--config.algorithm.augmentation=none", "--config.algorithm.batch_size=8"]
     printed, model = {}, ""
     for command in "".join(blocks).splitlines():
+        if not command.startswith("dgjax"):
+            subprocess.run(command, shell=True, check=True)
+            continue
         words = command.replace("py:cpu", "py:cpu,backbone=tiny").replace("MODEL", model).split()
         assert main(words[1:] + small * ("--config=" in command) + short * ("sweep" in words)) == 0, command
         printed[words[1]] = text = capsys.readouterr().out
@@ -78,7 +86,8 @@ def test_the_guide_goes_from_a_folder_to_a_deployed_model(tmp_path, capsys, monk
             table.write_text(
                 re.sub(r"(new_site/.*?),,", lambda m: f"{m[1]},{truth[m[1]]},", table.read_text())
             )
-    assert "when it was held out: a " in printed["--config=configs/folder.py:cpu,backbone=tiny"]
+    assert re.search("held out: a .*; new_site ", printed["--config=configs/folder.py:cpu,backbone=tiny"])
+    assert printed["monitor"].count("No change was found") == 2
     assert "Expected accuracy at this site" in printed["adapt"]
     assert "60 labelled and 30 unlabelled" in printed["evaluate"]
     rows = list(csv.DictReader(printed["predict"].splitlines()))

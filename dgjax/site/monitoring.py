@@ -13,7 +13,7 @@ from dgjax.inference import doubt, drift, passes
 from dgjax.inference.features import shared_reader
 from dgjax.inference.prediction import require_model, require_visible
 from dgjax.model import Model
-from dgjax.runtime.console import show_logs
+from dgjax.runtime.console import log, show_logs
 from dgjax.scoring.predictions import Predictions
 
 ADVICE = {
@@ -60,6 +60,8 @@ def watch(model: Model, given: Any, batch_column: str, reading: Mapping[str, Any
             "This model keeps no statistics to compare a batch with. Give it some, from 16 or more ordinary "
             "images of the site: dgjax adapt --model=DIR FOLDER --out=NEW."
         )
+    if reading.get("class_map"):
+        log.warning("monitor reads no labels, so the class map changes nothing.")
     options = {**reading, "domain_column": batch_column} if batch_column else reading
     sets = list(_read(model, given, options))
     if not sets:
