@@ -58,10 +58,10 @@ def among(model: Model, images: Images) -> np.ndarray:
     in_the_card = model.card.get("adapted", {}).get("labelled", [])  # as the first release stored them
     seen = _any_of(images.digests, [int(text, 16) for text in in_the_card])
     for record in filter(None, map(_read, records(model))):
-        signatures = np.frombuffer(bytes.fromhex(record["signatures"]), np.uint8)
-        seen |= copies.recognised(images, signatures.reshape(len(record["digests"]), -1))
         seen |= _any_of(with_range(images, None).digests, record["digests"])
         seen |= _any_of(images.groups, record["groups"])
+        signatures = np.frombuffer(bytes.fromhex(record["signatures"]), np.uint8)
+        seen[~seen] = copies.recognised(images.take(~seen), signatures.reshape(len(record["digests"]), -1))
     return np.isin(images.groups, images.groups[seen])
 
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -95,13 +95,19 @@ def predictions(
     constants = _constants(model, paths, context)
     answers = Answers(model, asked, reading.pop("class_map", None))
     if reading or asked.by_group or any(path.lower().endswith(TABLE_SUFFIXES) for path in _paths(paths)):
-        paths = join(load_images(paths, labelled=False, pixel_range=model.spec.pixel_range, **reading))
+        paths = join(read_unlabelled(model, paths, **reading))
     found = _watched(model, paths, _predicted(model, paths, constants, None if asked.by_group else on_error))
     if asked.by_group:
         yield from answers.for_groups(paths, concatenate([table for _, table in found]))
     else:
         for names, table in found:
             yield from answers.for_images(names, table)
+
+
+def read_unlabelled(model: Model, given: Paths, **reading: Any) -> Sequence[Images]:
+    """The model's classes tell a class's folder from a clip's."""
+    spec = model.spec
+    return load_images(given, labelled=False, classes=spec.classes, pixel_range=spec.pixel_range, **reading)
 
 
 def _predicted(model: Model, paths: Paths, constants: Any, on_error: OnError | None) -> Iterator[Chunk]:
@@ -148,7 +154,7 @@ def _has_shifted(model: Model, sample: Chunk, given: Paths, level: float) -> boo
         return False
     names = {}
     with contextlib.suppress(DataError):  # `predict` reads no table, so a faulty one must not stop it
-        names = group_names(given)
+        names = group_names(given, model.spec.classes)
     groups = [names.get(path, f"image {i}") for path, i in zip(sample.paths, sample.table.ids, strict=True)]
     return test(sample.table.replace(groups=np.array(groups)))
 
@@ -211,6 +217,8 @@ def _outputs(model: Model, images: Iterator[Decoded], constants: Any) -> Iterato
     images = itertools.chain(first, images)
     if len(first) == LEAST_TO_CACHE:
         images = _as_features(model, images)
+        rest = {part: tree for part, tree in model.params.items() if part not in model.spec.depths}
+        model = Model(model.spec, rest, {})  # the backbones' many arrays would slow down every batch
     return _in_batches(passes.outputs, model, images, constants)
 
 

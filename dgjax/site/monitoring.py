@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dgjax.data import Images, arrays, load_images
+from dgjax.data import Images, arrays
 from dgjax.data.readers.walk import is_image
 from dgjax.errors import ConfigError, DataError
 from dgjax.inference import doubt, drift, passes
 from dgjax.inference.features import shared_reader
-from dgjax.inference.prediction import require_model, require_visible
+from dgjax.inference.prediction import read_unlabelled, require_model, require_visible
 from dgjax.model import Model
 from dgjax.runtime.console import log, show_logs
 from dgjax.scoring.predictions import Predictions
@@ -99,7 +99,7 @@ def _read(model: Model, given: Any, options: Mapping[str, Any]) -> Iterator[Imag
         loose = [each for each in items if not _name(each)]
         given = named | ({"images": loose} if loose else {})
     for name, each in given.items():
-        sets = load_images(each, labelled=False, pixel_range=model.spec.pixel_range, **options)
+        sets = read_unlabelled(model, each, **options)
         is_named_by_a_table = len(sets) > 1 or "domain_column" in options
         yield from sets if is_named_by_a_table else [sets[0].named(str(name))]
 
