@@ -53,6 +53,7 @@ def test_links_between_pages_lead_somewhere():
     assert links and [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
 
 
+@pytest.mark.full
 def test_the_guide_goes_from_a_folder_to_a_deployed_model(tmp_path, capsys, monkeypatch):
     """Its commands as written, but with a tiny network, a few steps and one seed."""
     pytest.importorskip("jax2onnx", reason="needs the onnx extra")

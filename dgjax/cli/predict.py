@@ -92,7 +92,7 @@ def _summarised(model: "Model", rows: Iterable[dict[str, Any]], unit: str) -> It
         labels[row["label"]] += 1
         marks.update({mark: int(row[mark]) for mark in MARKS if mark in row})
         yield row
-    commonest = listed((f"{name} {number:,}" for name, number in labels.most_common()), 5)
+    commonest = listed((f"{name} ({number:,})" for name, number in labels.most_common()), 5)
     marked = "".join(f" Marked {mark}: {number:,}." for mark, number in marks.items())
     unmeasured = "" if site_labels(model) else " The error rate here is unknown until some are labelled."
     log.info("%s: %s.%s%s", count(labels.total(), unit), printable(commonest), marked, unmeasured)

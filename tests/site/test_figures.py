@@ -188,6 +188,20 @@ def test_an_operating_point_is_in_the_head_and_leaves_a_calibrated_probability(e
     )
 
 
+@pytest.mark.full
+def test_an_export_applies_the_operating_point_as_predict_does(erm, site):
+    pytest.importorskip("jax2onnx", reason="needs the onnx extra")
+    import onnxruntime
+
+    model = dgjax.adapt(erm, "site", table_of([*site.items()][:90]), recall={"bars": 0.9})
+    dgjax.export(model, "model.onnx")
+    pixels = np.stack([Image.open(path) for path in site])
+    (probabilities,) = onnxruntime.InferenceSession("model.onnx").run(None, {"images": pixels})
+    labels = [row["label"] for row in dgjax.predict(model, [*site])]
+    assert [CLASSES[k] for k in probabilities.argmax(1)] == labels
+    assert labels != [row["label"] for row in dgjax.predict(erm, [*site])]
+
+
 def test_an_operating_point_says_what_it_lacks(erm, site):
     labels = table_of([*site.items()][:36])
     for recall, message in {
