@@ -47,8 +47,9 @@ def add_by_group(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         default=False,
         type=lambda name: name or True,
-        metavar="=CLASS",
-        help="answer for each patient, slide or clip: by its mean probabilities, or by the highest for CLASS",
+        metavar="CLASS",
+        help="answer for each patient, slide or clip, by its mean probabilities; "
+        "--by-group=CLASS takes its image that is highest for that class",
     )
 
 
@@ -112,7 +113,7 @@ def _print_text(rows: Iterable[dict[str, Any]]) -> None:
 
 
 def _columns(row: dict[str, Any]) -> dict[str, Any]:
-    cells = {name: row[name] for name in ("group", "images", "path") if name in row}
+    cells: dict[str, Any] = {name: row[name] for name in ("group", "images", "path") if name in row}
     for rank, each in enumerate(row.get("top", [row]), 1):
         suffix = f"_{rank}" if rank > 1 else ""
         cells |= {f"label{suffix}": each["label"], f"probability{suffix}": each["probability"]}

@@ -75,5 +75,5 @@ def marks(model: Model, predictions: Predictions, least: float | None) -> dict[s
 def summary(model: Model, predictions: Predictions, least: float | None) -> dict[str, float | None]:
     """The values of `metrics.doubt_scores`. `answered_error` is None if no image was answered."""
     found = metrics.doubt_scores(predictions, marks(model, predictions, least))
-    values = {name: score.value for name, score in found.items()}
+    values: dict[str, float | None] = {name: score.value for name, score in found.items()}
     return values if least is None else values | {"answered_error": values.get("answered_error")}

@@ -110,7 +110,7 @@ def assess(
 ) -> list[Evaluation]:
     """`evaluate` for some models, on the images whose labels none of them saw.
 
-    Models that take no context are spared it, if another takes it. Models of two classes share one positive.
+    The context goes to the models that take one. Models of two classes share one positive class.
     """
     if not domains or not all(map(len, domains)) or len({each.name for each in domains}) < len(domains):
         raise DataError("Give sets of images that have different names, and of which none is empty.")
@@ -178,7 +178,7 @@ def _group_label(images: Images, table: Predictions, row: int, highest: str | No
             f"{listed(labels)}. Give each group one, or pass --by-group=CLASS to find the groups that have "
             "any image of that class."
         )
-    return highest if highest in labels else labels[0]
+    return highest if highest and highest in labels else labels[0]
 
 
 def positive_class(classes: Sequence[str], chosen: str | None) -> str | None:

@@ -19,10 +19,10 @@ from dgjax.model.linear import Examples
 from dgjax.scoring import metrics
 from dgjax.scoring.predictions import Predictions
 
-LEAST_IMAGES = 5  # that differ, behind any mean
-LEAST_FOR_A_REGION = 16  # sources with fewer share one
-LEAST_FOR_A_SITE = 64  # one with fewer reaches no farther than a source
-LEAST_A_CLASS_FOR_A_SITE = 10  # on average
+LEAST_IMAGES = 5  # distinct images behind any mean
+LEAST_FOR_A_REGION = 16  # sources with fewer images share one region
+LEAST_FOR_A_SITE = 64  # with fewer images, a site's region is no wider than a source's
+LEAST_A_CLASS_FOR_A_SITE = 10  # the same, for each class on average
 MOST_IMAGES = 1200  # for one Gaussian
 MOST_FOR_A_BASELINE = 400
 FOLDS = 5
@@ -41,7 +41,7 @@ class HeldOut(NamedTuple):
 
 
 class Thresholds(NamedTuple):
-    """For each of `ERROR_RATES`, the least confidence that kept to it on held-out sources or at a site."""
+    """For each error rate, the lowest confidence that kept within it, on held-out sources or at a site."""
 
     rates: np.ndarray
     confidences: np.ndarray
@@ -57,13 +57,13 @@ class Thresholds(NamedTuple):
         return cls(ERROR_RATES, np.array(least))
 
     def matched(self, old: np.ndarray, new: np.ndarray) -> Thresholds:
-        """For another head: those that answer as many images as these, from both heads' confidences."""
+        """Thresholds at which a new head answers as many images as the old, given both heads' confidences."""
         answered = (old >= self.confidences[:, None]).sum(1)
         ranked = np.concatenate([[np.inf], np.sort(new)[::-1], [0]])
         return Thresholds(self.rates, (ranked[answered] + ranked[answered + 1]) / 2)
 
     def least_confidence(self, max_error: float) -> float:
-        """A rate between two that are kept gets the stricter one's threshold."""
+        """A rate between two of `rates` gets the lower one's threshold."""
         return float(self.confidences[self.rates <= max_error][-1])
 
 
@@ -76,7 +76,7 @@ class Region(NamedTuple):
 
     @classmethod
     def of(cls, train: np.ndarray, validation: np.ndarray | None = None) -> Region:
-        """Validation images may be few, and training images may be overfitted. The farther of them count."""
+        """The radius is the larger of those from cross-validated training images and validation images."""
         rows = unit(_thinned(train))
         gaussian = Gaussian.fit(rows)
         fold = np.arange(len(rows)) % FOLDS
@@ -131,7 +131,7 @@ class Reference:
     def of(
         train: Sequence[Examples], validation: Sequence[np.ndarray], thresholds: Thresholds | None = None
     ) -> Reference | None:
-        """From each source's features, as the head reads them. None if there are too few to hide one."""
+        """From each source's features, as the head reads them. None if there are too few for a mean."""
         train = _without_lone_images([_distinct(source) for source in train])
         small = [i for i, source in enumerate(train) if len(source.labels) < LEAST_FOR_A_REGION]
         pools = [[i] for i in range(len(train)) if i not in small]
@@ -207,7 +207,7 @@ class Reference:
 
     @property
     def shifted(self) -> float:
-        """The median distance beyond which a set has shifted."""
+        """The median distance beyond which a set has shifted enough to adapt to without labels."""
         return max(0.5, *(region.shifted for region in self.regions))
 
     def as_arrays(self) -> dict[str, np.ndarray]:
@@ -255,7 +255,7 @@ def _is_rare(labels: np.ndarray) -> np.ndarray:
 
 
 def _without_lone_images(sources: Sequence[Examples]) -> Sequence[Examples]:
-    """Drops rare classes, if few images in all. The domains' means less the classes' would be theirs."""
+    """Drops rare classes that have few images in all, whose features the stored means would reveal."""
     labels = _joined(sources).labels
     rare = labels[_is_rare(labels)]
     if len(rare) >= LEAST_IMAGES:

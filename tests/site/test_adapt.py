@@ -224,7 +224,8 @@ def test_a_sweeps_labels_come_from_groups_that_are_not_scored(erm, data, monkeyp
     adapted._with_labels(erm, patients, patients.take([0, 1]), 2, 0)
     for labelled, half in zip(lent, scored[-2:], strict=True):
         assert not set(labelled.groups) & set(half.groups)
-        assert np.bincount(labelled.labels).tolist() == [2, 2, 2]
+        outside = patients.labels[~np.isin(patients.groups, half.groups)]
+        assert np.bincount(labelled.labels).tolist() == np.minimum(np.bincount(outside), 2).tolist()
     assert sorted(join(scored[-2:]).digests) == sorted(patients.digests)
 
 

@@ -66,8 +66,8 @@ def _distinct(table: Predictions, rows: Iterable[int], count: int) -> list[int]:
 def _looks_mislabelled(tables: Sequence[Predictions], row: int) -> bool:
     """Whether all models give the image one other class, and the first takes it for a typical one of those.
 
-    It must be as sure as it is of that class's images on average (Northcutt et al., 2021). And the images
-    with the nearest logits must bear that label, which they do not if the model mistakes a whole kind.
+    Its probability must reach that class's mean (Northcutt et al., 2021). The images with the nearest logits
+    must also have that label, which rules out a whole kind of image that the model gets wrong.
     """
     table = tables[0]
     answer = table.predicted[row]

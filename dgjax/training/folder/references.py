@@ -14,7 +14,7 @@ from dgjax.model.linear import Examples
 from dgjax.model.reference import LEAST_IMAGES, HeldOut, Reference, Thresholds
 from dgjax.scoring.predictions import Predictions
 
-SAMPLE = 1200  # training images in all, and as many validation images set the radii
+SAMPLE = 1200  # training images in all, and as many validation images
 
 
 def with_reference(
@@ -52,7 +52,7 @@ def with_reference(
 
 
 def _of_every_class(sources: Sources, most: int) -> Sequence[Images]:
-    """So many images of each source, from its classes in turn, and more of a class that has too few then."""
+    """Up to `most` images of each source, from its classes in turn, and enough of each class for a mean."""
     ranks = [rank_in_class(images) for images in sources.train]
     chosen = [np.argsort(rank, kind="stable")[:most] for rank in ranks]
     labels = np.concatenate([images.labels[rows] for images, rows in zip(sources.train, chosen, strict=True)])
