@@ -65,7 +65,7 @@ def _weights(name: str) -> Any:
 @script()
 def across(planes: UINT8, weights: DOUBLE) -> UINT8:
     """Resamples the rows of `[batch, channel, height, width]`."""
-    levels = op.Cast(planes, to=DOUBLE.dtype) @ op.Transpose(weights)
+    levels = op.Cast(planes, to=DOUBLE.dtype) @ weights
     return op.CastLike(op.Clip(op.Floor(levels + 0.5), 0, 255), planes)
 
 
@@ -125,6 +125,7 @@ def graph(size: int, mode: str) -> ModelProto:
         shown = op.CastLike(outputs == wanted, wanted)
         rows = weights(outputs[:, :1], lengths[0], start[0], scale[0]) * shown[:, :1]
         columns = weights(outputs[:, 1:], lengths[1], start[1], scale[1]) * shown[:, 1:]
+        columns = op.Transpose(columns)  # next to a float64 MatMul, onnxruntime 1.24 fails on it
 
         planes = op.Transpose(images, perm=[0, 3, 1, 2])
         removed = lengths - scaled
@@ -135,7 +136,7 @@ def graph(size: int, mode: str) -> ModelProto:
         return op.Transpose(planes, perm=[0, 2, 3, 1])
 
     @script()
-    def resize(images: UINT8["batch", "height", "width", 3]) -> UINT8:  # noqa: F821
+    def resize(images: UINT8["batch", "height", "width", 3]) -> UINT8[...]:  # noqa: F821
         lengths = op.Cast(op.Shape(images, start=1, end=3), to=DOUBLE.dtype)
         if op.ReduceMax(op.Abs(lengths - size)) < 1:
             square = op.Identity(images)
