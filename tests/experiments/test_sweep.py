@@ -56,7 +56,7 @@ def trained(monkeypatch):
     return keys
 
 
-def test_the_estimate_counts_a_frozen_backbones_pass_over_a_domain_once(folder, monkeypatch):
+def test_the_estimate_counts_a_frozen_backbones_pass_over_a_domain_once(folder, tmp_path, monkeypatch):
     """At a second an image. A domain has 30 images, of which 24 train."""
     monkeypatch.setattr(forecast, "_timing", lambda network, size: cost.Timing(1.0, 0.0))
     monkeypatch.setattr(cost, "PASSES_PER_UPDATE", 3)
@@ -67,7 +67,8 @@ def test_the_estimate_counts_a_frozen_backbones_pass_over_a_domain_once(folder, 
             for name, each in costs_of(plan(folder, *arguments, **options), True, {}).items()
         }
 
-    weights = {"algorithm.weights": "some/weights"}
+    (tmp_path / "weights.pth").write_bytes(b"never loaded")
+    weights = {"algorithm.weights": tmp_path / "weights.pth"}
     assert seconds("probe", weights, targets="abcd", seeds=(0, 1)) == {"probe": 4 * 30}
     assert seconds("probe", targets="ab") == {"probe": 2 * 4 * 30}  # each starts at random, so none is shared
     steps = 20 * 3 * 8 * 3  # steps × sources × batch × passes
