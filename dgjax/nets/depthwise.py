@@ -9,6 +9,8 @@ from jax import Array
 
 from dgjax.nets.cpu import fence, total, unfused
 
+STRIP = 64  # pixels. A longer sum compiles slowly, and is not vectorised
+
 
 @functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
 def conv(x: Array, kernel: Array, stride: int, padding: int) -> Array:
@@ -71,15 +73,22 @@ def _input_gradient(g: Array, kernel: Array, stride: int, padding: int, height: 
 
 
 def _kernel_gradient(x: Array, g: Array, size: int, stride: int) -> Array:
-    """For one row of taps, a fused loop sums along each row of the maps. That leaves little to add."""
+    """A strip of rows at a time, whose pixels are summed for every tap in one fused loop."""
+    _, height, width, _ = g.shape
+    rows = max(n for n in range(1, max(STRIP // width, 1) + 1) if height % n == 0)
 
-    def of_row(i: Array) -> Array:
-        rows = jax.lax.dynamic_slice_in_dim(x, i, x.shape[1] - size + 1, 1, allow_negative_indices=False)
-        rows = jax.lax.slice_in_dim(rows, 0, None, stride, 1)
-        terms = [rows[:, :, j * stride : j * stride + size] * g[:, :, j : j + 1] for j in range(g.shape[2])]
-        return fence(total(terms)).sum((0, 1))
+    def of_strip(start: Array) -> Array:
+        cut = functools.partial(jax.lax.dynamic_slice_in_dim, axis=1, allow_negative_indices=False)
+        inputs = cut(x, start * stride, (rows - 1) * stride + size)
+        outputs = cut(g, start, rows)
 
-    return jax.lax.map(of_row, jnp.arange(size))
+        def term(i: int, j: int) -> Array:
+            window = inputs[:, i * stride : i * stride + size, j * stride : j * stride + size]
+            return window * outputs[:, i : i + 1, j : j + 1]
+
+        return fence(total([total([term(i, j) for j in range(width)]) for i in range(rows)])).sum(0)
+
+    return jax.lax.map(of_strip, jnp.arange(0, height, rows)).sum(0)
 
 
 _conv = jax.custom_vjp(lambda *args: _forward(*args)[0], nondiff_argnums=(0, 1))

@@ -63,7 +63,7 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel = self.param("kernel", uniform(x.shape[-1]), (x.shape[-1], self.features))
-        y = ops.fence(ops.fence(x) @ kernel.astype(x.dtype))
+        y = ops.matmul(x, kernel.astype(x.dtype))
         if self.use_bias:
             y += self.param("bias", uniform(x.shape[-1]), (self.features,)).astype(x.dtype)
         return y

@@ -89,6 +89,13 @@ def fence(x: jax.Array) -> jax.Array:
     return cpu.fence(x) if _on_cpus() and x.dtype == jnp.float32 else x
 
 
+def matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """A CPU would copy maps to transpose them for the kernel's gradient, but not a matrix."""
+    if x.ndim == 4 and _special(x):
+        return cpu.windowed_conv(x, kernel[None, None], 1, 0)
+    return x @ kernel
+
+
 def mean_of_map(x: jax.Array) -> jax.Array:
     return fence(x).mean((1, 2), dtype=jnp.float32)
 
