@@ -77,16 +77,16 @@ def _kernel_gradient(x: Array, g: Array, size: int, stride: int) -> Array:
     _, height, width, _ = g.shape
     rows = max(n for n in range(1, max(STRIP // width, 1) + 1) if height % n == 0)
 
-    def of_strip(start: Array) -> Array:
-        cut = functools.partial(jax.lax.dynamic_slice_in_dim, axis=1, allow_negative_indices=False)
-        inputs = cut(x, start * stride, (rows - 1) * stride + size)
-        outputs = cut(g, start, rows)
-
+    def products(x: Array, g: Array) -> Array:
         def term(i: int, j: int) -> Array:
-            window = inputs[:, i * stride : i * stride + size, j * stride : j * stride + size]
-            return window * outputs[:, i : i + 1, j : j + 1]
+            window = x[:, i * stride : i * stride + size, j * stride : j * stride + size]
+            return window * g[:, i : i + 1, j : j + 1]
 
-        return fence(total([total([term(i, j) for j in range(width)]) for i in range(rows)])).sum(0)
+        return total([total([term(i, j) for j in range(width)]) for i in range(rows)])
+
+    def of_strip(start: Array) -> Array:
+        inputs = jax.lax.dynamic_slice_in_dim(x, start * stride, (rows - 1) * stride + size, axis=1)
+        return unfused(products, inputs, jax.lax.dynamic_slice_in_dim(g, start, rows, axis=1)).sum(0)
 
     return jax.lax.map(of_strip, jnp.arange(0, height, rows)).sum(0)
 
