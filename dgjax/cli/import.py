@@ -11,6 +11,8 @@ import argparse
 import inspect
 from typing import Any
 
+from dgjax.cli import options
+
 
 def _numbers(text: str) -> list[float]:
     try:
@@ -40,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--head", metavar="NAME", help="which linear layer gives the classes, if in doubt")
     parser.add_argument("--activation", metavar="NAME", help="after the head's hidden layers, if not relu")
     parser.add_argument("--check", metavar="PATH", help="a few labelled images: stop if it scores as chance")
+    options.add_reading(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="the model's folder")
     parser.add_argument("--overwrite", action="store_true", help="replace what is there, but never an input")
 
@@ -63,7 +66,12 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
     from dgjax.runtime.words import count, listed
 
     _check_out(args)
-    model = import_model(**{name: getattr(args, name) for name in inspect.signature(import_model).parameters})
+    own = {
+        name: value
+        for name, value in vars(args).items()
+        if name in inspect.signature(import_model).parameters
+    }
+    model = import_model(**own, **options.reading_options(args))
     save(model, args.out, overwrite=args.overwrite)
     spec = model.spec
     backbone = get_backbone(spec.backbone)

@@ -21,6 +21,7 @@ from dgjax.nets.neck import Neck
 from dgjax.nets.vit import ViT
 from dgjax.runtime import hub, ranges, resizing, settings, storage
 from dgjax.runtime.console import log, show_logs
+from dgjax.runtime.words import listed
 from dgjax.weights import classifier, fetch, layouts, notes, port, sources, stack
 
 
@@ -38,6 +39,7 @@ def import_model(
     head: str | None = None,
     activation: str | None = None,
     check: Any = None,
+    **reading: Any,
 ) -> Model:
     """A timm, torchvision or transformers classifier, with its head. A config supplies what is left out.
 
@@ -56,8 +58,11 @@ def import_model(
         head: Which linear layer gives the classes, where the checkpoint leaves that in doubt.
         activation: What follows the head's hidden layers, such as "gelu" or "none". By default, "relu".
         check: Labelled images, as in `evaluate`. A model that does no better than chance on them is refused.
+        **reading: How to read those images, such as `class_map`, as in `evaluate`.
     """
     show_logs()
+    if reading and check is None:
+        raise ConfigError(f"Unknown option {listed(reading)}, or one that only --check uses.")
     source, named_in_source = sources.split(os.fspath(weights))
     network = network or named_in_source
     if sources.kind(source) == "hub":
@@ -116,7 +121,7 @@ def import_model(
     if not design.resize:  # no config described the input
         _say_what_was_assumed(spec, design, normalised=len(colours) == 2, resized=bool(resize))
     if check is not None:
-        return dataclasses.replace(model, card=card | {"check": _checked(model, check)})
+        return dataclasses.replace(model, card=card | {"check": _checked(model, check, reading)})
     return model
 
 
@@ -328,11 +333,11 @@ def _say_what_was_assumed(spec: Spec, design: Design, *, normalised: bool, resiz
         )
 
 
-def _checked(model: Model, images: Any) -> dict[str, Any]:
+def _checked(model: Model, images: Any, reading: Mapping[str, Any]) -> dict[str, Any]:
     """The model's scores, if they are above chance. A constant answer has no balanced accuracy above it."""
     from scipy.stats import binomtest
 
-    scores = evaluate(model, images)
+    scores = evaluate(model, images, **reading)
     count = scores["images"]
     balanced = scores["balanced_accuracy"]
     if len(scores["recall"]) < 2:

@@ -177,6 +177,17 @@ def xla_conv(x: jax.Array, kernel: jax.Array, strides: tuple[int, int], padding:
 
 
 @jax.custom_vjp
+def stem_conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """A ResNet's first convolution. XLA's own is the quicker, unless a gradient needs the windows anyway."""
+    return xla_conv(x, kernel, (2, 2), 3)
+
+
+stem_conv.defvjp(
+    lambda *args: jax.vjp(lambda *args: windowed_conv(*args, 2, 3), *args), lambda pull, g: pull(g)
+)
+
+
+@jax.custom_vjp
 def narrow_conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
     """A 3×3 convolution with stride and padding 1, for few output channels and a few images at a time.
 

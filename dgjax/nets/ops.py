@@ -1,7 +1,7 @@
 """Convolution and pooling: the only operations whose implementation depends on the platform.
 
-One CPU in float32 gets the special cases of `cpu.py`, which XLA cannot split across devices. GPUs get those
-of `gpu.py`. Everything else gets XLA's own operations.
+One CPU in float32 gets the special cases of `cpu.py`, which XLA cannot split across devices. Any CPUs get
+`depthwise.py`, and GPUs `gpu.py`. Everything else gets XLA's own operations.
 """
 
 import contextlib
@@ -49,28 +49,33 @@ def _special(x: jax.Array) -> bool:
 
 
 def conv(x: jax.Array, kernel: jax.Array, stride: int, padding: int) -> jax.Array:
-    """A square convolution of NHWC maps with an HWIO kernel, in the dtype of `x`."""
+    """A square convolution of NHWC maps with an HWIO kernel, which may be depthwise, in the dtype of `x`."""
     kernel = kernel.astype(x.dtype)
-    if kernel.shape[2] < x.shape[3]:
-        if _on_cpus():
-            return depthwise.conv(x, kernel[:, :, 0], stride, padding)
-    elif _special(x):
-        size, _, channels, features = kernel.shape
-        images, height, width, _ = x.shape
-        plain = (size, stride, padding) == (3, 1, 1)
-        # With few output channels, a whole batch's windows cost more to copy than to multiply.
-        narrow = features < 32 or (features < 64 and channels >= 2 * features)
-        if plain and narrow and images * height * width > cpu.CHUNK:
-            return cpu.narrow_conv(x, kernel)
-        # Winograd first transforms the kernel, which only enough whole tiles pay for.
-        tiled = min(height, width) > 2 and images * height * width >= 256
-        if plain and tiled and channels >= 16 and features >= 32:
-            return cpu.winograd_conv(x, kernel)
-        if features >= 32 or size == 1 or stride > 1:
-            return cpu.windowed_conv(x, kernel, stride, padding)
-    stem = (*kernel.shape[:3], stride, padding) == (7, 7, 3, 2, 3)
-    if _on_gpus() and stem and x.shape[1] % 2 == x.shape[2] % 2 == 0:
+    is_depthwise = kernel.shape[2] < x.shape[3]
+    is_stem = (*kernel.shape[:3], stride, padding) == (7, 7, 3, 2, 3)
+    if is_depthwise and _on_cpus():
+        return depthwise.conv(x, kernel[:, :, 0], stride, padding)
+    if _special(x):
+        return cpu.stem_conv(x, kernel) if is_stem else _conv_on_one_cpu(x, kernel, stride, padding)
+    if is_stem and _on_gpus() and x.shape[1] % 2 == x.shape[2] % 2 == 0:
         return gpu.stem_conv(x, kernel)
+    return cpu.xla_conv(x, kernel, (stride, stride), padding)
+
+
+def _conv_on_one_cpu(x: jax.Array, kernel: jax.Array, stride: int, padding: int) -> jax.Array:
+    size, _, channels, features = kernel.shape
+    images, height, width, _ = x.shape
+    plain = (size, stride, padding) == (3, 1, 1)
+    # With few output channels, a whole batch's windows cost more to copy than to multiply.
+    narrow = features < 32 or (features < 64 and channels >= 2 * features)
+    if plain and narrow and images * height * width > cpu.CHUNK:
+        return cpu.narrow_conv(x, kernel)
+    # Winograd first transforms the kernel, which only enough whole tiles pay for.
+    tiled = min(height, width) > 2 and images * height * width >= 256
+    if plain and tiled and channels >= 16 and features >= 32:
+        return cpu.winograd_conv(x, kernel)
+    if features >= 32 or not plain:
+        return cpu.windowed_conv(x, kernel, stride, padding)
     return cpu.xla_conv(x, kernel, (stride, stride), padding)
 
 
@@ -86,6 +91,7 @@ def max_pool(x: jax.Array, size: int, stride: int, padding: int) -> jax.Array:
 
 
 def fence(x: jax.Array) -> jax.Array:
+    """`x`, unchanged. Before a sum on a CPU, it keeps the arithmetic that made `x` fast."""
     return cpu.fence(x) if _on_cpus() and x.dtype == jnp.float32 else x
 
 

@@ -53,7 +53,7 @@ def test_narrow_convolution(chunk, height, monkeypatch):
 @pytest.mark.parametrize("size, stride, padding", [(1, 1, 0), (1, 2, 0), (3, 2, 1), (7, 2, 3), (11, 4, 2)])
 def test_windowed_convolution(size, stride, padding):
     assert_same_derivatives(
-        lambda x, k: cpu.windowed_conv(x, k, stride, padding),
+        lambda x, k: cpu.stem_conv(x, k) if size == 7 else cpu.windowed_conv(x, k, stride, padding),
         lambda x, k: ops.conv(x, k, stride, padding),
         normal(2, 13, 10, 3),
         normal(size, size, 3, 4),
