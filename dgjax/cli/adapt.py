@@ -104,7 +104,7 @@ def _measurement(model: "Model") -> Iterator[str]:
         yield "The head was fitted again, and its accuracy is cross-validated."
     else:
         yield "Fitting the head again did not clearly help, so it was only recalibrated."
-    if about["labels_needed"]:
+    if about["labels_needed"] and not card["expected"]["skipped"]:
         shared = round(card["expected"]["effective_images"]) < about["images"]
         each = ", each of another patient or picture," if shared else ""
         yield f"About {about['labels_needed']:,} more labels{each} would measure the accuracy to ±5 points."

@@ -47,11 +47,15 @@ def why_it_never_answers(model: Model, max_error: float | None) -> str:
     if not thresholds or not _beats_guessing(model):
         return f"The model abstains on every image, since it did not clearly beat guessing {where}. {remedy}."
     rate = MAX_ERROR if max_error is None else max_error
-    needed = f", which takes at least {np.ceil(round(1 / rate, 6)) - 1:,.0f} right answers" if rate else ""
+    needed = np.ceil(round(1 / rate, 6)) - 1 if rate else 0
+    if skipped := labels and model.card["expected"].get("skipped"):
+        where += f" and {count(skipped, 'skipped image')}, which count as mistakes"
+    elif 0 < labels < needed:
+        where += f", which takes at least {needed:,.0f} right answers"
     lowest = thresholds.rates[np.isfinite(thresholds.confidences)].min()
     return (
         f"The model abstains on every image, since no probability kept the error within {100 * rate:g}% "
-        f"{where}{needed}. {remedy}, or raise --max-error to {lowest:g} or more."
+        f"{where}. {remedy}, or raise --max-error to {lowest:g} or more."
     )
 
 
