@@ -43,10 +43,12 @@ def test_classes_are_matched_by_name(model, folder, tmp_path):
     for name in ("stripes", "zigzag"):
         (tmp_path / name).symlink_to(folder / "a" / ("stripes" if name == "stripes" else "bars"))
     right = sum(row["label"] == "stripes" for row in dgjax.predict(model, tmp_path / "stripes"))
-    assert right > 5 and dgjax.evaluate(model, tmp_path)["accuracy"] == right / 20
+    with pytest.raises(DataError, match="--class-map=zigzag"):
+        dgjax.evaluate(model, tmp_path)
+    assert right > 5 and dgjax.evaluate(model, tmp_path, class_map="zigzag=zigzag")["accuracy"] == right / 20
     (tmp_path / "stripes").unlink()
     with pytest.raises(DataError, match="No class of"):
-        dgjax.evaluate(model, tmp_path)
+        dgjax.evaluate(model, tmp_path, class_map="zigzag=zigzag")
 
 
 def test_a_class_spelled_another_way_is_the_same_class(model, folder, tmp_path):
