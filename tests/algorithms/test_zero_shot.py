@@ -7,6 +7,7 @@ from scipy.special import softmax
 import dgjax
 from dgjax.algorithms import ERM, Probe, Recipe, ZeroShot
 from dgjax.algorithms.core.interface import Task
+from dgjax.algorithms.recipe.trials import Trial
 from dgjax.algorithms.zero_shot import words
 from dgjax.config import Text, load_config
 from dgjax.errors import ConfigError
@@ -116,12 +117,15 @@ def test_a_probe_is_held_near_the_zero_shot_head_or_blended_with_it(small_hub, d
     )
 
 
-def test_the_recipe_tries_the_zero_shot_head_only_where_there_is_one(small_hub, data, tmp_path, caplog):
+def test_the_recipe_tries_the_zero_shot_head_only_where_there_is_one(
+    small_hub, data, tmp_path, caplog, monkeypatch
+):
+    monkeypatch.setattr(Trial, "leads", lambda *_: False)  # so that no encoder is dropped
     model = dgjax.fit(
         Recipe(backbone="tiny,small/clip,siglip_b16", decays=1, fine_tune=False), data, tmp_path
     )
     ((_, *rows),) = model.card["tables"].values()
-    assert sorted([backbone, colour, towards] for backbone, colour, _, towards, *_ in rows) == [
+    assert sorted([backbone, colour, anchor] for backbone, _, colour, _, anchor, *_ in rows) == [
         ["small/clip", "RGB", "zero"],
         ["small/clip", "RGB", "zero-shot"],
         ["tiny", "RGB", "zero"],

@@ -65,12 +65,14 @@ class Recipe(Prompted, FrozenEncoder):
     def solve(self, task: Task, parents: Parents, ctx: SolverContext) -> Solution:
         budget = self.budget(task)
         sample = max(budget.encoders.values())
-        contenders = heads.contenders(self.heads(budget, parents, ctx.image_side()), sample, ctx)
+        contenders, dropped = heads.contenders(self.heads(budget, parents, ctx.image_side()), sample, ctx)
         trials = heads.tried(contenders, sample, ctx)
         best = choose([*trials])
         head = trials[best]
         where = "held-out sources" if len(task.sources) > 1 else "validation images and shifted copies"
         tables = {f"Heads on {where}": ranking([*trials])}
+        if dropped:
+            tables["Encoders that were clearly behind on a small sample"] = ranking(dropped)
 
         def finished(solution: Solution, winner: Trial, rivals: Sequence[Trial]) -> Solution:
             inputs = {"image_size": solution.model.spec.image_size, "resize": solution.model.spec.resize}

@@ -64,15 +64,20 @@ def tried(heads: Sequence[Head], most: int, ctx: SolverContext) -> dict[Trial, H
     return {head.trial(samples[head.encoder]): head for head in heads}
 
 
-def contenders(heads: Sequence[Head], most: int, ctx: SolverContext) -> list[Head]:
-    """The heads of those encoders that are not clearly behind on a small part of the sample."""
+def contenders(heads: Sequence[Head], most: int, ctx: SolverContext) -> tuple[list[Head], list[Trial]]:
+    """Compares the encoders on a small part of the sample, and drops those that are clearly behind.
+
+    Returns the heads that are left, and the best trial of each dropped encoder.
+    """
     if len({head.encoder for head in heads}) == 1:
-        return [*heads]
+        return [*heads], []
     classes = len(heads[0].encoder.spec.classes)
     trials = tried(heads, min(most, max(round(FIRST_SHARE * most), LEAST_PER_CLASS * classes)), ctx)
     best = min(trials, key=Trial.loss)
     kept = {head.encoder for trial, head in trials.items() if not best.leads(trial)}
-    return [head for head in heads if head.encoder in kept]
+    worst_first = sorted(trials, key=Trial.loss, reverse=True)
+    dropped = {trials[trial].encoder: trial for trial in worst_first if trials[trial].encoder not in kept}
+    return [head for head in heads if head.encoder in kept], [*dropped.values()]
 
 
 def enough_images(head: Head, most: int, sizes: Mapping[str, int], ctx: SolverContext) -> int:
