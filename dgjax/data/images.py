@@ -14,7 +14,7 @@ from dgjax.runtime.storage import digest
 
 Reader = Callable[[int], bytes]
 Namer = Callable[[int], str]
-_COLUMNS = ("labels", "digests", "groups", "pictures", "rows")
+_COLUMNS = ("labels", "digests", "groups", "pictures", "hashes", "rows")
 
 
 def hash_bytes(content: bytes) -> int:
@@ -37,6 +37,7 @@ class Images:
     digests: np.ndarray  # uint64 hash of each file's bytes, and of `pixel_range`
     groups: np.ndarray  # uint64, equal for images that stay on one side of any split and count once
     pictures: np.ndarray  # uint64, equal for copies of one picture
+    hashes: np.ndarray  # uint64 perceptual hash, or 0 if it is blank or has not been checked
     rows: np.ndarray  # where each image is in its catalog
     _read: Reader
     _path: Namer
@@ -54,9 +55,8 @@ class Images:
         path: Namer,
     ) -> "Images":
         """Each image is a picture and a group of its own."""
-        return cls(
-            name, tuple(classes), labels, digests, digests, digests, np.arange(len(labels)), read, path
-        )
+        columns = labels, digests, digests, digests, np.zeros_like(digests), np.arange(len(labels))
+        return cls(name, tuple(classes), *columns, read, path)
 
     @classmethod
     def from_bytes(

@@ -101,7 +101,8 @@ class Manifest:
         return len(self.table)
 
     def __getitem__(self, name: str) -> pa.Array:
-        return self.table[name].combine_chunks()
+        column = self.table[name]
+        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()  # which always copies
 
     def replace(self, **changes: Any) -> "Manifest":
         """With other columns, as arrays, lists or one value for all rows, or with other fields."""
@@ -114,7 +115,7 @@ class Manifest:
         return dataclasses.replace(self, table=table, **changes)
 
     def where(self, mask: np.ndarray) -> "Manifest":
-        return self.replace(table=self.table.filter(mask))
+        return self if mask.all() else self.replace(table=self.table.filter(mask))
 
     def plus(self, *others: "Manifest") -> "Manifest":
         """With the rows and the notes of some others."""
@@ -150,7 +151,10 @@ class Manifest:
         return values, pc.index_in(self[name], texts(values)).to_numpy()
 
     def renaming(self, name: str, new: Mapping[str, str]) -> "Manifest":
-        return self.replace(**{name: mapped(self[name], lambda old: new.get(old, old))})
+        changes = {old: new[old] for old in new if new[old] != old}
+        return (
+            self.replace(**{name: mapped(self[name], lambda old: changes.get(old, old))}) if changes else self
+        )
 
     def folders_and_names(self) -> tuple[pa.Array, pa.Array]:
         halves = pc.split_pattern(self["path"], "/", max_splits=1, reverse=True)

@@ -62,8 +62,10 @@ def test_many_copies_of_a_picture_are_all_one_group():
 
 def test_a_shared_hash_is_not_enough(disk):
     found = open_catalog(write_copies(disk))
-    found.traits["phash"] = 1
-    assert len(copies.near(found, [images.take(slice(2, 4)) for images in found.domains.values()])) == 0
+    sets = [images.take([2, 3]) for images in found.domains.values()]
+    for images in sets:
+        images.hashes[:] = 1
+    assert len(copies.near(found, sets)) == 0
 
 
 def test_shots_from_a_fixed_camera_are_not_copies():

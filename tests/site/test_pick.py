@@ -43,10 +43,11 @@ def write(rows, table="labels.csv", encoding="utf-8", **dialect):
 
 
 @pytest.fixture
-def filled(erm, site):
-    """Of 30 rows, the first 24 have a label."""
-    rows = dgjax.pick(erm, site, 30)
-    return [row | {"label": truth(row["path"]) if i < 24 else ""} for i, row in enumerate(rows)]
+def filled(site):
+    """Of 30 rows as `pick` gives them, the first 24 have a label."""
+    paths = np.random.default_rng(0).permutation(sorted(map(str, pathlib.Path(site).iterdir())))[:30].tolist()
+    labels = [*map(truth, paths[:24]), *[""] * 6]
+    return [dict(number=i + 1, path=paths[i], label=labels[i], suggestion="bars") for i in range(30)]
 
 
 def test_the_loop(erm, site, capsys):
@@ -95,11 +96,10 @@ SAVED = {
 
 @pytest.mark.parametrize("how", SAVED)
 def test_a_table_as_people_save_it_gives_the_clean_result(erm, site, filled, how):
-    clean = dgjax.adapt(erm, site, write(filled, "clean.csv"))
-    found = dgjax.adapt(erm, site, SAVED[how](filled))
-    assert (found.card["adapted"]["images"], found.card["expected"]["site_images"]) == (24, 24)
-    assert found.card["expected"] == clean.card["expected"]
-    np.testing.assert_array_equal(found.params["head"]["kernel"], clean.params["head"]["kernel"])
+    (found,) = read_sites(erm, site, SAVED[how](filled))
+    labels = {found.labelled.path(i): CLASSES[label] for i, label in enumerate(found.labelled.labels)}
+    assert labels == {row["path"]: row["label"] for row in filled[:24]}
+    assert (len(found.others), found.skipped) == (36, 0)
 
 
 @pytest.mark.parametrize(

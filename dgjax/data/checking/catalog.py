@@ -91,7 +91,7 @@ def check(manifest: Manifest, request: Request) -> Catalog:
 
     typed, labels = rows.numbered("label")
     every = Images.of("", typed, labels, traits["digest"], read, lambda i: rows.store.shown(paths[i]))
-    every = _with_groups(every, rows, request.groups_per_domain)
+    every = _with_groups(dataclasses.replace(every, hashes=traits["phash"]), rows, request.groups_per_domain)
     names, domain_of = rows.numbered("domain")
     problems = list(rows.problems)
     for i, reason in sorted(reasons.items()):

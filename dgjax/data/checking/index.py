@@ -21,7 +21,7 @@ from dgjax.errors import StorageError
 from dgjax.runtime import ranges, storage
 from dgjax.runtime.console import progress
 
-VERSION = 4  # of the file, and of what `decode` accepts
+VERSION = 5  # of the file, and of what `decode` accepts
 TRUNCATED = "the JPEG file is truncated"
 SHEET = "it is a contact sheet that dgjax drew"
 # `phash` is the perceptual hash, or 0. `low` and `high` are the extreme values. `black` and `white` are

@@ -23,12 +23,11 @@ from dgjax.errors import StorageError
 from dgjax.runtime import storage
 from dgjax.runtime.console import progress
 
-VERSION = 5  # of the decisions that are kept
+VERSION = 9  # of the decisions that are kept
 _DISTANCE = 8  # of a hash's 64 bits
 # Hashes that differ in up to four bits agree in two of these six blocks, and most that differ in more do.
 _BLOCKS = [sum(1 << bit for bit in range(start, 64, 6)) for start in range(6)]
 _NEIGHBOURS = 4  # hashes compared after each in a sort: this bounds the work
-_AXES = 10  # frequencies by which look-alikes are told apart
 _FEW = 2  # close hashes, with which a picture is still unlike the rest
 _SAMPLE = 24  # images of a domain, which show whether its camera is fixed
 _SIGNATURE = np.dtype(
@@ -45,7 +44,7 @@ def linked(found: Catalog, names: Sequence[str]) -> Catalog:
     domains = [found.domains[name] for name in sorted(names)]
     images = join(domains)
     same = identical(images)
-    same = same[found.traits["phash"][images.rows[same[:, 0]]] != 0]  # a blank tile ties no two patients
+    same = same[images.hashes[same[:, 0]] != 0]  # a blank tile ties no two patients
     pairs = np.concatenate([same, near(found, domains)])
     if not len(pairs):
         return found
@@ -81,18 +80,15 @@ def near(found: Catalog, domains: Sequence[Images]) -> np.ndarray:
     """`[pairs, 2]`: the positions, in the joined domains, of an original and of a later near-copy."""
     if not found.request.find_copies:
         return np.zeros((0, 2), np.int64)
-    images = join(domains)
-    hashes = found.traits["phash"][images.rows]
-    first = np.sort(np.unique(images.digests, return_index=True)[1])
-    first = first[hashes[first] != 0]
-    pairs = first[close_pairs(hashes[first])]
-    if not len(pairs):
-        return pairs
     # Deciding decodes the pictures, so the outcome is kept.
     name = storage.digest([VERSION, [each.fingerprint for each in domains]]) + ".copies"
     with contextlib.suppress(StorageError, OSError, ValueError):
         return np.frombuffer((storage.cache_dir("index") / name).read_bytes(), np.int64).reshape(-1, 2)
-    pairs = _confirmed(domains, pairs)
+    images = join(domains)
+    first = np.sort(np.unique(images.digests, return_index=True)[1])
+    first = first[images.hashes[first] != 0]
+    pairs = first[close_pairs(images.hashes[first])]
+    pairs = _confirmed(domains, pairs) if len(pairs) else pairs
     with contextlib.suppress(StorageError):
         storage.write_bytes(storage.cache_dir("index") / name, pairs.tobytes())
     return pairs
@@ -128,8 +124,8 @@ def _confirmed(domains: Sequence[Images], proposed: np.ndarray) -> np.ndarray:
         )
 
     members = np.unique(proposed)
-    strengths = _in_threads(lambda i: likeness.strengths(thumbnail(i).grey)[:_AXES], members.tolist())
-    pairs = _worth_comparing(proposed, members, np.array(strengths))
+    positions = _in_threads(lambda i: likeness.position(thumbnail(i)), members.tolist())
+    pairs = _worth_comparing(proposed, members, np.array(positions))
     return pairs[np.array(_in_threads(are_copies, pairs.tolist()), bool)]
 
 
@@ -161,32 +157,38 @@ def _sample(images: Images) -> list[likeness.Thumbnail]:
 
 def signatures(images: Images) -> np.ndarray:
     """`uint8[images, SIGNATURE_BYTES]`: what recognises a copy of each image later, without the image."""
-    rows = np.zeros(len(images), _SIGNATURE)
-    for i in progress(range(len(images)), desc="Looking for copies", unit=" images"):
+
+    def signature(i: int) -> tuple[Any, ...]:
         grey, encoding, is_tiny = likeness.thumbnail(images, i)
-        rows[i] = likeness.perceptual_hash(Image.fromarray(grey)), encoding, is_tiny, grey
+        return likeness.perceptual_hash(Image.fromarray(grey)), encoding, is_tiny, grey
+
+    rows = np.array(_in_threads(signature, list(range(len(images)))), _SIGNATURE)
     return rows.view(np.uint8).reshape(len(images), SIGNATURE_BYTES)
 
 
 def recognised(images: Images, known: np.ndarray) -> np.ndarray:
     """Whether each image is a copy of one whose signature is among the `known`."""
-    ours, theirs = (
-        np.ascontiguousarray(each).view(_SIGNATURE).ravel() for each in (signatures(images), known)
-    )
+    rows = np.ascontiguousarray(known).view(_SIGNATURE).ravel()
+    theirs = [
+        likeness.Thumbnail(grey.astype(np.float32), encoding, is_tiny) for _, encoding, is_tiny, grey in rows
+    ]
+    sample = theirs[:: len(theirs) // _SAMPLE + 1]
 
-    def thumbnail(row: np.void) -> likeness.Thumbnail:
-        return likeness.Thumbnail(row["grey"].astype(np.float32), int(row["encoding"]), bool(row["is_tiny"]))
-
-    sample = [thumbnail(row) for row in theirs[:: len(theirs) // _SAMPLE + 1]]
-    found = np.zeros(len(images), bool)
-    for i, row in enumerate(ours):
+    def is_known(i: int) -> bool:
+        own = images.hashes[i] or likeness.perceptual_hash(
+            Image.fromarray(likeness.thumbnail(images, i).grey)
+        )
         close = [
-            thumbnail(other) for other in theirs[np.bitwise_count(theirs["hash"] ^ row["hash"]) <= _DISTANCE]
+            theirs[k] for k in np.flatnonzero(np.bitwise_count(rows["hash"] ^ np.uint64(own)) <= _DISTANCE)
         ]
-        if close:
-            nearest = close[likeness.differences(thumbnail(row), close).min(1).argmin()]
-            found[i] = likeness.are_copies(nearest, thumbnail(row), lambda: sample)
-    return found
+        if not close:
+            return False
+        ours = likeness.thumbnail(images, i)
+        return likeness.are_copies(
+            close[likeness.differences(ours, close).min(1).argmin()], ours, lambda: sample
+        )
+
+    return np.array(_in_threads(is_known, list(range(len(images)))), bool)
 
 
 def problems(images: Images, pairs: np.ndarray) -> list[Problem]:

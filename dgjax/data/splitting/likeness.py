@@ -14,8 +14,7 @@ from dgjax.runtime import ranges
 
 SIDE = 32
 _DETAIL = 256  # the side at which a pair is confirmed
-_WAVES = np.cos(np.pi * np.arange(11)[:, None] * (np.arange(SIDE) + 0.5) / SIDE)
-_FREQUENCIES = tuple(each[1:65] for each in np.tril_indices(len(_WAVES)))
+_WAVES = np.cos(np.pi * np.arange(12)[:, None] * (np.arange(SIDE) + 0.5) / SIDE)
 _TINY = 64  # pixels a side, below which different pictures can be as alike as copies
 # How far the thumbnails of copies, and of a fixed camera's shots, may differ, as shares of their contrast.
 _ALIKE = 1 / 4
@@ -31,30 +30,40 @@ class Thumbnail(NamedTuple):
     is_tiny: bool
 
 
-def strengths(thumbnail: np.ndarray) -> np.ndarray:
-    """Of 64 low frequencies. Flips change only their signs, and turns only swap their axes."""
-    sizes = np.abs(_WAVES @ thumbnail @ _WAVES.T)
-    return (sizes + sizes.T)[_FREQUENCIES] * np.hypot(*_FREQUENCIES) ** 1.5
+def _spectrum(grey: np.ndarray) -> np.ndarray:
+    """A cosine transform's low frequencies. A flip negates the odd ones. A turn also swaps the axes."""
+    return _WAVES @ (grey - grey.mean()) @ _WAVES.T
 
 
 def perceptual_hash(grey: Image.Image) -> int:
-    own = strengths(_shrunk(grey, (SIDE, SIDE)))
-    return int.from_bytes(np.packbits(own > np.median(own)).tobytes())
+    """The signs of products of frequencies that are an even number apart, which no flip or turn changes."""
+    spectrum = _spectrum(_shrunk(grey, (SIDE, SIDE)))
+    products = sum(each[:8, :8] * each[4:12, 2:10] for each in (spectrum, spectrum.T))
+    return int.from_bytes(np.packbits(products > 0).tobytes())
+
+
+def position(one: Thumbnail) -> np.ndarray:
+    """Nine numbers that are close for copies, and tell look-alikes apart better than a hash does."""
+    sizes = np.abs(_spectrum(one.grey))
+    return (sizes + sizes.T)[np.tril_indices(4)][1:]
 
 
 def _shrunk(grey: Image.Image, size: tuple[int, int]) -> np.ndarray:
     return np.asarray(grey.resize(size, Image.Resampling.BILINEAR), np.float32)
 
 
-def _grey(content: bytes, at_least: int) -> Image.Image:
+def _grey(content: bytes, at_least: int | None = None) -> Image.Image:
     return decode(content, at_least=at_least, pixel_range=ranges.OWN).convert("L")
+
+
+def _jpeg_tables(content: bytes) -> dict[int, list[int]] | None:
+    return JpegImageFile(io.BytesIO(content)).quantization if format_of(content) == "JPEG" else None
 
 
 def thumbnail(images: Images, i: int) -> Thumbnail:
     content = images.read(i)
     grey = _grey(content, SIDE)
-    tables = JpegImageFile(io.BytesIO(content)).quantization if format_of(content) == "JPEG" else None
-    encoding = hash_bytes(repr((sorted(grey.size), tables)).encode())
+    encoding = hash_bytes(repr((sorted(grey.size), _jpeg_tables(content))).encode())
     return Thumbnail(_shrunk(grey, (SIDE, SIDE)), encoding, min(grey.size) < _TINY)
 
 
@@ -88,7 +97,8 @@ def are_copies(
     if apart >= _ALIKE:
         return False
     usual = differences(one, sample())[:, 0]
-    shots = usual[(usual > 0) & (usual < _SAME_SCENE) & [each.encoding == one.encoding for each in sample()]]
+    is_of_the_camera = [each.encoding in (one.encoding, other.encoding) for each in sample()]
+    shots = usual[(usual > 0) & (usual < _SAME_SCENE) & is_of_the_camera]
     is_tiny = one.is_tiny or other.is_tiny
     is_fixed_camera = turn == 0 and len(shots) > max(2, len(usual) / 8)
     has_look_alikes = is_tiny or is_fixed_camera
@@ -105,10 +115,27 @@ def are_copies(
         return bool(residual.std() < _ALIKE * ours.std())
     if must_be_exact:
         return bool(is_clean and np.mean(ours != theirs) < 0.01)
+    if is_fixed_camera and files and not is_tiny and (saved_again := _was_saved_again(files())) is not None:
+        return saved_again
     if is_fixed_camera and apart > np.median(shots) / 3:
         return False
     is_resampled = one.encoding != other.encoding and not has_look_alikes
     return bool(is_clean and displacement < (_RESAMPLED if is_resampled else _STILL))
+
+
+def _was_saved_again(files: Sequence[bytes]) -> bool | None:
+    """Whether one file, compressed as the other is, nearly gives the other. None if their sizes differ."""
+    greys = list(map(_grey, files))
+    if greys[0].size != greys[1].size:
+        return None
+    pixels = [np.asarray(grey, np.float32) for grey in greys]
+    before = np.abs(pixels[0] - pixels[1]).mean()
+    for grey, other, tables in zip(greys, pixels[::-1], map(_jpeg_tables, files[::-1]), strict=True):
+        if tables:
+            grey.save(again := io.BytesIO(), "JPEG", qtables=[tables[0]])
+            if np.abs(np.asarray(Image.open(again)) - other).mean() < before / 2:
+                return True
+    return bool(before < 0.1)
 
 
 def _at_one_size(files: Sequence[bytes], turn: int) -> tuple[np.ndarray, np.ndarray]:
