@@ -88,10 +88,7 @@ def import_model(
     design = _fitted_to_place(design, found.place, width, from_config=bool(config))
     design, encoder = _with_neck(design, found, width, hidden, activation)
     buffers = _normalising_buffers(found)
-    colours = _stored_colours(found.rest, buffers)
-    colours |= {
-        name: _colour(name, each) for name, each in dict(mean=mean, std=std).items() if each is not None
-    }
+    colours = _colours(found.rest, buffers, mean=mean, std=std)
     design = dataclasses.replace(design, **colours)
     if found.grey:
         _check_grey(design, source, known=bool(config) or len(colours) == 2)
@@ -275,10 +272,13 @@ def _normalising_buffers(found: port.Found) -> dict[str, str]:
     return names if len(names) == 2 else {}
 
 
-def _stored_colours(tensors: port.Tensors, buffers: Mapping[str, str]) -> dict[str, Any]:
-    values = {part: tensors[name].astype(float).ravel() for part, name in buffers.items()}
-    white = 255 if any(each.max() > 2 for each in values.values()) else 1
-    return {part: _colour(part, np.round(each / white, 6).tolist()) for part, each in values.items()}
+def _colours(tensors: port.Tensors, buffers: Mapping[str, str], **given: Any) -> dict[str, Any]:
+    """The mean and std that the user gave, or else those in the buffers."""
+    stored = {part: tensors[name].astype(float).ravel() for part, name in buffers.items()}
+    white = 255 if any(each.max() > 2 for each in stored.values()) else 1
+    values = {part: np.round(each / white, 6).tolist() for part, each in stored.items()}
+    values |= {part: each for part, each in given.items() if each is not None}
+    return {part: _colour(part, each) for part, each in values.items()}
 
 
 def _colour(name: str, values: Sequence[float] | float) -> families.Colour:

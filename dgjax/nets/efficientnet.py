@@ -16,6 +16,8 @@ import jax
 from dgjax.nets import ops
 from dgjax.nets.layers import ACTIVATIONS, HE_NORMAL, Chain, Conv, Dense, Mode, Shapes, numbered
 
+Strides = dict[int, tuple[int, ...]]  # of each stage's first unit, by the number of stages
+
 
 class Unit(NamedTuple):
     """The channels of a unit's parts, in the order in which they run. A part that it lacks has none."""
@@ -28,19 +30,16 @@ class Unit(NamedTuple):
 
     @classmethod
     def read(cls, shapes: Shapes, prefix: str) -> "Unit":
-        kernels = sorted(
-            name for name, shape in shapes.items() if name.startswith(prefix) and len(shape) == 4
-        )
-        squeeze = [shapes[name][0] for name in kernels if re.search(r"(fc1|conv_reduce)\.weight$", name)]
-        convs = [shapes[name] for name in kernels if not re.search(r"\.(fc\d|se)\.", name[len(prefix) - 1 :])]
-        depthwise = [shape[0] for shape in convs if shape[1] == 1]
+        own = {name.removeprefix(prefix): shapes[name] for name in sorted(shapes) if name.startswith(prefix)}
+        kernels = {name: shape for name, shape in own.items() if len(shape) == 4}
+        convs = [shape for name, shape in kernels.items() if not re.search(r"fc\d|se\.", name)]
+        squeeze = sum(shape[0] for name, shape in kernels.items() if re.search("fc1|conv_reduce", name))
+        depthwise = sum(shape[0] for shape in convs if shape[1] == 1)
         plain = [shape[0] for shape in convs if shape[1] > 1]
         if len(plain) == 1:
             plain = [0, *plain] if depthwise else [*plain, 0]
         expand, project = plain
-        return cls(
-            expand, sum(depthwise), sum(squeeze) if depthwise else 0, project, max(s[2] for s in convs)
-        )
+        return cls(expand, depthwise, squeeze if depthwise else 0, project, max(shape[2] for shape in convs))
 
 
 @dataclass(frozen=True)
@@ -48,6 +47,7 @@ class EfficientNet:
     """Calling it builds the network."""
 
     landmark: ClassVar[str] = r"(conv_stem|1\.0\.block\.0\.0)\.weight"
+    strides: ClassVar[Strides] = {6: (1, 2, 2, 2, 1, 2), 7: (1, 2, 2, 2, 1, 2, 1)}
 
     activation: str = "silu"
     same_padding: bool = False  # as in TensorFlow: an odd margin goes at the bottom and the right
@@ -61,12 +61,10 @@ class EfficientNet:
         if "conv_stem.weight" in shapes:
             stages = _stages(shapes, "blocks.", numbered(shapes, "blocks."))
             return self._with(shapes["conv_stem.weight"][0], stages, shapes["conv_head.weight"][0])
-        _, *numbers, last = numbered(shapes, "")
+        _, *numbers, last = numbered(shapes, "")  # torchvision's, whose epsilon depends on the member
         net = self._with(shapes["0.0.weight"][0], _stages(shapes, "", numbers), shapes[f"{last}.0.weight"][0])
         is_b0_to_b4 = net.stages[0][0].depthwise and len(net.stages[0]) < 3
-        return dataclasses.replace(
-            net, same_padding=False, epsilon=1e-5 if is_b0_to_b4 else 1e-3
-        )  # torchvision's
+        return dataclasses.replace(net, same_padding=False, epsilon=1e-5 if is_b0_to_b4 else 1e-3)
 
     def _with(self, stem: int, stages: tuple[tuple[Unit, ...], ...], features: int, hidden: int = 0) -> Self:
         """An activation leaves no tensor. But the variants with ReLU alone are those that never squeeze."""
@@ -74,8 +72,6 @@ class EfficientNet:
         if squeezes == self.activation.startswith("relu") or len(stages) not in self.strides:
             raise ValueError("its units are those of another variant")
         return dataclasses.replace(self, stem=stem, stages=stages, features=features, hidden=hidden)
-
-    strides: ClassVar[dict[int, tuple[int, ...]]] = {6: (1, 2, 2, 2, 1, 2), 7: (1, 2, 2, 2, 1, 2, 1)}
 
     def activation_of(self, stage: int) -> str:
         return self.activation
@@ -90,10 +86,7 @@ class EfficientNet:
 @dataclass(frozen=True)
 class MobileNetV3(EfficientNet):
     landmark: ClassVar[str] = r"(conv_stem|1\.block\.0\.0)\.weight"
-    strides: ClassVar[dict[int, tuple[int, ...]]] = {
-        5: (2, 2, 2, 1, 2),
-        6: (1, 2, 2, 2, 1, 2),
-    }  # small, large
+    strides: ClassVar[Strides] = {5: (2, 2, 2, 1, 2), 6: (1, 2, 2, 2, 1, 2)}  # small and large
 
     activation: str = "hardswish"
 

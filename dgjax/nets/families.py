@@ -39,7 +39,7 @@ _SCALABLE: dict[str, Scalable] = {
     r"densenet\d+": DenseNet(),
     r"efficientnet_(b\d|l2|v2_[sml])|efficientnetv2_(b\d|[sml]|xl|rw_[tsm])": EfficientNet(),
     r"efficientnet_lite\d": EfficientNet("relu6"),
-    r"mobilenetv3_(small|large)_\d+d?|mobilenet_v3_(small|large)": MobileNetV3(),
+    r"mobilenetv3_(small|large)_\d+|mobilenet_v3_(small|large)": MobileNetV3(),
     r"mobilenetv3_(small|large)_minimal_100": MobileNetV3("relu"),
     r"convnext(v2)?_(atto|femto|pico|nano|tiny|small|base|x?large|huge)": ConvNeXt(),
     r"convnext_xxlarge": ConvNeXt(epsilon=1e-5),
@@ -117,7 +117,10 @@ def named(name: str) -> Design | None:
 
 
 def sized(network: Network, shapes: Shapes, source: str) -> dict[str, Network]:
-    """The member of the network's family that lies under each prefix of a checkpoint, if any does."""
+    """The member of the network's family that lies under each prefix of a checkpoint, if any does.
+
+    Each family has a `landmark`, a tensor that all of its members have, and reads a member in `sized`.
+    """
     if not isinstance(network, Scalable):
         return {}
     found: dict[str, Network] = {}
@@ -131,7 +134,7 @@ def sized(network: Network, shapes: Shapes, source: str) -> dict[str, Network]:
             except (LookupError, ValueError, TypeError) as error:
                 raise WeightsError(
                     f"{source} holds another variant of {type(network).__name__} than the one named, "
-                    f"or one that was changed ({error}). Check its name. {SUPPORTED}"
+                    f"or one that was changed. Check its name. {SUPPORTED}"
                 ) from error
     return found
 

@@ -35,7 +35,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "leaky_relu": nn.leaky_relu,
     "gelu": gelu,
     "silu": nn.silu,
-    "hardswish": nn.hard_swish,
+    "hardswish": lambda x: x * nn.hard_sigmoid(x),  # in this form, it becomes one operation of ONNX
     "tanh": jnp.tanh,
 }
 

@@ -13,7 +13,7 @@ _NO_NAME = re.compile(r"(LABEL_)?\d+")
 # timm's modules carry a config of their pretraining, whatever size they were fine-tuned at.
 _ABOUT_SIZE = re.compile(
     r"(?!.*(pretrained|default)_cfg)(.*\.)?((train|val|eval|test)_)?"
-    r"((im|img|image|input|crop)[_-]?(size|sz|shape|resolution)|resolution)",
+    r"(im|img|image|input|crop)[_-]?(size|sz|shape|resolution)",
     re.IGNORECASE,
 )
 

@@ -105,7 +105,7 @@ def on_the_hub(case, folder, monkeypatch):
 
 @full
 def test_a_hub_id_trains_with_its_maps_generates_masks_and_exports(folder, tmp_path, monkeypatch):
-    name = on_the_hub("tf_efficientnetv2_b0", tmp_path, monkeypatch)
+    name = on_the_hub("convnext_tiny tutorial", tmp_path, monkeypatch)
     quick = dict(steps=1, batch_size=4, augmentation="none", lr=1e-3)
     dispel = DISPEL(base=MIRO(backbone=name, **quick), generator=name, freeze_generator=True, **quick)
     model = dgjax.fit(dispel, dgjax.load_data(folder, image_size=32), tmp_path)

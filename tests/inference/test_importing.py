@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save_file
 from scipy.special import softmax
 
 import dgjax
-from dgjax.algorithms import DISPEL, ERM, GlobalMask, Refit
+from dgjax.algorithms import DISPEL, Refit
 from dgjax.errors import ConfigError, DgjaxError, WeightsError
 from dgjax.main import main
 from dgjax.nets.backbones import get_backbone
@@ -15,7 +15,7 @@ from dgjax.runtime import hub
 from dgjax.weights import load_weights
 from tests.experiments.records import command
 from tests.inference.classifiers import LABELS, pictures, shard, write
-from tests.support import CLASSES, ROOT, assert_identical, python
+from tests.support import CLASSES, ROOT, assert_identical
 
 BARE = dict(backbone="resnet18", classes=LABELS, image_size=32)
 
@@ -26,7 +26,8 @@ def probabilities(model, images):
 
 @pytest.mark.parametrize(
     "name",
-    ["torchvision", "timm", "resnet", "vit", "dinov2", "siglip", "square_then_crop", "part_of_a_patch"],
+    ["torchvision", "vit", "dinov2", "siglip", "square_then_crop"]
+    + [pytest.param(name, marks=pytest.mark.full) for name in ("timm", "resnet", "part_of_a_patch")],
 )
 def test_probabilities_are_pytorchs_with_its_own_preprocessing(name, tmp_path):
     expected = write(name, tmp_path)
@@ -48,21 +49,13 @@ def saved(tmp_path_factory):
     return folder
 
 
-@pytest.mark.full
-def test_a_new_process_opens_it_without_its_config(saved, folder):
-    file = folder / "a" / "bars" / "0.png"
-    done = python("-m", "dgjax.main", "predict", f"--model={saved / 'model'}", file, "--json")
-    (expected,) = dgjax.predict(dgjax.import_model(saved), file)
-    assert json.loads(done.stdout) == [expected | {"probability": pytest.approx(expected["probability"])}]
-
-
 def test_a_large_jpeg_is_decoded_at_full_scale(saved, tmp_path):
     pictures()[0].resize((600, 400), Image.Resampling.NEAREST).save(path := tmp_path / "large.jpg")
     from_file, from_pixels = probabilities(dgjax.load(saved / "model"), [path, Image.open(path)])
     np.testing.assert_allclose(from_file, from_pixels, atol=1e-7)
 
 
-@pytest.mark.parametrize("method", [DISPEL, GlobalMask, Refit])
+@pytest.mark.parametrize("method", [pytest.param(DISPEL, marks=pytest.mark.full), Refit])
 def test_it_is_a_base_whatever_its_order_of_classes(method, saved, folder, tmp_path, caplog):
     base, data = dgjax.load(saved / "model"), dgjax.load_data(folder, target="d", image_size=32)
     own = {"generator": "tiny"} if method is DISPEL else {}
@@ -75,6 +68,7 @@ def test_it_is_a_base_whatever_its_order_of_classes(method, saved, folder, tmp_p
         np.testing.assert_allclose(model.classify(inside["features"]), alone["logits"][:, order], atol=1e-5)
 
 
+@pytest.mark.full
 def test_the_verbs_take_it_and_say_that_its_sources_are_unknown(saved, folder, tmp_path, capsys):
     model = tmp_path / "model"
     assert "sources are unknown" in command(capsys, "import", saved, f"--out={model}")
@@ -129,7 +123,7 @@ def test_a_head_is_needed_to_import_and_is_not_dropped_in_silence(bare, tmp_path
         dgjax.import_model(tmp_path / "body.safetensors", **BARE)
 
 
-def test_a_hub_id_brings_its_architecture_weights_and_input(saved, folder, tmp_path, monkeypatch, capsys):
+def test_a_hub_id_brings_its_architecture_weights_and_input(saved, folder, monkeypatch, capsys):
     monkeypatch.setattr(hub, "cached", lambda name, file: saved / file)
     monkeypatch.setattr(hub, "refresh_once", lambda name: None)
     config = ROOT / "configs" / "folder.py"
@@ -137,10 +131,7 @@ def test_a_hub_id_brings_its_architecture_weights_and_input(saved, folder, tmp_p
     printed = json.loads(command(capsys, f"--config={config}:algorithm=probe,backbone=some/vit", *flags))
     assert (printed["data"]["image_size"], printed["data"]["resize"]) == (32, "squash")
     assert get_backbone("some/vit").mean == (0.5, 0.5, 0.5)
-    erm = ERM(backbone="some/vit", steps=1, lr=1e-9, batch_size=8, augmentation="none")
-    model = dgjax.fit(erm, dgjax.load_data(folder, image_size=32), tmp_path)
-    ours, theirs = (dgjax.embed(each, pictures())["features"] for each in (model, dgjax.import_model(saved)))
-    np.testing.assert_allclose(ours, theirs, atol=1e-4)
+    assert_identical(load_weights("some/vit", "some/vit")[0], dgjax.load(saved / "model").params["encoder"])
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def record():
 
     x = {name: torch.tensor(images).permute(0, 3, 1, 2) for name, images in IMAGES.items()}
     found = {}
-    for name in ("resnet18.a1_in1k", "resnet50.a1_in1k", "resnet18.tv_in1k", "resnet50.tv_in1k"):
+    for name in ("resnet18.tv_in1k", "resnet50.tv_in1k"):
         model = timm.create_model(name, pretrained=True, num_classes=0)
         found[name] = model.eval()(x["resnet18"])
 

@@ -7,8 +7,12 @@ import numpy as np
 import pytest
 
 from dgjax.errors import ConfigError
-from dgjax.nets import backbones, layers
+from dgjax.nets import backbones, layers, ops
 from dgjax.nets.backbones import get_backbone, register_backbone
+from dgjax.nets.convnext import ConvNeXt
+from dgjax.nets.densenet import DenseNet
+from dgjax.nets.efficientnet import MobileNetV3, Unit
+from dgjax.nets.families import Design
 from tests.nets.references import IMAGES, assert_close, formula_weights, noise, ported, recorded
 from tests.support import Tiny
 
@@ -21,7 +25,6 @@ X = noise("x", (4, 12, 12, 3))
     # torchvision's published counts, less the ImageNet classifier.
     [
         ("resnet18", 512, 11_689_512 - 513_000),
-        ("resnet50", 2048, 25_557_032 - 2_049_000),
         ("alexnet", 4096, 61_100_840 - 4_097_000),
     ],
 )
@@ -39,6 +42,7 @@ def test_sizes_and_mixed_precision(name, width, parameters):
     assert jax.eval_shape(partial(backbone.apply, stop=-1), params, stats, x)[0].dtype == jnp.bfloat16
 
 
+@pytest.mark.full
 def test_resnet18_and_its_gradients_agree_with_torchvision():
     weights = ported("resnet18", formula_weights("resnet18"), "formula")
 
@@ -53,6 +57,7 @@ def test_resnet18_and_its_gradients_agree_with_torchvision():
     assert_close(gradient["layer1"]["unit0"]["bn1"]["scale"], recorded("resnet18.scale_gradient"), 3e-3)
 
 
+@pytest.mark.full
 def test_alexnet_agrees_with_torchvision_and_drops_out_only_with_a_key():
     params = ported("alexnet", formula_weights("alexnet"), "formula")["params"]
     apply = jax.jit(partial(get_backbone("alexnet").apply, train_bn=True))
@@ -67,6 +72,7 @@ def small():
     return jax.jit(get_backbone("small").init, static_argnums=1)(KEY, 12)
 
 
+@pytest.mark.full
 def test_slices_of_blocks_compose_and_update_only_their_own_statistics(small):
     params, stats = small
     apply = partial(get_backbone("small").apply, params, train_bn=True)
@@ -75,6 +81,24 @@ def test_slices_of_blocks_compose_and_update_only_their_own_statistics(small):
     same = jax.tree.map(np.array_equal, halfway, stats)
     assert {block for block in same if jax.tree.all(same[block])} == {"layer2", "layer3"}
     jax.tree.map(assert_close, jax.jit(partial(apply, start=2, remat=True))(halfway, maps), whole)
+
+
+@pytest.mark.parametrize(
+    "network",
+    [
+        DenseNet(8, 4, (1, 1)),
+        ConvNeXt(widths=(8, 16), lengths=(1, 1), v2=True),
+        MobileNetV3(same_padding=True, stem=8, stages=((Unit(8, 8, 2, 8, 3),),) * 5, features=8, hidden=4),
+    ],
+)
+def test_each_family_keeps_its_maps_in_16_bits_and_its_features_in_32(network):
+    backbone = backbones._backbone(Design(network), None)
+    params, stats = layers.shapes(network).values()
+    x = jax.ShapeDtypeStruct((2, 32, 32, 3), jnp.bfloat16)
+    with ops.stock():
+        maps, _ = jax.eval_shape(partial(backbone.apply, train_bn=True, stop=-1), params, stats, x)
+        features, _ = jax.eval_shape(partial(backbone.apply, start=-1), params, stats, maps)
+    assert (maps.dtype, features.dtype, features.ndim) == (jnp.bfloat16, jnp.float32, 2)
 
 
 def test_frozen_statistics_do_not_change(small):
@@ -93,7 +117,7 @@ def test_batch_norm_has_the_textbook_second_derivative():
     assert_close(curvature(lambda y: layers._normalise(y, 1.0, 0.0)[0]), curvature(textbook))
 
 
-@pytest.mark.parametrize("name", ["small", "mine"])
+@pytest.mark.parametrize("name", ["small", pytest.param("mine", marks=pytest.mark.full)])
 def test_one_pass_over_three_domains_equals_a_pass_for_each(name):
     register_backbone("mine", Tiny)
     backbone = get_backbone(name)

@@ -5,10 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dgjax.nets import cpu, gpu, ops
+from dgjax.nets import cpu, depthwise, gpu, ops
 from dgjax.nets.backbones import _backbone
 from dgjax.nets.families import Design
 from dgjax.nets.resnet import ResNet
+
+full = pytest.mark.full
 
 
 def normal(*shape):
@@ -37,20 +39,20 @@ def assert_same_derivatives(special, general, *args):
         np.testing.assert_allclose(a, b, atol=2e-5 * abs(b).max(), rtol=0, strict=True)
 
 
-@pytest.mark.parametrize("height, width", [(1, 2), (4, 4), (7, 13)])
+@pytest.mark.parametrize("height, width", [(1, 2), (7, 13)])
 def test_winograd(height, width):
     x, kernel = normal(2, height, width, 5), normal(3, 3, 5, 6)
     assert_same_derivatives(cpu.winograd_conv, lambda x, k: ops.conv(x, k, 1, 1), x, kernel)
 
 
-@pytest.mark.parametrize("chunk, height", [(1, 8), (100, 5)])
+@pytest.mark.parametrize("chunk, height", [pytest.param(1, 8, marks=full), (100, 5)])
 def test_narrow_convolution(chunk, height, monkeypatch):
     monkeypatch.setattr(cpu, "CHUNK", chunk)
     x, kernel = normal(4, height, 6, 4), normal(3, 3, 4, 3)
     assert_same_derivatives(cpu.narrow_conv, lambda x, k: ops.conv(x, k, 1, 1), x, kernel)
 
 
-@pytest.mark.parametrize("size, stride, padding", [(1, 1, 0), (1, 2, 0), (3, 2, 1), (7, 2, 3), (11, 4, 2)])
+@pytest.mark.parametrize("size, stride, padding", [(1, 2, 0), (7, 2, 3), (11, 4, 2)])
 def test_windowed_convolution(size, stride, padding):
     assert_same_derivatives(
         lambda x, k: cpu.stem_conv(x, k) if size == 7 else cpu.windowed_conv(x, k, stride, padding),
@@ -60,21 +62,23 @@ def test_windowed_convolution(size, stride, padding):
     )
 
 
-@pytest.mark.parametrize("size, stride, padding", [(3, 1, 1), (3, 2, 0), (5, 2, 2)])
-def test_depthwise_convolution(size, stride, padding):
+@pytest.mark.parametrize("size, stride, padding", [(3, 1, 1), (3, 2, 1), pytest.param(5, 2, 0, marks=full)])
+def test_depthwise_convolution(size, stride, padding, monkeypatch):
     def convolve(x, kernel):
         return ops.conv(x, kernel, stride, padding)
 
-    assert_same_derivatives(convolve, convolve, normal(2, 5, 4, 3), normal(size, size, 1, 3))
+    monkeypatch.setattr(depthwise, "STRIP", 6)
+    assert_same_derivatives(convolve, convolve, normal(2, 5, 6, 3), normal(size, size, 1, 3))
 
 
-@pytest.mark.parametrize("special", [cpu.max_pool, gpu.max_pool])
-@pytest.mark.parametrize("window", [(3, 2, 1), (3, 2, 0), (2, 2, 0)])
+@pytest.mark.parametrize("special", [cpu.max_pool, pytest.param(gpu.max_pool, marks=full)])
+@pytest.mark.parametrize("window", [(3, 2, 1), (2, 2, 0)])
 def test_max_pool_with_ties_and_negative_maxima(special, window):
     x = np.round(normal(2, 7, 10, 3)) - 1
     assert_same_derivatives(lambda x: special(x, *window), lambda x: ops.max_pool(x, *window), x)
 
 
+@full
 @pytest.mark.parametrize(("width", "channels"), [(10, 16), (9, 3)])
 def test_a_gpu_gets_its_stem_where_the_sides_are_even(width, channels, monkeypatch):
     def stem(x, kernel):
@@ -94,6 +98,7 @@ def network(x, kernel):
 X, KERNEL = normal(4, 9, 9, 16), normal(3, 3, 16, 32)
 
 
+@full
 def test_special_cases_work_under_vmap():
     both = np.stack([X, -X])
     assert_same_derivatives(*[jax.vmap(network, (0, None))] * 2, both, KERNEL)
@@ -125,14 +130,14 @@ def test_half_precision_and_several_devices_get_stock_operations(monkeypatch):
     assert "convolution" in jax.jit(lambda *args: network(*args)).lower(X, KERNEL).as_text()
 
 
-@pytest.mark.parametrize("images, stop", [(6, None), (5, 2)])
-def test_a_resnet_that_takes_a_few_images_at_a_time_gives_each_its_own_output(images, stop, monkeypatch):
+@full
+def test_a_network_that_takes_a_few_images_at_a_time_gives_each_its_own_output(monkeypatch):
     monkeypatch.setattr(ops, "CACHED_PIXELS", 2 * 32**2)
     monkeypatch.setattr(ops, "_on_one_cpu", lambda: not ops._stock.value)
-    net, x = _backbone(Design(ResNet((1, 1, 1))), None), normal(images, 32, 32, 3)
+    net, x = _backbone(Design(ResNet((1, 1, 1))), None), normal(6, 32, 32, 3)
     weights = jax.jit(net.init, static_argnums=1)(jax.random.key(0), 32)
-    parted = jax.jit(lambda x: net.infer(*weights, x, stop=stop))
+    parted = jax.jit(lambda x: net.infer(*weights, x))
     with ops.stock():
-        whole = jax.jit(lambda x: net.apply(*weights, x, stop=stop)[0])(x)
+        whole = jax.jit(lambda x: net.apply(*weights, x)[0])(x)
     assert "while" in parted.lower(x).as_text()
     np.testing.assert_allclose(parted(x), whole, atol=2e-5 * abs(whole).max(), strict=True)

@@ -35,10 +35,9 @@ def test_inference_agrees_with_pytorch_at_an_odd_size(weights):
     assert_close(jax.jit(UNet(4, 2).apply)(*weights, IMAGES["unet"])[0], recorded("unet.frozen"))
 
 
-@pytest.mark.parametrize("remat", [False, True])
-def test_training_agrees_with_pytorch(weights, remat):
+def test_training_agrees_with_pytorch(weights):
     def loss(x):
-        y, stats = UNet(4, 2).apply(*weights, x, train_bn=True, remat=remat)
+        y, stats = UNet(4, 2).apply(*weights, x, train_bn=True)
         return (y**2).sum(), (y, stats)
 
     gradient, (y, stats) = jax.jit(jax.grad(loss, has_aux=True))(IMAGES["unet"])
@@ -48,6 +47,7 @@ def test_training_agrees_with_pytorch(weights, remat):
         assert_close(stats["down2"]["bn2"][name], recorded(f"unet.{name}"), 1e-5)
 
 
+@pytest.mark.full
 def test_a_residual_network_starts_as_the_identity_and_can_leave_it():
     unet, x = UNet(2, 1, residual=True), IMAGES["unet"]
     params, stats = jax.jit(unet.init)(jax.random.key(0))

@@ -96,7 +96,7 @@ def test_an_import_takes_the_latest_revision(server, tmp_path):
     assert not np.array_equal(*kernels)
 
 
-@pytest.mark.parametrize("model", ["some/net", "timm/resnet18.tv_in1k"])
+@pytest.mark.parametrize("model", ["some/net", pytest.param("timm/resnet18.tv_in1k", marks=pytest.mark.full)])
 def test_weights_that_changed_upstream_get_a_new_key_and_keep_it_offline(
     model, server, tmp_path, monkeypatch
 ):

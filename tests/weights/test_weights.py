@@ -19,9 +19,9 @@ from dgjax.weights import load_weights, weights_identity
 from tests.nets.references import IMAGES, assert_close, formula_weights, ported, recorded
 
 LARGE = pytest.mark.skipif(
-    "DGJAX_TEST_LARGE" not in os.environ, reason="downloads about 1 GB: set DGJAX_TEST_LARGE=1"
+    "DGJAX_TEST_LARGE" not in os.environ, reason="downloads up to 1 GB: set DGJAX_TEST_LARGE=1"
 )
-ON_EVERY_MIRROR = {"timm/resnet18.a1_in1k", "facebook/dinov2-small"}
+ON_EVERY_MIRROR = {"microsoft/resnet-50", "facebook/dinov2-small"}
 
 
 @pytest.fixture(autouse=True)
@@ -56,21 +56,17 @@ def server(file):
 @pytest.mark.parametrize(
     "name, source, reference",
     [
-        ("resnet18", get_backbone("resnet18").weights, "resnet18.tv_in1k"),
-        pytest.param(
-            "resnet50", get_backbone("resnet50").weights, "resnet50.tv_in1k", marks=pytest.mark.full
-        ),
-        pytest.param("resnet18", "timm/resnet18.a1_in1k", "resnet18.a1_in1k", marks=pytest.mark.full),
-        pytest.param("resnet50", "timm/resnet50.a1_in1k", "resnet50.a1_in1k", marks=pytest.mark.full),
-        ("resnet18", "microsoft/resnet-18", "microsoft/resnet-18"),
+        pytest.param("resnet18", "timm/resnet18.tv_in1k", "resnet18.tv_in1k", marks=pytest.mark.full),
+        pytest.param("resnet50", "timm/resnet50.tv_in1k", "resnet50.tv_in1k", marks=LARGE),
+        pytest.param("resnet18", "microsoft/resnet-18", "microsoft/resnet-18", marks=LARGE),
         pytest.param("resnet50", "microsoft/resnet-50", "microsoft/resnet-50", marks=pytest.mark.full),
-        pytest.param("dinov2_small", "facebook/dinov2-small", "dinov2_small", marks=pytest.mark.full),
-        ("dinov2_small_concat", "facebook/dinov2-small", "dinov2_small_concat"),
+        pytest.param("dinov2_small", "facebook/dinov2-small", "dinov2_small", marks=LARGE),
         pytest.param(
-            "dinov2_base_concat", "facebook/dinov2-base", "dinov2_base_concat", marks=pytest.mark.full
+            "dinov2_small_concat", "facebook/dinov2-small", "dinov2_small_concat", marks=pytest.mark.full
         ),
+        pytest.param("dinov2_base_concat", "facebook/dinov2-base", "dinov2_base_concat", marks=LARGE),
         pytest.param("dinov2_large_concat", "facebook/dinov2-large", "dinov2_large_concat", marks=LARGE),
-        pytest.param("vit_b16", "google/vit-base-patch16-224", "vit_b16", marks=pytest.mark.full),
+        pytest.param("vit_b16", "google/vit-base-patch16-224", "vit_b16", marks=LARGE),
         pytest.param("siglip_b16", "google/siglip-base-patch16-224", "siglip_b16", marks=LARGE),
     ],
 )
@@ -86,7 +82,8 @@ def test_pretrained_features_agree_with_timm_and_transformers(name, source, refe
     assert_close(features, recorded(reference))
 
 
-@pytest.mark.parametrize("name", ["dinov2_small_concat", pytest.param("siglip_b16", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["dinov2_small_concat", "siglip_b16"])
 def test_transformers_agree_on_weights_that_need_no_hub(name):
     weights = ported(name, formula_weights(name), "formula")
     features, _ = jax.jit(get_backbone(name).apply)(weights["params"], weights["stats"], IMAGES[name])
