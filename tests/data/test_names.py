@@ -48,6 +48,7 @@ def found(disk, **options):
         "aug_{i}_leaf{t}",
         "cam0_clip{t}_FRAME_00{i}0",
         "{word}-frame{i}",
+        "take{t}_f00{i}",
         "{word}_mp4-{i}_jpg.rf.{hash}",
         "Video {t} ({i})",
         "clip_{t}/frames/frame_{i}",
@@ -95,6 +96,11 @@ def test_a_running_number_is_no_group(disk, pattern):
 @pytest.mark.parametrize("pattern", ["clip{g}_frame{i}", "{g}_jpg.rf.{hash}", "{g}{edit}"])
 def test_clips_and_photos_may_be_numbered_anew_in_each_folder(disk, pattern):
     assert partition(write(disk, pattern, "ab")) == found(disk)
+
+
+def test_a_letter_before_a_running_number_is_no_frame(disk):
+    write(disk, "f{n:03}")
+    assert group_names(disk.root / "set") == {}
 
 
 def test_a_clip_with_frames_of_two_classes_is_one_group(disk):

@@ -33,7 +33,7 @@ def _before(suffix: str) -> str:
 
 
 _PATIENT = "patient|subject|subj|sub|participant|person|pat|pt|case"
-_FRAME = r"(?:(?:frame|frm|mp4|avi|mov|mkv)[-_ ]?\d|f\d{3})"
+_FRAME = r"(?:frame|frm|mp4|avi|mov|mkv)[-_ ]?\d"
 _TILE = r"(?:(?:tile|patch)[-_ ]?[xr]?\d|\[?(?:x|r|row)[-_=]?\d+[-_, ]*(?:y|c|col)[-_=]?\d)"
 _EDIT = r"(?:aug(?:mented)?|[hv]?flip(?:ped|lr|tb|_?[hv])?|mirror(?:ed)?|rot(?:ated?)?|crop(?:ped)?|\d+deg)"
 _ORIGINAL = r"(?P<id>[^/]*?\d[^/]*?)"
@@ -46,6 +46,7 @@ RULES = (  # the coarsest first
     Rule("images of one slide or lesion", _word_and_number("slide|wsi|lesion")),
     Rule("frames of one clip", _before(_FRAME), _CLIPS),
     Rule("frames of one clip", _word_and_number("video|vid|clip|sequence|seq|burst"), _CLIPS),
+    Rule("frames of one clip", r"(?:^|/)(?P<id>[^/]*\d)_f\d{3,}$", _CLIPS),
     Rule("tiles of one image", _before(_TILE)),
     Rule(_VERSIONS, r"(?:^|/)(?P<id>[^/]+?)(?:_(?:jpe?g|png))?\.rf\.[0-9a-f]+[^/]*$", _PHOTOS),  # Roboflow
     Rule(_VERSIONS, rf"(?:^|/){_ORIGINAL}(?:[-_ ]+(?:{_EDIT}|copy|orig|original|v\d)[-_ ]?\d*)+$", _PHOTOS),

@@ -50,8 +50,9 @@ def locate(rows: Manifest, file: str, starts: Sequence[str], root: str, is_stric
             return folder + names[name]
         return exact(start, normal(path)) if normal(path) != path else ""
 
-    start = max(starts, key=lambda start: sum(bool(exact(start, path)) for path in sample))
-    found = [exact(start, path) for path in typed]
+    hits = {start: sum(bool(exact(start, path)) for path in sample) for start in starts}
+    start = max(starts, key=hits.__getitem__)
+    found = [exact(start, path) for path in typed] if hits[start] else [""] * len(typed)
     if all(found):
         return rows.replace(path=found, store=Store(start))
     if any(found):
@@ -112,17 +113,25 @@ class _Search:
 
     def __init__(self, file: str, root: str, subfolders: Sequence[str] = ("",)) -> None:
         self.file, self.root = file, root
-        self.homes: dict[str, dict[str, str]] = collections.defaultdict(dict)  # by name, each folder's file
+        self.files: dict[str, dict[str, str]] = {}  # in each folder, by the names that they go by
         self.endings: dict[tuple[str, ...], set[str]] = collections.defaultdict(set, {(): set()})
         for top in subfolders:
             for inner, names in scan(os.path.join(root, top)).images.items():
                 folder = f"{top}/{inner}".strip("/")
+                self.files[folder] = _by_name(names)
                 levels = tuple(map(class_key, f"{root}/{folder}".strip("/").split("/")))
                 for first in range(len(levels) + 1):
                     self.endings[levels[first:]].add(folder)
-                for alias, name in _by_name(names).items():
-                    self.homes[class_key(alias)][folder] = name
         self.fitting = functools.cache(self._fitting)
+
+    @functools.cached_property
+    def homes(self) -> dict[str, list[tuple[str, str]]]:
+        """The folders and files that go by each name, however it is spelled."""
+        homes = collections.defaultdict(list)
+        for folder, files in self.files.items():
+            for alias, name in files.items():
+                homes[class_key(alias)].append((folder, name))
+        return homes
 
     def locate(self, rows: Manifest, found: Sequence[str], is_strict: bool) -> Manifest:
         """Those that were not `found` before. If it finds any, the result's store is at `root`."""
@@ -132,8 +141,11 @@ class _Search:
             if not paths[i]:
                 written, _, name = normal(typed).rpartition("/")
                 image = self._image(written, name, hints)
-                paths[i] = posixpath.normpath(posixpath.join(self.root, image or normal(typed)))
-                moves |= {written: posixpath.dirname(image)} if image else {}
+                paths[i] = (
+                    f"{self.root}/{image}" if image else absolute(os.path.join(self.root, normal(typed)))
+                )
+                if image and written not in moves:
+                    moves[written] = posixpath.dirname(image)
         for written, folder in moves.items():
             rows = self._checked_move(rows, written, folder, is_strict).replace(store=Store(self.root))
         return rows.replace(path=paths)
@@ -148,9 +160,13 @@ class _Search:
         return _preferring(self.endings[ending] & own, [*beside, domain, split])
 
     def _image(self, written: str, name: str, hints: Sequence[str]) -> str:
-        keys = (class_key(each) for each in (name, UPLOAD_HASH.sub("", name)))
-        homes = next((self.homes[key] for key in keys if key in self.homes), {})
-        folders = _preferring(homes.keys() & self.fitting(written), hints)
+        fitting = self.fitting(written)
+        if len(fitting) == 1 and (own := self.files[min(fitting)].get(name)):  # as nearly always
+            return posixpath.join(min(fitting), own)
+        homes = dict(
+            self.homes.get(class_key(name)) or self.homes.get(class_key(UPLOAD_HASH.sub("", name)), ())
+        )
+        folders = _preferring(homes.keys() & fitting, hints)
         images = sorted(posixpath.join(folder, homes[folder]) for folder in folders)
         if len(images) > 1:
             raise DataError(f"{self.file}: {name} may be {listed(images, 2, ' or ')}. Write whole paths.")
