@@ -21,7 +21,7 @@ def conv(x: Array, kernel: Array, stride: int, padding: int) -> Array:
 
 def _padded(x: Array, before: int, height: int, width: int) -> Array:
     """An update of zeros, at an offset that XLA cannot see. It would compute a pad again for every tap."""
-    zeros = jnp.zeros((len(x), height, width, x.shape[3]), x.dtype)
+    zeros = jnp.zeros((x.shape[0], height, width, x.shape[3]), x.dtype)
     offset = jax.lax.optimization_barrier(before)
     return jax.lax.dynamic_update_slice(zeros, x, (0, offset, offset, 0), allow_negative_indices=False)
 

@@ -26,6 +26,11 @@ def stock() -> contextlib.AbstractContextManager[None]:
     return _stock(True)
 
 
+def portable() -> contextlib.AbstractContextManager[None]:
+    """As `stock`, for `jax.export`. A depthwise convolution gets a form for CPUs beside XLA's own."""
+    return _stock("portable")
+
+
 def is_exported(x: jax.Array) -> bool:
     """Whether `x` is being traced for batches of any size, which cannot be compared with a number."""
     return jax.export.is_symbolic_dim(x.shape[0])
@@ -55,6 +60,11 @@ def conv(x: jax.Array, kernel: jax.Array, stride: int, padding: int) -> jax.Arra
     is_stem = (*kernel.shape[:3], stride, padding) == (7, 7, 3, 2, 3)
     if is_depthwise and _on_cpus():
         return depthwise.conv(x, kernel[:, :, 0], stride, padding)
+    if is_depthwise and _stock.value == "portable":
+        return jax.lax.platform_dependent(
+            cpu=lambda: depthwise.conv(x, kernel[:, :, 0], stride, padding),
+            default=lambda: cpu.xla_conv(x, kernel, (stride, stride), padding),
+        )
     if _special(x):
         return cpu.stem_conv(x, kernel) if is_stem else _conv_on_one_cpu(x, kernel, stride, padding)
     if is_stem and _on_gpus() and x.shape[1] % 2 == x.shape[2] % 2 == 0:

@@ -38,12 +38,12 @@ def probabilities(model, images):
     [
         "densenet121 fastai",
         "tf_efficientnetv2_b0",
-        "convnextv2_atto grey",
+        pytest.param("convnextv2_atto grey", marks=full),
         pytest.param("densenet121", marks=full),
         pytest.param("efficientnet_b0", marks=full),
         pytest.param("mobilenetv3_small_050", marks=full),
         pytest.param("mobilenet_v3_small", marks=full),
-        pytest.param("convnext_tiny tutorial", marks=full),
+        "convnext_tiny tutorial",
     ],
 )
 def test_a_saved_model_gives_pytorchs_probabilities(case, tmp_path, monkeypatch):

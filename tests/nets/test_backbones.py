@@ -117,7 +117,7 @@ def test_batch_norm_has_the_textbook_second_derivative():
     assert_close(curvature(lambda y: layers._normalise(y, 1.0, 0.0)[0]), curvature(textbook))
 
 
-@pytest.mark.parametrize("name", ["small", pytest.param("mine", marks=pytest.mark.full)])
+@pytest.mark.parametrize("name", [pytest.param("small", marks=pytest.mark.full), "mine"])
 def test_one_pass_over_three_domains_equals_a_pass_for_each(name):
     register_backbone("mine", Tiny)
     backbone = get_backbone(name)

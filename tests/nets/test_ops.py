@@ -124,6 +124,16 @@ def test_stock_operations_replace_a_cached_trace_and_lower_everywhere():
     np.testing.assert_allclose(exported.call(X, KERNEL), step(X, KERNEL), atol=1e-3)
 
 
+def test_an_exported_depthwise_convolution_has_a_form_for_each_platform():
+    kernel = normal(3, 3, 1, 16)
+    any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 9, 9, 16"), jnp.float32)
+    with ops.portable():
+        exported = jax.export.export(jax.jit(network), platforms=("cpu", "cuda"))(any_batch, kernel)
+    compiled = jax.jit(exported.call).lower(X, kernel).compile()
+    assert "convolution" in exported.mlir_module() and " convolution(" not in compiled.as_text()
+    np.testing.assert_allclose(compiled(X, kernel), jax.jit(network)(X, kernel), atol=1e-5)
+
+
 def test_half_precision_and_several_devices_get_stock_operations(monkeypatch):
     assert "convolution" in jax.jit(network).lower(X.astype(jnp.bfloat16), KERNEL).as_text()
     monkeypatch.setattr(jax, "device_count", lambda: 2)

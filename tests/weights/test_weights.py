@@ -58,8 +58,8 @@ def server(file):
     [
         pytest.param("resnet18", "timm/resnet18.tv_in1k", "resnet18.tv_in1k", marks=pytest.mark.full),
         pytest.param("resnet50", "timm/resnet50.tv_in1k", "resnet50.tv_in1k", marks=LARGE),
-        pytest.param("resnet18", "microsoft/resnet-18", "microsoft/resnet-18", marks=LARGE),
-        pytest.param("resnet50", "microsoft/resnet-50", "microsoft/resnet-50", marks=pytest.mark.full),
+        pytest.param("resnet18", "microsoft/resnet-18", "microsoft/resnet-18", marks=pytest.mark.full),
+        pytest.param("resnet50", "microsoft/resnet-50", "microsoft/resnet-50", marks=LARGE),
         pytest.param("dinov2_small", "facebook/dinov2-small", "dinov2_small", marks=LARGE),
         pytest.param(
             "dinov2_small_concat", "facebook/dinov2-small", "dinov2_small_concat", marks=pytest.mark.full
