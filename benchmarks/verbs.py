@@ -2,7 +2,7 @@
 
     python -m benchmarks.verbs [VERB…] [--json benchmarks/results/verbs.json]
 
-The small input is 126 synthetic images and the smallest network at 32 px. The large one is 1,260 images and a
+The small input is 168 synthetic images and the smallest network at 32 px. The large one is 1,260 images and a
 ResNet-18 at 224 px. `import` takes a ResNet-18 and a ViT-B from the hub. Each verb runs with an empty cache,
 and then again. A command's time includes starting Python. The two calls share a process that has JAX already.
 """
@@ -25,7 +25,7 @@ from dgjax.algorithms import ERM
 from dgjax.runtime import console, storage
 
 SIZES = {
-    "small": (126, "small", 32, "timm/resnet18.a1_in1k"),
+    "small": (168, "small", 32, "timm/resnet18.a1_in1k"),
     "large": (1260, "resnet18", 224, "google/vit-base-patch16-224"),
 }
 CLASSES = [f"class{number}" for number in range(1000)]  # of those networks
