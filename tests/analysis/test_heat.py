@@ -13,7 +13,7 @@ from dgjax.analysis import heat
 from dgjax.model import Mask
 from dgjax.nets.unet import UNet
 from tests.inference.classifiers import write
-from tests.inference.test_exporting import random_model
+from tests.inference.test_exporting import random_model, some_by_default
 
 
 def imported(name, folder, size):
@@ -40,7 +40,7 @@ def scene(size, random, red=None):
     return image
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", some_by_default(MODELS, "transformer", "masked"))
 def test_the_map_peaks_on_the_evidence_and_not_on_a_distractor(kind, tmp_path):
     model = MODELS[kind](tmp_path)
     if model.spec.backbone == "tiny":

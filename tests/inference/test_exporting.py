@@ -41,6 +41,10 @@ print(json.dumps(found))
 """
 
 
+def some_by_default(cases, *quick):
+    return [pytest.param(each, marks=[] if each in quick else pytest.mark.full) for each in cases]
+
+
 def random_model(seed=0, backbone="tiny", **parts):
     spec = Spec(CLASSES, ("a", "b"), backbone, 12, **parts)
     key = jax.random.key(0)
@@ -79,6 +83,7 @@ def branching_model(cls):
     return filled(shapes.spec, shapes.params, shapes.stats)
 
 
+@pytest.mark.full
 def test_every_kind_of_model_gives_the_same_probabilities_without_dgjax(folder, tmp_path):
     models = {
         "plain": random_model(backbone="small"),  # on a CPU, dgjax convolves this in its own way

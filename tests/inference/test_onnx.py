@@ -25,7 +25,7 @@ from dgjax.nets.unet import UNet
 from dgjax.runtime import resizing
 from dgjax.scoring import metrics
 from tests.inference.classifiers import write
-from tests.inference.test_exporting import branching_model, random_model
+from tests.inference.test_exporting import branching_model, random_model, some_by_default
 from tests.support import QUICK, ROOT
 
 onnxruntime = pytest.importorskip("onnxruntime", reason="needs the onnx extra")
@@ -55,11 +55,7 @@ MODELS = {
 }
 
 
-def some_by_default(cases, *quick):
-    return [pytest.param(each, marks=[] if each in quick else pytest.mark.full) for each in cases]
-
-
-@pytest.mark.parametrize("kind", some_by_default(MODELS, "dinov2", "context"))
+@pytest.mark.parametrize("kind", some_by_default(MODELS, "dinov2"))
 def test_onnxruntime_agrees_with_predict_on_any_batch(kind, folder, tmp_path):
     model = MODELS[kind](tmp_path)
     files = dgjax.export(model, tmp_path / "model.onnx")
@@ -131,7 +127,7 @@ def resizer(size, mode):
 
 
 @pytest.mark.skipif(int(PIL.__version__.split(".")[0]) < 13, reason="it rounds tall images another way")
-@pytest.mark.parametrize("method", some_by_default(resizing.FILTERS, "bilinear", "bicubic"))
+@pytest.mark.parametrize("method", some_by_default(resizing.FILTERS, "bicubic"))
 def test_the_graph_resizes_to_pillows_very_pixels(method):
     random = np.random.default_rng(0)
     shapes = [(1, 1), (14, 15), (28, 28), (21, 42), (3, 200), (333, 500), *random.integers(2, 90, (25, 2))]

@@ -69,9 +69,17 @@ def export(model, folder, **options):
     dgjax.export(model, folder / "model.jax", **options)
 
 
-@pytest.mark.parametrize("how", ["kill", "error"])
-@pytest.mark.parametrize("old", [None, OLD], ids=["first", "replacing"])
-@pytest.mark.parametrize("write", [dgjax.save, export])
+@pytest.mark.parametrize(
+    ("write", "old", "how"),
+    [
+        (dgjax.save, OLD, "kill"),
+        (dgjax.save, None, "kill"),
+        (export, OLD, "error"),
+        pytest.param(dgjax.save, OLD, "error", marks=pytest.mark.full),
+        pytest.param(export, OLD, "kill", marks=pytest.mark.full),
+        pytest.param(export, None, "kill", marks=pytest.mark.full),
+    ],
+)
 def test_the_files_change_all_at_once_and_a_rerun_works(write, old, how, tmp_path):
     write(NEW, tmp_path / "whole")
     new = visible(tmp_path / "whole") | {"notes.txt": b"!"}

@@ -12,12 +12,12 @@ from PIL import Image
 
 from dgjax.data import load_data, sheet
 from dgjax.data.checking import checks
-from dgjax.data.checking.opening import open_catalog
 from dgjax.data.images import Images, with_range
 from dgjax.data.pixels import budget, cache
 from dgjax.data.pixels.decode import decode
 from dgjax.errors import ConfigError, DataError
 from dgjax.runtime import ranges
+from tests.data.conftest import open_catalog
 from tests.support import python
 
 LEVELS = np.arange(256).reshape(16, 16)
@@ -61,11 +61,11 @@ def test_blank_and_dark_images_and_mixed_ranges_are_reported(disk):
     disk.fill(domains="ab")
     blank = disk.write("set/a/cat/blank.png", png(np.full((8, 8), 200, np.uint8)))
     dark = disk.write("set/b/cat/dark.png", png(TWELVE_BITS))
-    first, second = checks.all_problems(*open_catalog(disk.root / "set"))
+    first, second = checks.all_problems(open_catalog(disk.root / "set"), None)
     assert first.path == str(blank) and "blank" in first.reason
     assert second.path == str(dark) and "pixel_range to the sensor's range, such as 0,4095" in second.reason
     disk.write("set/b/cat/float.tif", imagecodecs.tiff_encode(np.float32(LEVELS / 255)))
-    assert "0 to 1 and 0 to 65535" in checks.all_problems(*open_catalog(disk.root / "set"))[2].reason
+    assert "0 to 1 and 0 to 65535" in checks.all_problems(open_catalog(disk.root / "set"), None)[2].reason
 
 
 def sensor(low, high, dtype=np.uint16, seed=0):
@@ -133,6 +133,7 @@ def chunk(kind, content):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@pytest.mark.full
 def test_large_images_take_turns_and_are_not_copied(tmp_path):
     side, packer = 8000, zlib.compressobj(1)
     rows = b"".join(packer.compress(b"\0" + b"\x80\x80" * side) for _ in range(side)) + packer.flush()
