@@ -1,6 +1,6 @@
 """Heat maps by gradient times activation, as in HiResCAM (Draelos and Carin, 2020).
 
-A place scores by how much more it favours the answer than the image's median place does. So an image whose
+A position scores by how much more it favours the answer than the median position does. So an image whose
 evidence is spread evenly, such as a forest, gets no hot spot.
 """
 
@@ -21,7 +21,7 @@ from dgjax.model import Inputs, Model, cut_name
 from dgjax.nets import ops
 
 CELLS = 28  # along a side of a map
-LEAST_PLACES = 7 * 7
+LEAST_POSITIONS = 7 * 7
 BLUR = 2  # cells
 SPOT = 1 / 25  # the share of the image that a score stands for
 NOISE = 0.15  # what uniform textures reach, and is not drawn
@@ -30,7 +30,7 @@ NOISE = 0.15  # what uniform textures reach, and is not drawn
 def heat_map(
     model: Model, image: np.ndarray, answer: int, rival: int, constants: Mapping[str, Any]
 ) -> np.ndarray:
-    """What each place adds to the log odds of `answer` against `rival`. `image` is as the model sees it.
+    """What each position adds to the log odds of `answer` against `rival`. `image` is as the model sees it.
 
     A value of 1 is a spot that is worth half of those log odds, and at least 1.
     """
@@ -76,7 +76,7 @@ def _activations(member: Model, image: Array) -> Inputs:
     depth = 0 if member.spec.branches else member.spec.depths["encoder"]
     for cut in range(depth - 2, 0, -1):
         x = member.tower("encoder", pixels, cut)
-        if math.prod(x.shape[1:-1]) >= LEAST_PLACES or cut == 1:
+        if math.prod(x.shape[1:-1]) >= LEAST_POSITIONS or cut == 1:
             return {cut_name("encoder", cut): x}
     return pixels
 

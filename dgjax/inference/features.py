@@ -1,6 +1,6 @@
-"""A disk cache of what frozen blocks make of each image, shared by training and by every verb.
+"""A disk cache of frozen blocks' outputs for each image, shared by training and by every verb.
 
-A folder stands for some weights and a preprocessing. Each file in it holds rows of (image digest,
+There is a folder for each network and preprocessing. Each file in it holds rows of (image digest,
 output) and never changes once it appears, so any number of processes can share it without locks.
 A file is named by the hash of its bytes, and checked against it before any of its rows is used.
 Beyond the cache's bound, the files that were used longest ago are removed.
@@ -73,7 +73,7 @@ def features(model: Model, part: str, blocks: int, sets: Sequence[Images], optio
 
 
 class Cache:
-    """The folder of one part of one model. An `optional` one that fails is done without."""
+    """The folder of one part of one model. If it is `optional`, a failure only turns it off."""
 
     def __init__(self, model: Model, part: str, blocks: int, optional: bool) -> None:
         self.model = _only(model, part, blocks)

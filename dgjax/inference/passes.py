@@ -166,7 +166,7 @@ def conditioning(model: Model, domain: str | None, context: np.ndarray | None) -
     """The inputs beside the image that the model needs, if any. A source brings its own context."""
     if not model.spec.head.adapts:
         if context is not None:
-            raise ConfigError("This model takes no domain context. Leave the context out.")
+            raise ConfigError("This model takes no domain context. Remove --context.")
         return {}
     if context is not None:
         return {"context": context}

@@ -1,6 +1,8 @@
 import shutil
 from types import SimpleNamespace
 
+import pytest
+
 from dgjax.cli import process
 from tests.support import python
 
@@ -25,6 +27,7 @@ assert state() == before
 """
 
 
+@pytest.mark.full
 def test_library_calls_leave_the_process_as_it_was(folder, tmp_path, monkeypatch):
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     finished = python("-c", LIBRARY_CALLS, folder, tmp_path)

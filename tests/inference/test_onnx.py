@@ -36,18 +36,17 @@ def imported(name, folder):
     return dgjax.import_model(folder)
 
 
+def at_size(model, size):
+    return dataclasses.replace(model, spec=dataclasses.replace(model.spec, image_size=size))
+
+
 MODELS = {
     "resnet": lambda folder: imported("resnet", folder),
     "dinov2": lambda folder: imported("dinov2", folder),
     "masked": lambda _: random_model(masks=(Mask("tiny", "sampled", samples=2), Mask())),
     "mapped": lambda _: random_model(mapper=UNet(2, 1)),
-    "recipe": lambda _: random_model(grey=True, cosine=True),
-    "ensemble": lambda _: ensemble([random_model(0), random_model(1)]),
     "averaged": lambda _: averaged(
-        dataclasses.replace(
-            frozen := random_model(cosine=True), spec=dataclasses.replace(frozen.spec, image_size=20)
-        ),
-        random_model(1),
+        at_size(random_model(grey=True, cosine=True), 20), ensemble([random_model(0), random_model(1)])
     ),
     "context": lambda _: random_model(context="tiny"),
     "norms": lambda _: branching_model(DSON),

@@ -147,7 +147,10 @@ def project(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("notebook", [False, True], ids=["file", "notebook"])
-@pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.parametrize(
+    "pattern",
+    [pytest.param(name, marks=[pytest.mark.full] * (name == "awkward values")) for name in PATTERNS],
+)
 def test_an_edit_changes_the_hash_and_running_the_code_does_not(project, pattern, notebook):
     found = []
     for value in (1, 2, 1):

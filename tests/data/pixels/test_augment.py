@@ -82,6 +82,7 @@ def augmented(name):
 
 
 @pytest.mark.parametrize(("name", "share"), [("domainbed", 0.1), ("lrdg", 0.2), ("crop", 0)])
+@pytest.mark.full
 def test_share_of_grey_images(name, share):
     assert (np.ptp(augmented(name), axis=-1).max((1, 2)) < 1e-6).mean() == pytest.approx(share, abs=0.02)
 

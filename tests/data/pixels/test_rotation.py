@@ -39,6 +39,7 @@ def test_a_mark_at_the_top_goes_anywhere_round_the_centre():
     assert np.bincount(2 * (y > 7) + (x > 7), minlength=4).min() > 30
 
 
+@pytest.mark.full
 def test_a_zoom_keeps_the_subject_and_changes_its_size():
     canvas = np.full((40, 40, 3), 255, np.uint8)
     canvas[16:24, 16:24] = 0
