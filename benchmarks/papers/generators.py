@@ -47,7 +47,10 @@ def measure(root: str, pair: str, name: str, workdir: str) -> dict[str, float]:
     )
     result = run(config.algorithm(), config.data(), workdir)
     accuracies = {domain: scores["accuracy"] for domain, scores in result["targets"].items()}
-    return accuracies | {"validation": result["validation_accuracy"]}
+    return accuracies | {
+        "validation": result["validation_accuracy"],
+        "strength": result.get("mask_strength", 0),
+    }
 
 
 def table() -> list[list[str]]:
@@ -56,7 +59,7 @@ def table() -> list[list[str]]:
     found = [["Generator", *TARGETS, "Mean", "Source validation", "Pairs"]]
     for name in (name for name in CANDIDATES if name in rows):
         gains = [
-            {on: 100 * (accuracy - rows["ERM"][pair][on]) for on, accuracy in scores.items()}
+            {on: 100 * (scores[on] - rows["ERM"][pair][on]) for on in (*pair.split(","), "validation")}
             for pair, scores in rows[name].items()
         ]
         *domains, validation = (

@@ -10,9 +10,12 @@ It needs neither domain nor class labels. A mask of ones minimises that loss and
 relies on τ to avoid it (section 3.2), and a plain last layer finds it all the same. So here G's features are
 centred and its last layer has no bias: each logit of p then has a mean of 0 over the images, and no feature
 can be kept for all of them. The centring is folded into the saved layer.
+
+Our other addition comes after training: source validation chooses how much of the mask to apply.
 """
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
@@ -31,21 +34,31 @@ from dgjax.algorithms.core.gradient import (
     initial_backbone,
     pretrained,
 )
-from dgjax.algorithms.core.interface import Algorithm, Batch, Parents, Task, Weights, spec_of
+from dgjax.algorithms.core.interface import (
+    Algorithm,
+    Batch,
+    Finished,
+    Learner,
+    Parents,
+    Task,
+    Validate,
+    Weights,
+    spec_of,
+)
 from dgjax.algorithms.core.network import Network, merge
 from dgjax.algorithms.core.search import LogUniform
 from dgjax.algorithms.erm import ERM
 from dgjax.model import Mask, Model, Spec, Tree, linear
 from dgjax.nets import gumbel, heads
 from dgjax.nets.backbones import get_backbone
-from dgjax.runtime.settings import Count, NonNegative, Positive, WeightsSource
+from dgjax.runtime.settings import Count, NonNegative, Positive, Probability, WeightsSource
 
 CENTRED = "centred_layer"  # G's last layer in training: a kernel, and the moments of its input
 
 
 class DISPEL(Gradient):
     name = "dispel"
-    revision = 2
+    revision = 3
     search: ClassVar[dict[str, Any]] = {"lr": LogUniform(-4.5, -2)}  # around the paper's rates
 
     base: Algorithm | Model = ERM()
@@ -60,6 +73,7 @@ class DISPEL(Gradient):
     temperature: Positive = 1.0  # divides the masked logits in training; above 1 it asks for wider margins
     inference: gumbel.Inference = "expected"
     samples: Count = 1  # how many masks the "sampled" rule averages
+    strengths: tuple[Probability, ...] = (1.0, 0.75, 0.5, 0.0)  # s in 1 − s(1 − m); the first wins ties
 
     # The paper gives the batch and the rate. The rest is DeepDG's, which it was built on.
     steps: Count = 12000
@@ -100,6 +114,23 @@ class DISPEL(Gradient):
         share = jnp.maximum(1 / (step + 1), 0.0 if self.freeze_generator else 0.1)
         stored = optax.incremental_update(moments, net.model.stats[CENTRED], share)
         return (features - moments["mean"]) / _deviation(moments), net.with_stats(CENTRED, stored)
+
+    def learner(self, task: Task) -> Learner:
+        _, layer = _parts(self.spec(task))
+
+        def finish(trained: Finished, parents: Parents, validate: Validate) -> Finished:
+            def at(strength: float) -> Finished:
+                model, scores = trained.model, trained.validation
+                if strength < 1:
+                    weaker = {layer: model.params[layer] | {"strength": jnp.float32(strength)}}
+                    model = dataclasses.replace(model, params=model.params | weaker)
+                    scores = validate(model, task.sources)
+                return Finished(model, scores, {"mask_strength": strength})
+
+            offers = map(at, self.strengths)
+            return max(offers, key=lambda it: math.fsum(each["accuracy"] for each in it.validation.values()))
+
+        return super().learner(task)._replace(finish=finish)
 
     def initial(self, key: Array, task: Task, parents: Parents) -> Weights:
         backbone_key, layer_key = jax.random.split(key)
@@ -148,6 +179,7 @@ class DISPEL(Gradient):
     def check(self, task: Task) -> None:
         super().check(task)
         checks.image_size(self, task, self.generator)
+        self.require(len(self.strengths) > 0, "needs at least one of strengths")
         self.require(self.batch_size >= 2 or not self.centre, "needs a batch_size of at least 2, to centre")
         self.require(
             not (self.freeze_generator and self.generator_blocks),

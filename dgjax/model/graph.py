@@ -195,8 +195,10 @@ class Model:
             if mask.generator is None:
                 product *= self.params[f"mask{i}"]["keep"]
             else:
-                a = heads.dense(self.params[f"mask{i}"], self.tower(f"generator{i}", inputs))
-                product *= gumbel.infer(a, mask.inference, mask.tau, mask.samples)
+                layer = self.params[f"mask{i}"]
+                a = heads.dense(layer, self.tower(f"generator{i}", inputs))
+                kept = gumbel.infer(a, mask.inference, mask.tau, mask.samples)
+                product *= 1 - layer["strength"] * (1 - kept) if "strength" in layer else kept
         return product
 
     def classify(self, features: Array, inputs: Inputs | None = None) -> Array:

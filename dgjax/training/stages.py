@@ -205,12 +205,11 @@ def _finished(
     finish = algorithm.learner(task).finish
     if finish is None:
         return Solution(model)
-    cached = cached_blocks(algorithm, task, model)
 
     def scores(other: Model, names: Sequence[str]) -> Scores:
         sets = [sources.validation[sources.names.index(name)] for name in names]
         some = dataclasses.replace(sources, names=tuple(names), validation=tuple(sets))
-        return validate(other, some, cached_reader(other, cached, sets))
+        return validate(other, some, cached_reader(other, other.spec.depths, sets))
 
     model, progress.selected, card = finish(Finished(model, progress.selected or {}), parents, scores)
     return Solution(model, card)
