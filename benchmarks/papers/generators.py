@@ -18,7 +18,9 @@ from dgjax.runtime import console, storage
 
 RECORD = RECORDS.parent / "dispel_generators.json"
 VERSION = 1
-FROZEN = dict(freeze_generator=True, generator_blocks=None, generator_rate=1.0, batch_norm="train")
+FROZEN: dict[str, Any] = dict(
+    freeze_generator=True, generator_blocks=None, generator_rate=1.0, batch_norm="train"
+)
 FROZEN |= dict(optimizer="adam", lr=1e-3, weight_decay=0.0, schedule="constant")
 FROZEN |= dict(steps=400, batch_size=128, eval_every=40)
 TRAINED = FROZEN | dict(freeze_generator=False, generator_rate=0.1, schedule="cosine")

@@ -25,7 +25,7 @@ def is_later_default(cls: Any, name: str, value: Any) -> bool:
     from dgjax.algorithms.core.milestones import in_steps
 
     default = getattr(cls, name, None)
-    if name in cls.milestones and getattr(cls, "steps", 0):
+    if name in cls.milestones and getattr(cls, "steps", None):
         default = in_steps(getattr(cls, name), cls.steps)
     return name not in ALWAYS.split() and (tuple(value) if isinstance(value, list) else value) == default
 

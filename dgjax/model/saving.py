@@ -112,7 +112,7 @@ def _files(model: Model) -> file_sets.Files:
     weights = safetensors.numpy.save(named_arrays(model))
     reference = _reference_file(model.reference)
     card = public(model.card)
-    fields = {"spec": spec_fields(model.spec), "normalisation": normalisation(model.spec)}
+    fields: dict[str, Any] = {"spec": spec_fields(model.spec), "normalisation": normalisation(model.spec)}
     fields["spec_digest"] = storage.digest(fields["spec"])
     if designs := _designs(model.spec):
         fields["designs"] = designs

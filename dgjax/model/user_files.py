@@ -85,8 +85,8 @@ class Sources:
 
     def _is_own(self, path: Path) -> bool:
         installed = "site-packages" in path.parts or "dist-packages" in path.parts
-        library = installed or any(map(path.is_relative_to, _LIBRARIES))
-        return not library or any(map(path.is_relative_to, self.packages))
+        library = installed or any(path.is_relative_to(folder) for folder in _LIBRARIES)
+        return not library or any(path.is_relative_to(folder) for folder in self.packages)
 
     def _reachable(self) -> set[Path]:
         files = set(self.files)

@@ -77,7 +77,8 @@ class Recipe(Prompted, FrozenEncoder):
         def finished(solution: Solution, winner: Trial, rivals: Sequence[Trial]) -> Solution:
             inputs = {"image_size": solution.model.spec.image_size, "resize": solution.model.spec.resize}
             chosen = {**winner.description, **inputs, "temperature": 1 / winner.scale}
-            card = {"tables": tables, "chosen": chosen, "expected": expected(task.sources, rivals)}
+            card: dict[str, Any] = {"tables": tables, "chosen": chosen}
+            card["expected"] = expected(task.sources, rivals)
             if solution.validated:
                 card["trained_on_validation"] = True
             held_out = concatenate([*winner.tables.values()]) if len(task.sources) > 1 else None

@@ -164,7 +164,7 @@ class _Search:
         if len(fitting) == 1 and (own := self.files[min(fitting)].get(name)):  # as nearly always
             return posixpath.join(min(fitting), own)
         homes = dict(
-            self.homes.get(class_key(name)) or self.homes.get(class_key(UPLOAD_HASH.sub("", name)), ())
+            self.homes.get(class_key(name)) or self.homes.get(class_key(UPLOAD_HASH.sub("", name)), [])
         )
         folders = _preferring(homes.keys() & fitting, hints)
         images = sorted(posixpath.join(folder, homes[folder]) for folder in folders)

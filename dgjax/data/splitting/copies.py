@@ -170,7 +170,8 @@ def recognised(images: Images, known: np.ndarray) -> np.ndarray:
     """Whether each image is a copy of one whose signature is among the `known`."""
     rows = np.ascontiguousarray(known).view(_SIGNATURE).ravel()
     theirs = [
-        likeness.Thumbnail(grey.astype(np.float32), encoding, is_tiny) for _, encoding, is_tiny, grey in rows
+        likeness.Thumbnail(grey.astype(np.float32), encoding, is_tiny)
+        for _, encoding, is_tiny, grey in map(tuple, rows)
     ]
     sample = theirs[:: len(theirs) // _SAMPLE + 1]
 
