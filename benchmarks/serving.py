@@ -28,13 +28,13 @@ def random_model(backbone: str, size: int) -> Model:
     return Model(spec, {"encoder": params, "head": heads.init_dense(key, spec.width, 2)}, {"encoder": stats})
 
 
-def milliseconds(file: str, shape: tuple[int, int]) -> str:
+def milliseconds(file: str, shape: tuple[int, int]) -> float:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(file, options)
     feed = {"images": np.random.default_rng(0).integers(0, 256, (1, *shape, 3), np.uint8)}
     seconds = timeit.repeat(lambda: session.run(None, feed), timer=time.process_time, repeat=7, number=1)
-    return f"{1000 * np.median(seconds):.0f}"
+    return 1000 * float(np.median(seconds))
 
 
 def main() -> None:
@@ -42,7 +42,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for backbone, size in NETWORKS:
             file = dgjax.export(random_model(backbone, size), f"{folder}/{backbone}-{size}.onnx")["function"]
-            times = [milliseconds(file, shape) for shape in ((size, size), *PHOTOS)]
+            times = [f"{milliseconds(file, shape):.0f}" for shape in ((size, size), *PHOTOS)]
             lines.append([f"{backbone}, {size} px", *times])
     print(console.table(lines))
 

@@ -17,8 +17,8 @@ SPEEDUP = 10
 # The times were measured in onnxruntime, where depthwise convolutions are slow for their operations.
 NETWORKS = {
     "resnet18": (3.6e9, 3e-4),
-    "timm/mobilenetv3_large_100.ra_in1k": (0.8e9, 1e-3),
-    "timm/mobilenetv3_small_100.lamb_in1k": (0.3e9, 1e-3),
+    "mobilenetv3_large_100": (0.8e9, 1e-3),
+    "mobilenetv3_small_100": (0.3e9, 1e-3),
 }
 SIZES = (224, 160, 128, 112, 96, 64)
 FEW_IMAGES = 200
@@ -66,7 +66,7 @@ def speedup(student: Model, teacher: Model, context: np.ndarray | None) -> float
 
 
 def _operations(spec: Spec) -> float:
-    towers = sum(get_backbone(spec.towers[part]).operations(spec.image_size) for part in spec.depths)
+    towers = sum(_cost(spec.towers[part], spec.image_size) for part in spec.depths)
     return spec.members * towers
 
 

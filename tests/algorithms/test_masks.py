@@ -10,7 +10,7 @@ import pytest
 
 import dgjax
 from dgjax.algorithms import DISPEL, ERM, SMA, SWAD, GlobalMask
-from dgjax.algorithms.core.interface import Batch, Task
+from dgjax.algorithms.core.interface import Batch, Finished, Task
 from dgjax.errors import ConfigError
 from dgjax.inference import passes
 from dgjax.model import Model, Spec
@@ -20,7 +20,9 @@ from tests.algorithms.cases import small
 from tests.support import QUICK, assert_identical, differ
 
 KEY = jax.random.key(0)
-MASK = DISPEL(base=ERM(**QUICK), generator="tiny", steps=6, batch_size=8, weight_decay=0.5, lr=0.01)
+MASK = DISPEL(
+    base=ERM(**QUICK), generator="tiny", steps=6, batch_size=8, weight_decay=0.5, lr=0.01, strengths=(1.0,)
+)
 
 
 @pytest.fixture(scope="module")
@@ -116,6 +118,35 @@ def test_only_a_plain_layer_can_keep_a_feature_for_every_image(centre):
     g, _, model = trained_on_features(centre, steps=100)
     always_kept = (model.mask({"generator0@1": g}) > 0.5).all(0)
     assert always_kept.any() != centre
+
+
+@pytest.mark.parametrize(
+    ("accuracies", "strength", "mask"),
+    [((0.9, 0.8, 0.9), 1, 0.2), ((0.7, 0.8, 0.8), 0.5, 0.6), ((0.7, 0.7, 0.8), 0, 1)],
+)
+def test_source_validation_chooses_how_much_of_the_mask_to_apply(accuracies, strength, mask):
+    """The generator keeps each feature with probability 0.2."""
+    task = Task(("x", "y"), ("a",), (1,), 12)
+    dispel = dataclasses.replace(MASK, strengths=(1.0, 0.5, 0.0))
+    layer = {"kernel": jnp.zeros((8, 8)), "bias": jnp.full(8, math.log(4))}
+    inputs = {"generator0@1": jnp.ones((1, 8))}
+
+    def validate(model, sources):
+        return {"a": {"accuracy": accuracies[[2, 6, 10].index(round(10 * model.mask(inputs).mean()))]}}
+
+    model = Model(dispel.spec(task), {"mask0": layer}, {})
+    kept = dispel.learner(task).finish(Finished(model, validate(model, ["a"])), {}, validate)
+    assert kept.card == {"mask_strength": strength} and kept.validation["a"]["accuracy"] == max(accuracies)
+    np.testing.assert_allclose(kept.model.mask(inputs), mask, rtol=1e-6)
+
+
+def test_a_saved_model_with_no_mask_left_answers_as_its_base(data, workdir):
+    base, model = (
+        dgjax.fit(it, data, workdir) for it in (MASK.base, dataclasses.replace(MASK, strengths=(0.0,)))
+    )
+    loaded = dgjax.load(model.path)
+    np.testing.assert_allclose(*(dgjax.embed(it, data.target)["logits"] for it in (loaded, base)), atol=1e-5)
+    assert loaded.card["validation_accuracy"] == base.card["validation_accuracy"]
 
 
 @pytest.mark.parametrize("freeze", [False, True])
