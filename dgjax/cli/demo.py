@@ -17,9 +17,9 @@ ROWS = {
     "LRDG": ("lrdg", {}, "mapped"),
     "LRDG without its penalties": ("lrdg", NO_PENALTIES, None),
 }
-MEANING = """DISPEL passes on what its generator knows. Here that starts at random, so expect a tie with ERM.
-The last row keeps LRDG's U-Net and drops its uncertainty and reconstruction losses.
-Its gain over ERM comes from having a U-Net. This is a toy task, and seeds differ by tens of points."""
+MEANING = """DISPEL passes on what its generator knows. Here that has seen other digits in random styles,
+which stands in for ImageNet. The last row keeps LRDG's U-Net and drops its two penalties,
+so the gap between the last two rows is what those earn. This is a toy task, and seeds differ widely."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

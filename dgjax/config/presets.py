@@ -144,12 +144,9 @@ def _short(choice: Choice, data: Settings) -> ConfigDict:
 
 
 def frozen_dispel(steps: int = 400) -> Settings:
-    return dict(freeze_generator=True, temperature=4.0) | cached_dispel(steps)
-
-
-def cached_dispel(steps: int) -> Settings:
     adam = dict(optimizer="adam", lr=1e-3, weight_decay=0.0, schedule="constant")
-    return adam | dict(steps=steps, batch_size=128, eval_every=max(steps // 10, 1))
+    length = dict(steps=steps, batch_size=128, eval_every=max(steps // 10, 1))
+    return dict(freeze_generator=True, temperature=4.0) | adam | length
 
 
 def short_run(steps: int) -> dict[str, Settings]:

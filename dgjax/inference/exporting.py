@@ -193,7 +193,7 @@ def _as_jax(model: Model) -> dict[str, bytes]:
     for role, (function, inputs) in _functions(model, one_by_one=True).items():
         images, *others = inputs.values()
         shape = jax.ShapeDtypeStruct((*batch, *images.shape[1:]), images.dtype)
-        with ops.stock(), _without_source_paths():
+        with ops.portable(), _without_source_paths():
             exported = jax.export.export(jax.jit(_only_output(function)), platforms=PLATFORMS)(shape, *others)
         contents[role] = bytes(exported.serialize())
     return contents
