@@ -65,7 +65,7 @@ class DISPEL(Gradient):
     generator: str = "resnet50"
     generator_weights: WeightsSource = "default"
     freeze_generator: bool = False  # train only G's last layer, on cached features
-    generator_blocks: Count | None = None  # train only so many of G's last blocks, with its last layer
+    generator_blocks: Count | None = None  # train only this many of G's last blocks, with its last layer
     generator_rate: Positive = 1.0  # the rate of G's backbone, as a multiple of lr
     centre: bool = True  # False is a plain last layer, with a bias
     tau: Positive = 0.1

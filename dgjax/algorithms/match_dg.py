@@ -61,7 +61,7 @@ class MatchStage(Supervised):
 
 
 class Matcher(MatchStage):
-    """The last of its `rounds`, each of so many `steps`."""
+    """The last of its `rounds`, each of which takes `steps` steps."""
 
     name = "matcher"
     stands_alone = False

@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--new-classes",
         default="",
         metavar="A,B",
-        help="labels to add as classes, though they look like slips",
+        help="labels to add as classes, though they look like typos",
     )
     parser.add_argument("--overwrite", action="store_true", help="replace an adapted model in --out")
     options.add_reading(parser)

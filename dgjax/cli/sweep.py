@@ -72,7 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--adapt",
         metavar="N,M",
-        help="also score each model after adapting it to the target, with so many labelled images of each "
+        help="also score each model after adapting it to the target, with this many labelled images of each "
         "class; 0 is unlabelled",
     )
     add_selection(parser)

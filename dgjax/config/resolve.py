@@ -44,14 +44,14 @@ def chain_of(options: Mapping[str, Any]) -> Chain:
     return (name, *chain_of(base)) if takes_base(name) and isinstance(base, dict) else (name,)
 
 
-def place(chain: Chain, name: str) -> str | None:
+def full_name(chain: Chain, name: str) -> str | None:
     """The full dotted name of a setting, if any method in the chain has it."""
     first, _, rest = name.partition(".")
     if not chain:
         return None
     if first in names_of(chain[0]) and not (first == "base" and rest):
         return name
-    inner = place(chain[1:], rest if first == "base" else name)
+    inner = full_name(chain[1:], rest if first == "base" else name)
     return inner and f"base.{inner}"
 
 
@@ -66,7 +66,7 @@ def _routed(options: Mapping[str, Any], chain: Chain) -> dict[str, Any]:
     base = options.get("base") or {}
     if len(chain) == 1 or not isinstance(base, dict):
         return dict(options)
-    inner = {name: value for name, value in options.items() if place(chain, name) not in (name, None)}
+    inner = {name: value for name, value in options.items() if full_name(chain, name) not in (name, None)}
     own = {name: value for name, value in options.items() if name not in inner}
     if not base and not inner:
         return own

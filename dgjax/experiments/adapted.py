@@ -95,7 +95,7 @@ def _with_labels(model: Model, images: Images, spare: Images, shots: int, seed: 
 
 
 def _draw(labels: np.ndarray, groups: np.ndarray, shots: int, random: np.random.Generator) -> list[int]:
-    """So many images of each known class. A group gives a second only once every group has given one."""
+    """A few images of each known class. A group gives a second only once every group has given one."""
     drawn: list[int] = []
     for label in np.unique(labels[labels >= 0]):
         rows = random.permutation(np.flatnonzero(labels == label))

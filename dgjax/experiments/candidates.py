@@ -14,7 +14,7 @@ from numpy.random import RandomState
 
 from dgjax import algorithms
 from dgjax.config import Config, Text, load_config
-from dgjax.config.resolve import Chain, chain_of, names_of, place, takes_base
+from dgjax.config.resolve import Chain, chain_of, full_name, names_of, takes_base
 from dgjax.data.splitting.splits import seed_hash
 from dgjax.errors import ConfigError, unknown
 from dgjax.runtime import devices
@@ -87,7 +87,7 @@ class Space:
             named |= {name.removeprefix("base."): v for name, v in given.items() if name.startswith("base.")}
         settings = draw(chain, trial, seed)
         for name in sorted(named, key=lambda name: name.count("base.")):  # the more exact name wins
-            where = place(chain, name)
+            where = full_name(chain, name)
             if where:
                 settings[where] = named[name]
         if chain[1:] in self.methods and "base" not in given:
@@ -126,7 +126,7 @@ def space_of(
     methods = dict(zip(chains, choices, strict=True))
     space = Space(methods, overrides, axes, trials, tuple(plugins))
     for name in [*overrides, *space.grid]:
-        if name.startswith(PREFIX) and not any(place(c, name.removeprefix(PREFIX)) for c in chains):
+        if name.startswith(PREFIX) and not any(full_name(c, name.removeprefix(PREFIX)) for c in chains):
             known = {PREFIX + each for c in chains for link in c for each in names_of(link)}
             raise ConfigError(unknown(f"setting of {', '.join(c[0] for c in chains)}:", name, sorted(known)))
     return space

@@ -11,7 +11,7 @@ from dgjax.nets import heads
 from dgjax.nets.backbones import Backbone
 from dgjax.nets.layers import Tree
 
-WIDENING = 2  # a link has so many times the channels of the map that it takes in
+WIDENING = 2  # a link has this many times the channels of the map that it takes in
 
 
 def width(backbone: Backbone, image_size: int) -> int:

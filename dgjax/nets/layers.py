@@ -129,7 +129,7 @@ class Mode(NamedTuple):
     """How one pass through a network runs its batch norms."""
 
     train: bool = False  # use the batch's statistics, and update the stored ones
-    domains: int = 1  # the rows take turns among so many domains, each with batch statistics of its own
+    domains: int = 1  # the rows take turns among this many domains, each with batch statistics of its own
     layer: type[BatchNorm] = BatchNorm
 
     def batch_norm(self, name: str, epsilon: float = EPSILON) -> BatchNorm:

@@ -85,7 +85,7 @@ def effective_size(groups: np.ndarray) -> float:
 
 
 def accuracy_interval(accuracy: float, images: float) -> tuple[float, float]:
-    """The Clopper-Pearson interval of any share, among so many independent images."""
+    """The Clopper-Pearson interval of any share, among a number of independent images."""
     right = accuracy * images
     wrong = images - right
     low = special.betaincinv(right, wrong + 1, 1 - UPPER) if accuracy > 0 else 0

@@ -54,7 +54,7 @@ def adapt(
             otherwise "unlabelled", which makes the site familiar and changes no prediction. "shift",
             "prototypes" and "batch_norm" change weights without labels, and can do harm.
         recall: The share of one class to find, as {"malignant": 0.95}. It needs labels.
-        new_classes: Labels to add as classes although they look like slips.
+        new_classes: Labels to add as classes although they look like typos.
         skip_unreadable: Leaves out files that cannot be read, instead of stopping.
         **reading: `class_map`, `group_pattern`, `lists` and the options for tables, as in `load_data`.
     """

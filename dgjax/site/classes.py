@@ -1,4 +1,4 @@
-"""Whether a label that the model lacks is a new class, or a slip."""
+"""Whether a label that the model lacks is a new class, or a typo."""
 
 import collections
 import dataclasses

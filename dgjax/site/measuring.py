@@ -101,7 +101,7 @@ def _losses(table: Predictions) -> np.ndarray:
 
 
 def estimate(table: Predictions, skipped: int = 0, others: float = math.inf) -> dict[str, float]:
-    """The accuracy on so many other images, with a 95% interval from `low` to `high`.
+    """The accuracy on the site's other images, with a 95% interval from `low` to `high`.
 
     Both samples vary, so n groups and m others count as 1 / (1/n + 1/m) images. `low` takes every skipped
     image as wrong, and `high` as right.

@@ -111,7 +111,7 @@ def _name(item: Any) -> str:
 
 
 def _level(p_values: list[float]) -> float:
-    """Benjamini and Hochberg's threshold for so many batches."""
+    """Benjamini and Hochberg's threshold, over all the batches."""
     from scipy import stats
 
     drifted = np.sum(stats.false_discovery_control(p_values) <= drift.ALPHA)

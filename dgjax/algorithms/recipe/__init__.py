@@ -125,7 +125,7 @@ class Recipe(Prompted, FrozenEncoder):
         return sorted(found, key=lambda head: not get_backbone(head.encoder.spec.backbone).reads_text)
 
     def fitted(self, head: Head, sample: int, task: Task, ctx: SolverContext) -> Solution:
-        """The head on all sources. A rare class brings its share of the images, where it has so many."""
+        """The head on all sources. With `balance`, a rare class brings up to an equal share of images."""
         sizes = cost.whole_sources(task)
         most = heads.enough_images(head, sample, sizes, ctx) if self.stop_early else None
         per_class = most // len(task.classes) if most and self.balance else heads.LEAST_PER_CLASS

@@ -18,7 +18,7 @@ _NAME_FILES = ("classes.txt", "synsets.txt", "class_names.txt", "classnames.txt"
 
 
 def match_folders(labels: pa.Array, folders: pa.Array) -> dict[str, str] | None:
-    """The class of each label, if labels and folders pair off but for a few slips. Empty for bare paths."""
+    """The class of each label, if labels and folders pair off but for a few rows. Empty for bare paths."""
     pairs = pa.table([labels, folders], ["label", "folder"]).group_by(["label", "folder"], use_threads=False)
     counts = pairs.aggregate([([], "count_all")]).sort_by([("count_all", "descending")]).to_pylist()
     votes = [tuple(row.values()) for row in counts if row["label"]]

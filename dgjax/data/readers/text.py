@@ -14,7 +14,7 @@ _TO_TRY = (
 
 
 def read_text(file: str, encoding: str, limit: int = -1) -> str:
-    """With a `limit`, a glance: the lines that start within so many bytes, whatever their encoding."""
+    """With a `limit`, only the lines that start within that many bytes, whatever their encoding."""
     if file.lower().endswith(WORKBOOK_SUFFIXES):
         return _first_sheet(file)
     try:
