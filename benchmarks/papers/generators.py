@@ -64,6 +64,8 @@ def table() -> list[list[str]]:
             {on: 100 * (scores[on] - rows["ERM"][pair][on]) for on in (*pair.split(","), "validation")}
             for pair, scores in rows[name].items()
         ]
+        if len({on for each in gains for on in each}) <= len(TARGETS):
+            continue  # a domain has not been held out yet
         *domains, validation = (
             fmean(each[on] for each in gains if on in each) for on in (*TARGETS, "validation")
         )

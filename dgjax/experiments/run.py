@@ -50,6 +50,7 @@ def score_stage(stage: Stage, data: Data, folder: epath.Path, options: Options) 
     """Finishes a stage and keeps its result in `folder`, unless that is there already."""
     result = _scored(stage, data, folder, options).result
     files = {"model": str(stage.folder / "model"), "result": str(folder / result_name(stage, data))}
+    result = {name: value for name, value in result.items() if name != "parquet_bytes"}
     return {"format": "dgjax.result", "version": RESULT_VERSION} | result | files
 
 

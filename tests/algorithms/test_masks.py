@@ -162,6 +162,16 @@ def test_only_the_generator_trains(data, workdir, freeze):
         assert differ(getattr(short, tree)["generator0"], getattr(long, tree)["generator0"]) != freeze
 
 
+def test_the_last_block_alone_trains_beside_the_mask(data, workdir):
+    dispel = dataclasses.replace(
+        MASK, generator="small", generator_weights="none", generator_blocks=1, steps=1
+    )
+    slow, fast = (
+        dgjax.fit(dataclasses.replace(dispel, lr=lr), data, workdir).params["generator0"] for lr in (0.1, 1.0)
+    )
+    assert [block for block in slow if differ(slow[block], fast[block])] == ["layer3"]
+
+
 def test_the_frozen_encoder_sees_each_image_once(data, tmp_path, monkeypatch):
     monkeypatch.setenv("DGJAX_CACHE", str(tmp_path))
     base, seen, stream = dgjax.fit(MASK.base, data, tmp_path), [], passes.stream

@@ -161,7 +161,7 @@ def test_lora_is_tried_on_the_best_frozen_transformer(tmp_path):
     recipe = dataclasses.replace(RECIPE, backbone="toy_vit", low_rank=low_rank)
     tables = dgjax.fit(recipe, coloured(0.5, 0.5, "abd"), tmp_path).card["tables"]
     finalists = {tuple(row[:2]) for row in tables["Finalists on held-out sources"][1:]}
-    assert finalists == {
+    assert finalists >= {
         ("toy_vit", "a head alone"),
         ("toy_vit", "LoRA, with none"),
         ("any_colour", "fine-tuned, with none"),

@@ -48,7 +48,7 @@ def domain(name, blue, wrong=0, count=40, classes=CLASSES):
     looks = np.arange(count) * 2 // count
     noise = np.random.default_rng(blue).choice(16**3, count, replace=False)[:, None] // [1, 16, 256] % 16
     colours = np.array([[40, 200, blue], [200, 40, blue]])[looks] + noise
-    return Images.from_bytes(name, classes, map(png, colours), looks * (np.arange(count) < count - wrong))
+    return Images.from_bytes(name, classes, [*map(png, colours)], looks * (np.arange(count) < count - wrong))
 
 
 def plain(classes=CLASSES, **spec):

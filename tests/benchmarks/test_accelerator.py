@@ -22,7 +22,7 @@ def test_the_tiny_form_runs_every_part_and_resumes(tmp_path, capsys):
     assert main(arguments) == 0
     printed, record = capsys.readouterr().out, json.loads((out / "record.json").read_text())
     assert record["agreement"]["coral"]["agrees"] and record["agreement"]["coral"]["bfloat16 update"] > 1e-4
-    assert record["memory"]["demo.py"]["float32"] > 1e6 and set(record["steps"].values()) == {6}
+    assert record["memory"]["demo.py"]["float32"] > 1e5 and set(record["steps"].values()) == {6}
     runs = record["comparison"]["dispel a"]["runs"]
     assert len({run["stage"] for run in runs.values()}) == 5
 

@@ -3,6 +3,7 @@ import collections
 import numpy as np
 import pytest
 
+import dgjax
 from benchmarks.sites import __main__ as sites
 from benchmarks.sites import choice, folds, labels
 from dgjax.algorithms import ERM, Recipe
@@ -45,8 +46,8 @@ def test_the_folds_find_that_shift_undoes_an_offset_and_spares_the_sources():
 
 
 @pytest.mark.full
-def test_the_recipes_score_is_that_of_one_of_its_candidates(data, tmp_path):
-    found = choice.measure(Recipe(backbone="tiny", decays=(0.1, 10.0)), data, tmp_path, every_run=True)
-    chosen = ", ".join(str(found["chosen"][key]) for key in ("backbone", "colour", "L2 penalty", "towards"))
-    assert len(found["candidates"]) == 4
-    assert found["recipe"] == found["heads alone"] == found["candidates"][chosen]
+def test_the_recipes_score_is_that_of_evaluate(data, tmp_path):
+    recipe = Recipe(backbone="tiny", decays=(0.1, 10.0))
+    found = choice.measure(recipe, data, tmp_path)
+    expected = dgjax.evaluate(dgjax.fit(recipe, data, tmp_path), data.target)["balanced_accuracy"]
+    assert found["recipe"] == found["heads alone"] == pytest.approx(expected)

@@ -1,4 +1,3 @@
-import dataclasses
 import pathlib
 
 import pytest
@@ -7,9 +6,8 @@ import dgjax
 from benchmarks.papers import lrdg, tables, variants
 from benchmarks.papers.__main__ import _load, measure
 from benchmarks.papers.studies import STUDIES, Row, Study
-from dgjax import algorithms
 from dgjax.runtime import storage
-from tests.support import QUICK, assert_identical, differ
+from tests.support import assert_identical
 
 BRIEF = {"steps": 2, "eval_every": 2, "batch_size": 4}
 ERM = Row("algorithm=erm", BRIEF)
@@ -142,11 +140,3 @@ def test_a_gain_is_over_the_baseline_of_its_own_seeds():
     _, erm, ours = tables.gains(runs)
     assert erm == ["ERM, %", "30.0", "30.0", "", "90.0", "2"]
     assert [*ours[:3], *ours[4:]] == ["LRDG", "+10.0", "+10.0", "-10.0", "1"]
-
-
-def test_the_last_block_alone_trains_beside_the_mask(data, tmp_path):
-    base = algorithms.ERM(**QUICK)
-    dispel = algorithms.DISPEL(base=base, generator="small", generator_weights="none", steps=1, batch_size=8)
-    runs = (variants.with_last_block(dataclasses.replace(dispel, lr=lr)) for lr in (0.1, 1.0))
-    slow, fast = (dgjax.fit(run, data, tmp_path).params["generator0"] for run in runs)
-    assert [block for block in slow if differ(slow[block], fast[block])] == ["layer3"]

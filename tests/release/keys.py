@@ -1,6 +1,7 @@
 """Prints the names that built-in algorithms' results get, each with its stage's key in it.
 
-`keys.json` is what commit 52793d3 printed. Work folders are reused only while these stay.
+`keys.json` is what commit 52793d3 printed, but for methods with a later `revision`.
+Work folders are reused only while these stay.
 """
 
 import json

@@ -54,7 +54,7 @@ def test_sweeps_are_reported_as_they_were(arguments):
 
 def test_a_finished_sweep_is_not_trained_or_scored_again():
     plan = record_groups.command(*record_groups.PAIRED, "--targets=d", "--seeds=0", "--dry-run")["plan"]
-    assert plan["finished"] == plan["runs"] == 4
+    assert (plan["finished"], plan["runs"]) == (2, 4)  # DISPEL has had a revision since
 
 
 @pytest.mark.full

@@ -38,7 +38,7 @@ def test_replacing_the_target_changes_no_weight(folder, data, finished, tmp_path
     shutil.rmtree(moved / "d")
     write_folder(moved, domains="d", per_class=7, seed=1)
     (moved / "d" / "bars").rename(moved / "d" / "a_new_class")
-    other = dgjax.load_data(moved, target="d", image_size=12)
+    other = dgjax.load_data(moved, target="d", image_size=12, class_map="a_new_class=a_new_class")
     assert other.target.fingerprint != data.target.fingerprint
     assert_identical(dgjax.fit(MASK, other, tmp_path), dgjax.fit(MASK, data, finished))
     assert stage_of(MASK, other, finished).finished
