@@ -119,7 +119,7 @@ def run_file(path: pathlib.Path) -> dict[str, Any]:
     # It stays among the modules, where the types of its classes' settings are looked up.
     name = f"dgjax_config_{path.stem}"
     module = sys.modules[name] = types.ModuleType(name)
-    module.__file__ = str(path)
+    module.__file__ = str(path.absolute())  # its hash must survive a change of folder
     with _inside(path):
         exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return vars(module)

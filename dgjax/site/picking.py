@@ -34,7 +34,7 @@ def pick(
     seed: int = 0,
     overwrite: bool = False,
     skip_unreadable: bool = False,
-    **options: Any,
+    **reading: Any,
 ) -> list[dict[str, Any]]:
     """Chooses images of a site to label: one `{number, path, label, suggestion}` each, with a blank `label`.
 
@@ -50,7 +50,7 @@ def pick(
         seed: Seeds the choice.
         overwrite: Lets `out` replace another file, but never a table from `pick` that has been edited.
         skip_unreadable: Leaves out files that cannot be read, instead of stopping.
-        **options: How to read the images and tables, as in `load_data`.
+        **reading: How to read the images and tables, as in `load_data`.
     """
     show_logs()
     adapting.check(model, "auto")
@@ -68,7 +68,7 @@ def pick(
         _check_outputs(os.fspath(out), [*filter(arrays.is_path, given), *earlier], overwrite)
 
     sites = inputs.read_sites(
-        model, images, earlier or None, labelled=bool(earlier), skip_unreadable=skip_unreadable, **options
+        model, images, earlier or None, labelled=bool(earlier), skip_unreadable=skip_unreadable, **reading
     )
     others = join([site.others for site in sites])
     others = others.take(~np.isin(others.pictures, join([site.labelled for site in sites]).pictures))

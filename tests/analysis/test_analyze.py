@@ -308,7 +308,7 @@ def test_mistakes_are_refused_before_anything_is_written(domains, tmp_path):
         (ConfigError, "Pass out=", domains, dict(out=None)),
         (DataError, "one name", domains * 2, {}),
         (DataError, "none is empty", [domains[0].take([])], {}),
-        (DataError, "No class of t", domain("t", 0, classes=("cat", "dog")), {}),
+        (DataError, "no class .cat., .dog.", domain("t", 0, classes=("cat", "dog")), {}),
     ]:
         with pytest.raises(error, match=message):
             dgjax.analyze(model, images, **dict(out=tmp_path) | options)

@@ -2,11 +2,13 @@
 
 import importlib
 import json
+import pathlib
 import sys
 import types
 
 import pytest
 
+from dgjax.config.files import run_file
 from dgjax.errors import ConfigError
 from dgjax.model.user_code import of_algorithm, of_backbone
 from dgjax.nets import backbones
@@ -230,3 +232,11 @@ print(json.dumps(hashes(pathlib.Path.cwd())))"""
     other = python("-c", script, PYTHONHASHSEED="1")
     assert other.returncode == 0, other.stderr
     assert json.loads(other.stdout) == hashes(project)
+
+
+def test_a_plugin_keeps_its_hash_after_a_change_of_folder(project, monkeypatch):
+    write(project, "helper", 1)
+    algorithm = run_file(pathlib.Path("mine.py"))["Mine"]()
+    before = of_algorithm(algorithm)
+    monkeypatch.chdir(project.parent)
+    assert of_algorithm(algorithm) == before
