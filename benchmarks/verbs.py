@@ -53,7 +53,6 @@ class Input(NamedTuple):
 class Verb(NamedTuple):
     command: str  # with the fields of an `Input` in braces
     call: Callable[[Input], object] | None = None  # some verbs have no function
-    refusal: str = ""  # an error that comes after all the work, since the images are noise
 
 
 def train(x: Input) -> dgjax.Model:
@@ -83,7 +82,6 @@ VERBS = {
     "distill": Verb(
         "distill --model={model} {site} --steps=10 --min-agreement=0 --out={out} --workdir={out}-runs",
         lambda x: dgjax.distill(x.load(), x.site, steps=10, min_agreement=0, workdir=x.out),
-        refusal="The student agrees",
     ),
     "analyze": Verb(
         "analyze --model={model} {data} --out={out}", lambda x: dgjax.analyze(x.load(), x.data, out=x.out)
@@ -104,19 +102,14 @@ VERBS = {
 def run_command(verb: str, x: Input) -> None:
     words = [word.format(**x._asdict()) for word in shlex.split(VERBS[verb].command)]
     done = subprocess.run([sys.executable, "-m", "dgjax.main", *words], capture_output=True, text=True)
-    refused = VERBS[verb].refusal and VERBS[verb].refusal in done.stderr
-    if done.returncode not in (0, 3) and not refused:  # 3 is drift
+    if done.returncode not in (0, 3):  # 3 is drift
         raise RuntimeError(f"dgjax {shlex.join(words)} failed:\n{done.stderr}")
 
 
 def run_call(verb: str, x: Input) -> None:
-    _, call, refusal = VERBS[verb]
+    call = VERBS[verb].call
     assert call
-    try:
-        call(x)
-    except dgjax.DgjaxError as error:
-        if not refusal or refusal not in str(error):
-            raise
+    call(x)
 
 
 def twice(run: Callable[[str, Input], None], verb: str, x: Input) -> dict[str, list[float]]:

@@ -15,7 +15,6 @@ from benchmarks.sites.choice import thinned
 from dgjax.algorithms import Recipe
 from dgjax.data import Images, load_images
 from dgjax.data.splitting.folds import group_folds
-from dgjax.errors import TrainingError
 from dgjax.model import Model
 from dgjax.runtime import console, storage
 
@@ -46,36 +45,28 @@ def measure(site: pathlib.Path, workdir: str) -> program.Record:
     data = dgjax.load_data(thinned(site.parent, SOURCE_IMAGES, workdir), sources=sorted(sources))
     teacher = dgjax.fit(TEACHER, data, workdir)
     given, others = halves(site)
-    record = {"site": f"{site.parent.name}, {site.name}", "images": len(given), "scored": len(others)}
-    try:
-        student = dgjax.distill(teacher, [given.path(i) for i in range(len(given))], workdir=workdir)
-    except TrainingError as refusal:
-        return record | {"teacher": scores(teacher, others), "refusal": str(refusal)}
+    files = [given.path(i) for i in range(len(given))]
+    student = dgjax.distill(teacher, files, min_agreement=0, workdir=workdir)  # to score poor ones too
     assert not student.card["distilled"]["labels"]
-    record |= {"network": f"`{student.spec.backbone}` at {student.spec.image_size} px"}
-    record |= {"agreement": student.card["distilled"]["agreement"]}
-    return record | {"teacher": scores(teacher, others), "student": scores(student, others)}
+    return {
+        "site": f"{site.parent.name}, {site.name}",
+        "images": len(given),
+        "scored": len(others),
+        "network": f"`{student.spec.backbone}`, {student.spec.image_size} px",
+        "agreement": student.card["distilled"]["agreement"],
+        "teacher": scores(teacher, others),
+        "student": scores(student, others),
+    }
 
 
 def table() -> list[list[str]]:
     rows = [["Site", "Images", "Student", "Agreement, %", "Teacher, %", "Student, %", "Times as quick"]]
     for path in sorted(RECORDS.glob("*.json")):
         record = storage.read_record(path, "students", VERSION)
-        teacher, student = record["teacher"], record.get("student")
-        row = [
-            record["site"],
-            str(record["images"]),
-            "Refused",
-            "",
-            f"{100 * teacher['accuracy']:.1f}",
-            "",
-            "",
-        ]
-        if student:
-            row[2:4] = record["network"], f"{100 * record['agreement']:.0f}"
-            row[5] = f"{100 * student['accuracy']:.1f}"
-            row[6] = f"{teacher['milliseconds'] / student['milliseconds']:.0f}"
-        rows.append(row)
+        teacher, student = record["teacher"], record["student"]
+        accuracies = (f"{100 * each['accuracy']:.1f}" for each in (teacher, student))
+        about = record["site"], str(record["images"]), record["network"], f"{100 * record['agreement']:.0f}"
+        rows.append([*about, *accuracies, f"{teacher['milliseconds'] / student['milliseconds']:.0f}"])
     return rows
 
 

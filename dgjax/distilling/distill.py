@@ -30,7 +30,7 @@ from dgjax.training.stages import fit
 FOLDS = 5  # one is held out
 LEAST_IMAGES = 50
 LEAST_GROUPS = FOLDS
-LEAST_KAPPA = 0.5  # so that always answering with the commonest class does not pass
+LEAST_KAPPA = 0.5  # so that always answering with the commonest class does not pass. A low limit lowers it
 TURNED = 32  # images on which the teacher is asked whether they have an up
 UNLABELLED = -1
 
@@ -175,7 +175,7 @@ def _agreement(
     score = metrics.share(student == teacher, groups)
     wanted = np.where(student == given, given, teacher)
     same = np.mean(student == wanted)
-    if same < least or (same < 1 and cohen_kappa_score(student, wanted) < LEAST_KAPPA):
+    if same < least or (same < 1 and cohen_kappa_score(student, wanted) < min(LEAST_KAPPA, 2 * least - 1)):
         why = f"under {least:.0%}" if same < least else "little better than always giving the commonest class"
         raise TrainingError(
             f"The student agrees with its teacher on {score.value:.0%} of {len(student)} held-out images, "
