@@ -15,10 +15,11 @@ import pandas as pd
 import dgjax
 from benchmarks.accelerator import tables as accelerator_tables
 from benchmarks.accelerator.__main__ import VERSION
+from benchmarks.papers import cues, generators
 from benchmarks.papers import lrdg as lrdg_tables
 from benchmarks.papers import tables as paper_tables
 from benchmarks.ranking import tables as ranking_tables
-from benchmarks.sites import choice, tuning
+from benchmarks.sites import choice, drift, students, tuning
 from benchmarks.sites import labels as site_labels
 from benchmarks.sites import tables as site_tables
 from dgjax.experiments.report import document, summary
@@ -157,6 +158,9 @@ def rebuilt() -> dict[pathlib.Path, str]:
     tables["sweep"] = [row[:-1] for row in speeds("sweep")]  # its record has no child's memory
     tables |= {"probe": probe(), "headline": headline(), "site labels": site_labels.table()}
     tables |= {"recipe choice": choice.table(), "recipe tuning": tuning.table(), "recipe whole": whole_sets()}
+    tables |= {"cues": cues.table(), "generators": generators.table(), "students": students.table()}
+    tables |= {"drift": drift.table(), "drift chosen on": drift.table(chosen_on=True)}
+    tables["drift in brief"] = [row for row in tables["drift"] if not row[0].startswith("Of those")]
     parts = {name: markdown(table) for name, table in tables.items()} | {"api": "\n\n".join(api())}
 
     def filled(found: re.Match[str]) -> str:

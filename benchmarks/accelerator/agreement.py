@@ -39,6 +39,7 @@ EARLY: dict[str, dict[str, Any]] = {
     "erm_plus_plus": {"head_steps": 1, "average_from": 1},
     # At the usual rate, a random U-Net's first update magnifies rounding to 8% of the second.
     "lrdg": {"residual": False, "lambda2": 1.0, "lr": 1e-4},
+    "dispel": {"freeze_generator": False, "generator_weights": "none"},
     "epi_fcr": {"episodes_from": 1},
     "swad": {"refresh_steps": 0},
 }

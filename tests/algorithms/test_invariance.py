@@ -2,6 +2,7 @@
 
 import flax.linen as nn
 import numpy as np
+import pytest
 from PIL import Image
 
 import dgjax
@@ -24,6 +25,7 @@ def write_domain(folder, cue_holds, rng):
         Image.fromarray(pixels.astype(np.uint8)).save(folder / str(label) / f"{n}.png")
 
 
+@pytest.mark.full
 def test_vrex_ignores_a_cue_that_erm_follows(tmp_path):
     rng = np.random.default_rng(0)
     for name, cue_holds in dict(a=1.0, b=0.8, flipped=0.1).items():

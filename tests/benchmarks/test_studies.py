@@ -52,7 +52,7 @@ def test_a_method_is_paired_with_the_erm_that_it_builds_on(folder, tmp_path, mon
 @pytest.mark.full
 def test_dispels_controls_are_scored_on_its_images(folder, tmp_path):
     given = {"data.name": str(folder), "data.target": "d", "data.image_size": 12}
-    brief = BRIEF | {f"base.{name}": value for name, value in BRIEF.items()} | {"freeze_generator": True}
+    brief = BRIEF | {f"base.{name}": value for name, value in BRIEF.items()} | {"generator_weights": "none"}
     dispel = Row("algorithm=dispel", brief)
     rows = {"ERM": ERM, "DISPEL": dispel, "Own": dispel._replace(change=variants.on_own_features)}
     measure(Study("demo.py:", rows), given, str(tmp_path), tmp_path / "records" / "d-0.json")

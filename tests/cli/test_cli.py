@@ -29,6 +29,8 @@ def train(folder, tmp_path_factory):
         "--config.algorithm.base.lr=0.05",
         "--config.algorithm.base.augmentation=none",
         "--config.algorithm.generator=tiny",
+        "--config.algorithm.generator_weights=none",
+        "--config.algorithm.strengths=1",
     ]
     return [
         "--config=configs/demo.py:backbone=tiny",
