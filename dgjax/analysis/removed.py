@@ -61,7 +61,8 @@ def removed(study: Study) -> Finding:
     summary = (
         f"a fresh classifier tells the domain of {after[DOMAIN]:.0%} of mapped images, and of "
         f"{before[DOMAIN]:.0%} of the inputs. One source's classifier leads on its own source by "
-        f"{100 * (after[OWN] - after[OTHERS]):.0f} points, and by {100 * (before[OWN] - before[OTHERS]):.0f}"
+        f"{100 * (after[OWN] - after[OTHERS]):.0f} points after mapping, "
+        f"and by {100 * (before[OWN] - before[OTHERS]):.0f} before"
     )
     return Finding("What fresh classifiers can still read", _draw(numbers), numbers, study.sources, summary)
 
