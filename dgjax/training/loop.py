@@ -125,6 +125,7 @@ class Loop:
                 if logged := self.advance(next(batches)):
                     bar.set_postfix(loss=logged.get("loss"), refresh=False)
                 bar.update()
+            self._log()
         if self.pause_at is not None:
             self._save()
             if devices.is_leader():
@@ -235,7 +236,6 @@ class Loop:
 
     def _finish(self) -> Model:
         done = self.progress
-        self._log()
         self._check_weights()
         model = self._model(self.state if self.best is None or done.selected is None else self.best)
         if done.selected is None:

@@ -77,7 +77,8 @@ def test_an_interrupted_search_on_another_target_decides_the_same(folder, tmp_pa
 
 
 @pytest.mark.full
-def test_pauses_do_not_disturb_a_method_that_steers_by_validation(data, tmp_path):
+def test_pauses_do_not_disturb_a_method_that_steers_by_validation(data, tmp_path, monkeypatch):
+    monkeypatch.setattr("dgjax.training.folder.curves.EVERY", 0)  # as when steps are slow
     swad = SWAD(base=ERM(**QUICK), segment_steps=4)
     stage = stage_of(swad, data, tmp_path / "paused")
     for step in (3, 8):
