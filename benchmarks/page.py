@@ -13,6 +13,7 @@ from statistics import median
 import pandas as pd
 
 import dgjax
+from benchmarks import halving
 from benchmarks.accelerator import tables as accelerator_tables
 from benchmarks.accelerator.__main__ import VERSION
 from benchmarks.papers import cues, generators
@@ -154,12 +155,15 @@ def rebuilt() -> dict[pathlib.Path, str]:
         tables[f"{name} effects"] = lrdg_tables.effects(studies()[name])
     tables["lrdg stage one"] = lrdg_tables.stage_one(studies()["lrdg_plain"])
     tables |= accelerator("h200") | accelerator("cpu") | sites()
-    tables |= {name: speeds(name) for name in ("networks", "pipeline", "growth", "huge_pages")}
+    tables |= {name: speeds(name) for name in ("networks", "families", "pipeline", "growth", "huge_pages")}
     tables["sweep"] = [row[:-1] for row in speeds("sweep")]  # its record has no child's memory
     tables |= {"probe": probe(), "headline": headline(), "site labels": site_labels.table()}
     tables |= {"recipe choice": choice.table(), "recipe tuning": tuning.table(), "recipe whole": whole_sets()}
     tables |= {"cues": cues.table(), "generators": generators.table(), "students": students.table()}
     tables |= {"drift": drift.table(), "drift chosen on": drift.table(chosen_on=True)}
+    tables["halving"] = halving.table(
+        storage.read_record(RECORDS / "halving.json", "halving_benchmark", 1)["sides"]
+    )
     tables["drift in brief"] = [row for row in tables["drift"] if not row[0].startswith("Of those")]
     parts = {name: markdown(table) for name, table in tables.items()} | {"api": "\n\n".join(api())}
 
