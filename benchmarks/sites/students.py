@@ -1,4 +1,4 @@
-"""Distils a head on DINOv2-small at an unseen site, and scores both models on the site's other images.
+"""Distils a head on a transformer at an unseen site, and scores both models on the site's other images.
 
 python -m benchmarks.sites.students RSSCN7/scale4 PACS/art_painting
 """
@@ -20,7 +20,7 @@ from dgjax.runtime import console, storage
 
 VERSION = 1
 RECORDS = pathlib.Path(__file__).parent.parent / "results" / "students"
-TEACHER = Recipe(backbone="dinov2_small_concat", grey=False)
+TEACHERS = {"Digits": "siglip_b16"}  # in place of DINOv2-small, which reads 40% of USPS
 SOURCE_IMAGES = 300  # of each source
 SITE_IMAGES = 400  # at most, to distil on and again to score on
 
@@ -43,7 +43,8 @@ def scores(model: Model, images: Images) -> dict[str, float]:
 def measure(site: pathlib.Path, workdir: str) -> program.Record:
     sources = [each.name for each in site.parent.iterdir() if each.is_dir() and each != site]
     data = dgjax.load_data(thinned(site.parent, SOURCE_IMAGES, workdir), sources=sorted(sources))
-    teacher = dgjax.fit(TEACHER, data, workdir)
+    backbone = TEACHERS.get(site.parent.name, "dinov2_small_concat")
+    teacher = dgjax.fit(Recipe(backbone=backbone, grey=False), data, workdir)
     given, others = halves(site)
     files = [given.path(i) for i in range(len(given))]
     student = dgjax.distill(teacher, files, min_agreement=0, workdir=workdir)  # to score poor ones too
