@@ -10,8 +10,6 @@ import re
 from collections.abc import Iterator, Sequence
 from statistics import median
 
-import pandas as pd
-
 import dgjax
 from benchmarks import halving
 from benchmarks.accelerator import tables as accelerator_tables
@@ -20,7 +18,7 @@ from benchmarks.papers import cues, generators
 from benchmarks.papers import lrdg as lrdg_tables
 from benchmarks.papers import tables as paper_tables
 from benchmarks.ranking import tables as ranking_tables
-from benchmarks.sites import choice, drift, students, tuning
+from benchmarks.sites import choice, drift, networks, students, tuning
 from benchmarks.sites import labels as site_labels
 from benchmarks.sites import tables as site_tables
 from dgjax.experiments.report import document, summary
@@ -86,24 +84,6 @@ def probe() -> Table:
     return section.grids[0].rows
 
 
-@functools.cache
-def recipe_runs() -> dict[str, pd.DataFrame]:
-    """On whole data sets, by their names."""
-    runs = read_runs(storage.resolve(RECORDS / "recipe_whole"))
-    return dict(list(runs.groupby(runs.setup.map(lambda setup: setup.dataset))))
-
-
-def mean_score(runs: pd.DataFrame, score: str) -> str:
-    return f"{100 * runs[score].mean():.1f}"
-
-
-def whole_sets() -> Table:
-    table = [["Data set", "Accuracy, %", "Balanced, %"]]
-    for name, runs in recipe_runs().items():
-        table.append([name, mean_score(runs, "accuracy"), mean_score(runs, "balanced_accuracy")])
-    return table
-
-
 def sites() -> dict[str, list[list[str]]]:
     runs = site_tables.read(site_tables.RECORDS)
     tables = (site_tables.accuracies, site_tables.doubts, site_tables.fine_tuned)
@@ -121,9 +101,9 @@ def sites() -> dict[str, list[list[str]]]:
 
 def headline() -> Table:
     table = [["Method", "Unseen domains", "Accuracy, %", "Points over its ERM", "95% interval", "Seeds"]]
-    recipe = recipe_runs()["PACS"]
-    figures = mean_score(recipe, "accuracy"), "", "", str(recipe.seed.nunique())
-    table.append(["The recipe, which chooses a head on SigLIP", "all four", *figures])
+    sets, recipe, *_ = choice.table()
+    balanced = f"{recipe[sets.index('PACS')]}, balanced"
+    table.append(["The recipe, on 300 images of each domain", "all four", balanced, "", "", "1"])
     for name in ("DISPEL", "LRDG"):
         runs = studies()[f"{name.lower()}_cpu"]
         targets, seeds = paper_tables.covered(runs, name)
@@ -158,12 +138,13 @@ def rebuilt() -> dict[pathlib.Path, str]:
     tables |= {name: speeds(name) for name in ("networks", "families", "pipeline", "growth", "huge_pages")}
     tables["sweep"] = [row[:-1] for row in speeds("sweep")]  # its record has no child's memory
     tables |= {"probe": probe(), "headline": headline(), "site labels": site_labels.table()}
-    tables |= {"recipe choice": choice.table(), "recipe tuning": tuning.table(), "recipe whole": whole_sets()}
+    tables |= {"recipe choice": choice.table(), "recipe tuning": tuning.table()}
     tables |= {"cues": cues.table(), "generators": generators.table(), "students": students.table()}
     tables |= {"drift": drift.table(), "drift chosen on": drift.table(chosen_on=True)}
     tables["halving"] = halving.table(
         storage.read_record(RECORDS / "halving.json", "halving_benchmark", 1)["sides"]
     )
+    tables["recipe networks"] = networks.table()
     tables["drift in brief"] = [row for row in tables["drift"] if not row[0].startswith("Of those")]
     parts = {name: markdown(table) for name, table in tables.items()} | {"api": "\n\n".join(api())}
 
