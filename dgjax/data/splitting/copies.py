@@ -168,10 +168,9 @@ def signatures(images: Images) -> np.ndarray:
 
 def recognised(images: Images, known: np.ndarray) -> np.ndarray:
     """Whether each image is a copy of one whose signature is among the `known`."""
-    rows = np.ascontiguousarray(known).view(_SIGNATURE).ravel()
+    rows: Any = np.ascontiguousarray(known).view(_SIGNATURE).ravel()
     theirs = [
-        likeness.Thumbnail(grey.astype(np.float32), encoding, is_tiny)
-        for _, encoding, is_tiny, grey in map(tuple, rows)
+        likeness.Thumbnail(grey.astype(np.float32), encoding, is_tiny) for _, encoding, is_tiny, grey in rows
     ]
     sample = theirs[:: len(theirs) // _SAMPLE + 1]
 
