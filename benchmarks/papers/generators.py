@@ -36,8 +36,8 @@ CANDIDATES = {
 PAIRS = [",".join(pair) for pair in itertools.combinations(TARGETS, 2)]
 
 
-def read() -> dict[str, dict[str, dict[str, float]]]:
-    """Accuracies by candidate, by the pair that was held out, and by domain."""
+def read() -> dict[str, dict[str, dict[str, Any]]]:
+    """Accuracies by candidate, by the pair that was held out, and by domain. Each has its own `base`."""
     return storage.read_record(RECORD, "study", VERSION)["rows"] if RECORD.exists() else {}
 
 
@@ -49,10 +49,8 @@ def measure(root: str, pair: str, name: str, workdir: str) -> dict[str, float]:
     )
     result = run(config.algorithm(), config.data(), workdir)
     accuracies = {domain: scores["accuracy"] for domain, scores in result["targets"].items()}
-    return accuracies | {
-        "validation": result["validation_accuracy"],
-        "strength": result.get("mask_strength", 0),
-    }
+    strength = {} if name == "ERM" else {"strength": result["mask_strength"]}
+    return accuracies | {"validation": result["validation_accuracy"]} | strength
 
 
 def table() -> list[list[str]]:
@@ -61,7 +59,7 @@ def table() -> list[list[str]]:
     found = [["Generator", *TARGETS, "Mean", "Source validation", "Pairs"]]
     for name in (name for name in CANDIDATES if name in rows):
         gains = [
-            {on: 100 * (scores[on] - rows["ERM"][pair][on]) for on in (*pair.split(","), "validation")}
+            {on: 100 * (scores[on] - scores["base"][on]) for on in (*pair.split(","), "validation")}
             for pair, scores in rows[name].items()
         ]
         if len({on for each in gains for on in each}) <= len(TARGETS):
@@ -80,11 +78,11 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", choices=CANDIDATES, default=[*CANDIDATES])
     parser.add_argument("--workdir", default="runs")
     args = parser.parse_args()
-    for pair, name in itertools.product(args.pairs, ["ERM", *args.rows]):
+    for pair, name in itertools.product(args.pairs, args.rows):
         if pair not in read().get(name, {}):
-            scores = measure(args.data, pair, name, args.workdir)
+            base, scores = (measure(args.data, pair, each, args.workdir) for each in ("ERM", name))
             rows = read()
-            rows.setdefault(name, {})[pair] = scores
+            rows.setdefault(name, {})[pair] = scores | {"base": base}
             storage.write_record(RECORD, "study", VERSION, {"rows": rows})
     print(console.table(table()))
 
