@@ -21,7 +21,15 @@ from dgjax.runtime import console, storage
 from dgjax.training.loop import Options
 
 KEPT = (
-    *("validation_accuracy", "mean_mask", "predictions_changed", "settings", "stage", "stage_seconds"),
+    *(
+        "validation_accuracy",
+        "mean_mask",
+        "mask_strength",
+        "predictions_changed",
+        "settings",
+        "stage",
+        "stage_seconds",
+    ),
     *("protocol", "data", "tables", "hardware"),
 )
 OPTIONS = Options(checkpoint_seconds=60)
@@ -36,18 +44,21 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--rows", nargs="+", help="default: all of the study's. Its first always runs")
     parser.add_argument("--workdir", default="runs")
     parser.add_argument("--records", type=pathlib.Path, default=tables.RECORDS)
+    program.add_precision(parser)
     return parser.parse_args(argv)
 
 
-def measure(study: Study, given: Mapping[str, Any], workdir: str, path: pathlib.Path) -> None:
+def measure(
+    study: Study, given: Mapping[str, Any], workdir: str, path: pathlib.Path, precision: str = "auto"
+) -> None:
     """All rows on one target and seed. `given` holds the config's overrides that say which."""
     rows = storage.read_record(path, "study", tables.VERSION)["rows"] if path.exists() else {}
     first = next(iter(study.rows))
     for name in [name for name in study.rows if name not in rows]:
-        baseline, erm = _scored(*_load(study.config, study.rows[first], given), workdir)
+        baseline, erm = _scored(*_load(study.config, study.rows[first], given, precision), workdir)
         rows.setdefault(first, baseline)
         if name != first:
-            found = _rows(name, *_load(study.config, study.rows[name], given), erm, workdir)
+            found = _rows(name, *_load(study.config, study.rows[name], given, precision), erm, workdir)
             rows |= {each: program.paired(row, baseline, rows[first]) for each, row in found.items()}
         storage.write_record(path, "study", tables.VERSION, {"rows": rows})
 
@@ -60,10 +71,10 @@ def _rows(name: str, algorithm: Any, data: Data, erm: Model, workdir: str) -> di
     return {name: row} | (_variants(algorithm, model, data, workdir) if name == "DISPEL" else {})
 
 
-def _load(config: str, row: Row, given: Mapping[str, Any]) -> tuple[Any, Data]:
+def _load(config: str, row: Row, given: Mapping[str, Any], precision: str = "auto") -> tuple[Any, Data]:
     settings = {f"algorithm.{setting}": value for setting, value in row.settings.items()}
     loaded = load_config(f"configs/{config},{row.text}", {**given, **settings})
-    algorithm = loaded.algorithm()
+    algorithm = program.in_precision(loaded.algorithm(), precision)
     return row.change(algorithm) if row.change else algorithm, loaded.data()
 
 
@@ -93,7 +104,8 @@ def main(argv: list[str] | None = None) -> None:
     for seed in args.seeds:
         for target in targets:
             given = {"seed": seed, "data.root": args.data, "data.target": target}
-            measure(study, given, args.workdir, args.records / args.study / f"{target}-{seed}.json")
+            path = args.records / args.study / f"{target}-{seed}.json"
+            measure(study, given, args.workdir, path, args.precision)
     print(console.table(tables.gains(tables.read(args.records / args.study))))
 
 

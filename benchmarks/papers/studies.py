@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from benchmarks.papers import variants
+from benchmarks.papers import generators, variants
 
 
 class Row(NamedTuple):
@@ -39,12 +39,19 @@ DISPEL_IN_FULL = DISPEL | {
     "DISPEL, brief, last block trained": Row("algorithm=dispel", BRIEF | LAST_BLOCK),
     "DISPEL, brief, augmented input": Row("algorithm=dispel", BRIEF | {"augmentation": "domainbed"}),
 }
+# The best three on held-out sources.
+FINALISTS = {
+    f"DISPEL, {name}": Row("algorithm=dispel", generators.CANDIDATES[f"{name}, temperature 4"])
+    for name in ("frozen", "whole", "last block")
+}
 ON_CORAL = {"CORAL": Row("algorithm=coral"), "DISPEL": Row("algorithm=dispel,base=coral")}
 
 LRDG = {
     "LRDG": Row("algorithm=lrdg"),
     "LRDG, λ₂ = λ₃ = 0": Row("algorithm=lrdg", {"lambda2": 0, "lambda3": 0}),
 }
+SWAP = dict(form="swap", lambda2=1, lambda3=0.3, reconstruction="l1", mapper_rate=5)
+OUR_FORM = {"LRDG, our `swap` form": Row("algorithm=lrdg", SWAP)}
 # The authors' advice for sketch, which rests on that target.
 FOR_SKETCH = {"LRDG, λ₂ = 10, λ₃ = 1e-4": Row("algorithm=lrdg", {"lambda2": 10, "lambda3": 1e-4})}
 # CORAL without its penalty is ERM with batch statistics by domain.
@@ -56,6 +63,7 @@ THREEFOLD = dict(steps=900, eval_every=300, warmup_steps=20)
 
 STUDIES = {
     "dispel_cpu": Study("dispel_pacs.py:cpu", DISPEL_IN_FULL),
+    "dispel_generators": Study("dispel_pacs.py:cpu", ERM | FINALISTS),
     "dispel_coral": Study("dispel_pacs.py:cpu", ON_CORAL),
     "dispel_rsscn7": Study("folder.py:cpu", DISPEL),
     "dispel_mitosis": Study("folder.py:cpu", DISPEL),
@@ -63,7 +71,7 @@ STUDIES = {
     "erm_short": Study(
         "dispel_pacs.py:short,backbone=resnet18", ERM | {"ERM, 900 steps": Row("algorithm=erm", THREEFOLD)}
     ),
-    "lrdg_cpu": Study("lrdg_pacs.py:cpu", ERM | LRDG),
+    "lrdg_cpu": Study("lrdg_pacs.py:cpu", ERM | LRDG | OUR_FORM),
     "lrdg_short": Study("lrdg_pacs.py:short", ERM | LRDG),
     "lrdg_plain": Study("lrdg_pacs.py:cpu", PLAIN_LRDG),
     "lrdg_plain_longer": Study("lrdg_pacs.py:cpu", given(PLAIN_LRDG, **THREEFOLD)),
