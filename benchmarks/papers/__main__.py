@@ -21,16 +21,8 @@ from dgjax.runtime import console, storage
 from dgjax.training.loop import Options
 
 KEPT = (
-    *(
-        "validation_accuracy",
-        "mean_mask",
-        "mask_strength",
-        "predictions_changed",
-        "settings",
-        "stage",
-        "stage_seconds",
-    ),
-    *("protocol", "data", "tables", "hardware"),
+    *("validation_accuracy", "mean_mask", "mask_strength", "predictions_changed"),
+    *("settings", "stage", "stage_seconds", "protocol", "data", "tables", "hardware"),
 )
 OPTIONS = Options(checkpoint_seconds=60)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from benchmarks.papers import generators, variants
+from benchmarks.papers import cues, generators, variants
 
 
 class Row(NamedTuple):
@@ -50,8 +50,7 @@ LRDG = {
     "LRDG": Row("algorithm=lrdg"),
     "LRDG, λ₂ = λ₃ = 0": Row("algorithm=lrdg", {"lambda2": 0, "lambda3": 0}),
 }
-SWAP = dict(form="swap", lambda2=1, lambda3=0.3, reconstruction="l1", mapper_rate=5)
-OUR_FORM = {"LRDG, our `swap` form": Row("algorithm=lrdg", SWAP)}
+OUR_FORM = {"LRDG, our `swap` form": Row("algorithm=lrdg", cues.SWAP)}
 # The authors' advice for sketch, which rests on that target.
 FOR_SKETCH = {"LRDG, λ₂ = 10, λ₃ = 1e-4": Row("algorithm=lrdg", {"lambda2": 10, "lambda3": 1e-4})}
 # CORAL without its penalty is ERM with batch statistics by domain.

@@ -7,6 +7,7 @@ from dgjax.algorithms.erm import ERM
 from dgjax.data import Data, Sources, demo
 
 DEMO_WEIGHTS = "demo"
+STEPS = 300
 
 
 class Pretraining(ERM):
@@ -21,7 +22,7 @@ def demo_pretraining(backbone: str) -> tuple[Pretraining, Data]:
     algorithm = Pretraining(
         backbone=backbone,
         weights="none",
-        steps=300,
+        steps=STEPS,
         batch_size=48,
         lr=1e-2,
         schedule="cosine",

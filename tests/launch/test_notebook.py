@@ -20,6 +20,7 @@ import sys, unittest.mock
 sys.modules["google.colab"] = stand_in = unittest.mock.Mock()
 stand_in.files.upload.return_value = {"my digit.png": b""}
 """
+BRIEF_PRETRAINING = "from dgjax.training import demo_weights; demo_weights.STEPS = 2"
 
 
 @pytest.fixture
@@ -34,7 +35,8 @@ def test_it_trains_draws_predicts_and_keeps_its_runs_on_drive(notebook, tmp_path
         monkeypatch.setenv(variable, str(tmp_path / "jupyter"))
     Image.new("RGB", (40, 30), "teal").save(tmp_path / "my digit.png")
     cancelled = "stand_in.files.upload.return_value = {}\n" + notebook.cells[-1].source
-    notebook.cells = [nbformat.v4.new_code_cell(COLAB), *notebook.cells, nbformat.v4.new_code_cell(cancelled)]
+    before, after = map(nbformat.v4.new_code_cell, (COLAB + BRIEF_PRETRAINING, cancelled))
+    notebook.cells = [before, *notebook.cells, after]
     nbclient.NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
 
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
