@@ -64,6 +64,10 @@ def found(disk, **options):
         "sub-0{t}_T{i}",
         "P{t:03}_{i}",
         "TCGA-A1-A0S{t}-01Z_{n}",
+        "PID{t:03}_{i}",
+        "{word}.mp4#t={i}.5",
+        "BraTS_{t:03}_slice_{i}",
+        "{c}_original_{word}.jpg_{hash}",
     ],
 )
 def test_names_that_state_a_group(disk, pattern):
@@ -85,7 +89,7 @@ def test_names_that_state_a_group(disk, pattern):
             "20240{t}01_12000{i}",
         ),
         *("frame_{n}", "{c}_frame_{n}", "cam0_frame_{n}", "tile_{n}", "case_{n}", "person_{n}", "cam{g}_{n}"),
-        *("n025_{t}-{i}", "img_aug_{n}", "IMG_{n}_jpg.rf.{hash}", "subject1_{n}"),
+        *("n025_{t}-{i}", "img_aug_{n}", "IMG_{n}_jpg.rf.{hash}", "subject1_{n}", "{c}_slice_{n}"),
     ],
 )
 def test_a_running_number_is_no_group(disk, pattern):
@@ -96,6 +100,12 @@ def test_a_running_number_is_no_group(disk, pattern):
 @pytest.mark.parametrize("pattern", ["clip{g}_frame{i}", "{g}_jpg.rf.{hash}", "{g}{edit}"])
 def test_clips_and_photos_may_be_numbered_anew_in_each_folder(disk, pattern):
     assert partition(write(disk, pattern, "ab")) == found(disk)
+
+
+def test_two_eyes_are_one_patient_even_in_different_classes(disk):
+    names = {"0/10_left": 10, "2/10_right": 10, "0/13_left": 13, "0/13_right": 13}
+    patients = {str(disk.write(f"set/{name}.png", b"")): patient for name, patient in names.items()}
+    assert found(disk) == partition(patients)
 
 
 def test_a_letter_before_a_running_number_is_no_frame(disk):

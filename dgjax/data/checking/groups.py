@@ -32,8 +32,8 @@ def _before(suffix: str) -> str:
     return rf"(?:^|/)(?P<id>[^/]*?[^-_ ./])(?:[-_ .]+|/|/(?:frames|tiles|patches|images)/){suffix}[^/]*$"
 
 
-_PATIENT = "patient|subject|subj|sub|participant|person|pat|pt|case"
-_FRAME = r"(?:frame|frm|mp4|avi|mov|mkv)[-_ ]?\d"
+_PATIENT = "patient|subject|subj|sub|participant|person|pat|pt|pid|case"
+_FRAME = r"(?:frame|frm|mp4|avi|mov|mkv)(?:[-_ ]|#t=)?\d"
 _TILE = r"(?:(?:tile|patch)[-_ ]?[xr]?\d|\[?(?:x|r|row)[-_=]?\d+[-_, ]*(?:y|c|col)[-_=]?\d)"
 _EDIT = r"(?:aug(?:mented)?|[hv]?flip(?:ped|lr|tb|_?[hv])?|mirror(?:ed)?|rot(?:ated?)?|crop(?:ped)?|\d+deg)"
 _ORIGINAL = r"(?P<id>[^/]*?\d[^/]*?)"
@@ -43,12 +43,15 @@ _CLIPS = ("domain", "label", "split")
 RULES = (  # the coarsest first
     Rule("images of one patient", _word_and_number(_PATIENT)),
     Rule("images of one patient", r"(?:^|/)(?P<id>tcga-\w\w-\w{4}|p\d{1,5})[-_/]"),
+    Rule("eyes of one patient", r"(?:^|/)(?P<id>\d+)_(?:left|right)$"),
+    Rule("slices of one scan", _before(r"slice[-_ ]?\d"), _CLIPS),
     Rule("images of one slide or lesion", _word_and_number("slide|wsi|lesion")),
     Rule("frames of one clip", _before(_FRAME), _CLIPS),
     Rule("frames of one clip", _word_and_number("video|vid|clip|sequence|seq|burst"), _CLIPS),
     Rule("frames of one clip", r"(?:^|/)(?P<id>[^/]*\d)_f\d{3,}$", _CLIPS),
     Rule("tiles of one image", _before(_TILE)),
     Rule(_VERSIONS, r"(?:^|/)(?P<id>[^/]+?)(?:_(?:jpe?g|png))?\.rf\.[0-9a-f]+[^/]*$", _PHOTOS),  # Roboflow
+    Rule(_VERSIONS, r"_original_(?P<id>[^/]+)\.\w+_[-0-9a-f]{32,36}$", _PHOTOS),  # Augmentor
     Rule(_VERSIONS, rf"(?:^|/){_ORIGINAL}(?:[-_ ]+(?:{_EDIT}|copy|orig|original|v\d)[-_ ]?\d*)+$", _PHOTOS),
     Rule(_VERSIONS, rf"(?:^|/){_EDIT}\d*[-_](?:\d+[-_])?{_ORIGINAL}$", _PHOTOS),
 )
