@@ -1,7 +1,5 @@
 """What the long experiments share: a process set up as the dgjax command's, and their records."""
 
-import argparse
-import dataclasses
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -21,20 +19,6 @@ def start(main: Callable[[], None]) -> NoReturn:
     process.set_up()
     process.keep_compilations()
     sys.exit(process.exit_status(main))
-
-
-def add_precision(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--precision", choices=("auto", "bfloat16"), default="auto", help="bfloat16 is quicker on some CPUs"
-    )
-
-
-def in_precision(algorithm: Any, precision: str) -> Any:
-    """An algorithm that trains in this precision, as does its base."""
-    changes = {"precision": precision} if hasattr(algorithm, "precision") else {}
-    if hasattr(algorithm, "base"):
-        changes["base"] = in_precision(algorithm.base, precision)
-    return dataclasses.replace(algorithm, **changes)
 
 
 def paired(row: Record, baseline: Record, recorded: Record) -> Record:

@@ -36,37 +36,37 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--rows", nargs="+", help="default: all of the study's. Its first always runs")
     parser.add_argument("--workdir", default="runs")
     parser.add_argument("--records", type=pathlib.Path, default=tables.RECORDS)
-    program.add_precision(parser)
     return parser.parse_args(argv)
 
 
-def measure(
-    study: Study, given: Mapping[str, Any], workdir: str, path: pathlib.Path, precision: str = "auto"
-) -> None:
+def measure(study: Study, given: Mapping[str, Any], workdir: str, path: pathlib.Path) -> None:
     """All rows on one target and seed. `given` holds the config's overrides that say which."""
     rows = storage.read_record(path, "study", tables.VERSION)["rows"] if path.exists() else {}
     first = next(iter(study.rows))
     for name in [name for name in study.rows if name not in rows]:
-        baseline, erm = _scored(*_load(study.config, study.rows[first], given, precision), workdir)
+        baseline, erm = _scored(*_load(study.config, study.rows[first], given), workdir)
         rows.setdefault(first, baseline)
         if name != first:
-            found = _rows(name, *_load(study.config, study.rows[name], given, precision), erm, workdir)
+            algorithm, data = _load(study.config, study.rows[name], given)
+            found = _rows(name, algorithm, data, erm, workdir, study.rows[name].has_variants)
             rows |= {each: program.paired(row, baseline, rows[first]) for each, row in found.items()}
         storage.write_record(path, "study", tables.VERSION, {"rows": rows})
 
 
-def _rows(name: str, algorithm: Any, data: Data, erm: Model, workdir: str) -> dict[str, Record]:
+def _rows(
+    name: str, algorithm: Any, data: Data, erm: Model, workdir: str, has_variants: bool
+) -> dict[str, Record]:
     row, model = _scored(algorithm, data, workdir)
     if algorithm.name == "lrdg":
         only = ("mapped", "source_distance", "target_distance")
         row |= dgjax.analyze(model, data, baseline=erm, only=only)["results"]
-    return {name: row} | (_variants(algorithm, model, data, workdir) if name == "DISPEL" else {})
+    return {name: row} | (_variants(algorithm, model, data, workdir) if has_variants else {})
 
 
-def _load(config: str, row: Row, given: Mapping[str, Any], precision: str = "auto") -> tuple[Any, Data]:
+def _load(config: str, row: Row, given: Mapping[str, Any]) -> tuple[Any, Data]:
     settings = {f"algorithm.{setting}": value for setting, value in row.settings.items()}
     loaded = load_config(f"configs/{config},{row.text}", {**given, **settings})
-    algorithm = program.in_precision(loaded.algorithm(), precision)
+    algorithm = loaded.algorithm()
     return row.change(algorithm) if row.change else algorithm, loaded.data()
 
 
@@ -96,8 +96,7 @@ def main(argv: list[str] | None = None) -> None:
     for seed in args.seeds:
         for target in targets:
             given = {"seed": seed, "data.root": args.data, "data.target": target}
-            path = args.records / args.study / f"{target}-{seed}.json"
-            measure(study, given, args.workdir, path, args.precision)
+            measure(study, given, args.workdir, args.records / args.study / f"{target}-{seed}.json")
     print(console.table(tables.gains(tables.read(args.records / args.study))))
 
 

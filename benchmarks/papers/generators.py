@@ -41,15 +41,15 @@ def read() -> dict[str, dict[str, dict[str, Any]]]:
     return storage.read_record(RECORD, "study", VERSION)["rows"] if RECORD.exists() else {}
 
 
-def measure(root: str, pair: str, name: str, workdir: str, precision: str) -> dict[str, float]:
+def measure(root: str, pair: str, name: str, workdir: str) -> dict[str, float]:
     text = "algorithm=erm" if name == "ERM" else "algorithm=dispel"
     settings: dict[str, Any] = {f"algorithm.{key}": value for key, value in CANDIDATES.get(name, {}).items()}
     config = load_config(
         f"configs/dispel_pacs.py:cpu,{text}", settings | {"data.root": root, "data.target": pair}
     )
-    result = run(program.in_precision(config.algorithm(), precision), config.data(), workdir)
+    result = run(config.algorithm(), config.data(), workdir)
     accuracies = {domain: scores["accuracy"] for domain, scores in result["targets"].items()}
-    about = {} if name == "ERM" else {"strength": result["mask_strength"], "precision": precision}
+    about = {} if name == "ERM" else {"strength": result["mask_strength"]}
     return accuracies | {"validation": result["validation_accuracy"]} | about
 
 
@@ -77,13 +77,10 @@ def main() -> None:
     parser.add_argument("--pairs", nargs="+", choices=PAIRS, default=PAIRS, help="the domains to hold out")
     parser.add_argument("--rows", nargs="+", choices=CANDIDATES, default=[*CANDIDATES])
     parser.add_argument("--workdir", default="runs")
-    program.add_precision(parser)
     args = parser.parse_args()
     for pair, name in itertools.product(args.pairs, args.rows):
         if pair not in read().get(name, {}):
-            base, scores = (
-                measure(args.data, pair, each, args.workdir, args.precision) for each in ("ERM", name)
-            )
+            base, scores = (measure(args.data, pair, each, args.workdir) for each in ("ERM", name))
             rows = read()
             rows.setdefault(name, {})[pair] = scores | {"base": base}
             storage.write_record(RECORD, "study", VERSION, {"rows": rows})

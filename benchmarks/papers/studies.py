@@ -10,6 +10,7 @@ class Row(NamedTuple):
     text: str  # after the config's colon
     settings: Mapping[str, Any] = {}
     change: Callable[[Any], Any] | None = None  # makes a control that no settings can
+    has_variants: bool = False  # it is also scored under other rules of inference, and beside a probe
 
 
 class Study(NamedTuple):
@@ -22,16 +23,18 @@ def given(rows: dict[str, Row], **settings: Any) -> dict[str, Row]:
 
 
 ERM = {"ERM": Row("algorithm=erm")}
-DISPEL = ERM | {
-    "DISPEL": Row("algorithm=dispel"),
-    "DISPEL, plain layer": Row("algorithm=dispel", {"centre": False}),
-    "Global mask": Row("algorithm=global_mask"),
-    "Refitted head": Row("algorithm=refit"),
-}
-# A quarter of the preset's images, for generators that must run at every step.
+PRESET = {"DISPEL": Row("algorithm=dispel")}
+FROZEN = generators.CANDIDATES["frozen, temperature 4"]
+# The controls have a frozen generator, which is quick, and apply the whole mask.
+WHOLE_MASK = FROZEN | dict(strengths=(1.0,))
+FROZEN_DISPEL = Row("algorithm=dispel", WHOLE_MASK, has_variants=True)
+PLAIN_LAYER = Row("algorithm=dispel", WHOLE_MASK | dict(centre=False))
+NO_GENERATOR = {"Global mask": Row("algorithm=global_mask"), "Refitted head": Row("algorithm=refit")}
+CONTROLS = {"DISPEL, frozen generator": FROZEN_DISPEL, "DISPEL, plain layer": PLAIN_LAYER} | NO_GENERATOR
+# A quarter of the images, for generators that must run at every step.
 BRIEF = dict(steps=200, batch_size=64, eval_every=100)
 LAST_BLOCK = dict(freeze_generator=False, generator_blocks=1, generator_rate=0.1, batch_norm="frozen")
-DISPEL_IN_FULL = DISPEL | {
+ABLATIONS = {
     "DISPEL, temperature 1": Row("algorithm=dispel", {"temperature": 1}),
     "DISPEL on the base's own features": Row("algorithm=dispel", change=variants.on_own_features),
     "DISPEL, DINOv2 generator": Row("algorithm=dispel", {"generator": "dinov2_small"}),
@@ -39,12 +42,14 @@ DISPEL_IN_FULL = DISPEL | {
     "DISPEL, brief, last block trained": Row("algorithm=dispel", BRIEF | LAST_BLOCK),
     "DISPEL, brief, augmented input": Row("algorithm=dispel", BRIEF | {"augmentation": "domainbed"}),
 }
-# The best three on held-out sources.
-FINALISTS = {
-    f"DISPEL, {name}": Row("algorithm=dispel", generators.CANDIDATES[f"{name}, temperature 4"])
-    for name in ("frozen", "whole", "last block")
+BESIDE_FROZEN = PRESET | {"DISPEL, frozen generator": Row("algorithm=dispel", FROZEN)}
+ON_CORAL = {
+    "CORAL": Row("algorithm=coral"),
+    "DISPEL": Row("algorithm=dispel,base=coral"),
+    "DISPEL, frozen generator": FROZEN_DISPEL._replace(text="algorithm=dispel,base=coral"),
 }
-ON_CORAL = {"CORAL": Row("algorithm=coral"), "DISPEL": Row("algorithm=dispel,base=coral")}
+AS_PRINTED = dict(centre=False, temperature=1, strengths=(1.0,), lr=1e-4, generator_rate=1, eval_every=50)
+AT_224 = PRESET | {"DISPEL, plain layer": Row("algorithm=dispel", AS_PRINTED)} | NO_GENERATOR
 
 LRDG = {
     "LRDG": Row("algorithm=lrdg"),
@@ -61,12 +66,12 @@ PLAIN_LRDG = ERM | given(LRDG | FOR_SKETCH, **PLAIN_FORM) | BY_DOMAIN
 THREEFOLD = dict(steps=900, eval_every=300, warmup_steps=20)
 
 STUDIES = {
-    "dispel_cpu": Study("dispel_pacs.py:cpu", DISPEL_IN_FULL),
-    "dispel_generators": Study("dispel_pacs.py:cpu", ERM | FINALISTS),
+    "dispel_cpu": Study("dispel_pacs.py:cpu", ERM | BESIDE_FROZEN),
+    "dispel_frozen": Study("dispel_pacs.py:cpu", ERM | CONTROLS | given(ABLATIONS, **WHOLE_MASK)),
     "dispel_coral": Study("dispel_pacs.py:cpu", ON_CORAL),
-    "dispel_rsscn7": Study("folder.py:cpu", DISPEL),
-    "dispel_mitosis": Study("folder.py:cpu", DISPEL),
-    "dispel_short": Study("dispel_pacs.py:short,backbone=resnet18", DISPEL),
+    "dispel_rsscn7": Study("folder.py:cpu", ERM | PRESET | CONTROLS),
+    "dispel_mitosis": Study("folder.py:cpu", ERM | PRESET | CONTROLS),
+    "dispel_short": Study("dispel_pacs.py:short,backbone=resnet18", ERM | AT_224),
     "erm_short": Study(
         "dispel_pacs.py:short,backbone=resnet18", ERM | {"ERM, 900 steps": Row("algorithm=erm", THREEFOLD)}
     ),

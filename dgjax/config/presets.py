@@ -93,9 +93,13 @@ def assemble(choice: Choice, data: Settings, shared: Settings, methods: Mapping[
     return ConfigDict({"seed": 0, "data": data, "algorithm": settings(choice.algorithm, choice.base)})
 
 
-# The cpu and short presets. Their choices were made on source validation; docs/results.md has the figures.
+# The cpu and short presets. Their choices were made on the sources; docs/results.md has the figures.
 
 AS_ERM: Settings = dict(replacement=True, head_bias=True)  # where LRDG's own defaults differ
+# The whole generator trains, as in the paper. Held-out sources chose these over its SGD at temperature 1.
+TRAINED_DISPEL: Settings = dict(
+    temperature=4.0, optimizer="adam", generator_rate=0.1, weight_decay=0.0, schedule="cosine"
+)
 
 
 def cpu_weights(backbone: str) -> str:
@@ -122,7 +126,7 @@ def _brief(choice: Choice, steps: int = 300) -> tuple[Settings, dict[str, Settin
     for name in ("swad", "sma", "eoa"):
         methods[name] |= dict(base=dict(schedule="constant"))
     return shared, methods | {
-        "dispel": frozen_dispel(),
+        "dispel": TRAINED_DISPEL | dict(lr=1e-3, steps=150, batch_size=32, eval_every=150),
         "lrdg": methods["lrdg"] | AS_ERM | mapper | dict(specific=specific),
         "da_erm": dict(embedder=dict(steps=40, prototype_steps=20, batch_size=8, lr=1e-5)),
         **earlier_stages(shared),
@@ -137,8 +141,6 @@ def on_cpu(choice: Choice, data: Settings, steps: int = 300) -> ConfigDict:
 def _short(choice: Choice, data: Settings) -> ConfigDict:
     """The paper's networks, weights and images, for a few hundred steps. Only the U-Net is narrower."""
     shared, methods = _brief(choice)
-    methods["dispel"] = dict(steps=150, batch_size=32, eval_every=50, optimizer="adam", lr=1e-4)
-    methods["dispel"] |= dict(weight_decay=0.0, schedule="cosine")
     methods["lrdg"] |= dict(depth=4)
     return assemble(choice, data, shared, methods)
 
@@ -260,7 +262,7 @@ def dispel_paper(
         # Where the paper has no rate for a base or a backbone, it is that of the nearest ERM.
         nearest = rates.get(("erm", choice.backbone), rates["erm", "resnet50"])
         lr = rates.get((choice.base, choice.backbone), nearest)
-        dispel = dict(lr=lr, batch_size=128 if choice.backbone == "resnet18" else 64)
+        dispel = TRAINED_DISPEL | dict(lr=lr, batch_size=128 if choice.backbone == "resnet18" else 64)
         return _full_size(choice, data, DEEPDG, {"dispel": dispel})
 
     return get_config

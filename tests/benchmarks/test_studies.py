@@ -54,7 +54,11 @@ def test_dispels_controls_are_scored_on_its_images(folder, tmp_path):
     given = {"data.name": str(folder), "data.target": "d", "data.image_size": 12}
     brief = BRIEF | {f"base.{name}": value for name, value in BRIEF.items()} | {"generator_weights": "none"}
     dispel = Row("algorithm=dispel", brief)
-    rows = {"ERM": ERM, "DISPEL": dispel, "Own": dispel._replace(change=variants.on_own_features)}
+    rows = {
+        "ERM": ERM,
+        "DISPEL": dispel._replace(has_variants=True),
+        "Own": dispel._replace(change=variants.on_own_features),
+    }
     measure(Study("demo.py:", rows), given, str(tmp_path), tmp_path / "records" / "d-0.json")
     found = tables.read(tmp_path / "records")["d"][0]
     assert {len(row["right"]) for row in found.values()} == {len(found["ERM"]["right"])}
