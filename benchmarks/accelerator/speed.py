@@ -59,7 +59,8 @@ def stage(setup: Setup, name: str) -> tuple[Any, Data]:
         lrdg, data = setup.lrdg(target)
         return (first_classifier(lrdg, task_of(data.sources)) if name == "lrdg_stage_1" else lrdg), data
     dispel, data = setup.dispel(target, name.removeprefix("erm_") if name != "dispel" else "resnet18")
-    return (dispel if name == "dispel" else dispel.base), data
+    as_in_pytorch = dataclasses.replace(dispel, optimizer="sgd", weight_decay=5e-4)
+    return (as_in_pytorch if name == "dispel" else dispel.base), data
 
 
 def work(setup: Setup, name: str) -> torch_trainers.Work:
