@@ -4,6 +4,7 @@ It downloads nothing. Each row is a run of configs/demo.py, which takes more opt
 """
 
 import argparse
+import os
 from typing import Any
 
 from dgjax.cli import process
@@ -28,6 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> tuple[Any, str]:
+    # Networks this small run no faster for the compiler's later passes, which take a fifth of the demo.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
     from dgjax import analyze, load
     from dgjax.config import load_config
     from dgjax.experiments import run as experiment
