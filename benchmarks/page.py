@@ -29,9 +29,9 @@ ROOT = pathlib.Path(__file__).parent.parent
 RECORDS = ROOT / "benchmarks" / "results"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), *sorted(RECORDS.glob("*.md"))]
 SHOWN = {  # the rows of a study that docs/results.md has room for
-    "dispel_cpu": [
+    "dispel_frozen": [
         "ERM",
-        "DISPEL",
+        "DISPEL, frozen generator",
         "DISPEL, plain layer",
         "DISPEL, temperature 1",
         "DISPEL on the base's own features",
@@ -41,6 +41,7 @@ SHOWN = {  # the rows of a study that docs/results.md has room for
         "DISPEL, DINOv2 generator",
     ],
 }
+HEADLINE = {"dispel_cpu": "DISPEL", "dispel_frozen": "DISPEL, frozen generator", "lrdg_cpu": "LRDG"}
 Table = Sequence[Sequence[str]]
 
 
@@ -91,7 +92,7 @@ def sites() -> dict[str, list[list[str]]]:
     accuracies = made["sites accuracies"]
     if "erm" not in runs["PACS"]:  # DISPEL's study has the same preset
         header, _, erm, *_ = accuracies
-        first_seed = ranking_tables.with_seeds(studies()["dispel_cpu"], [0])
+        first_seed = ranking_tables.with_seeds(studies()["dispel_frozen"], [0])
         erm[header.index("PACS")] = f"{100 * ranking_tables.mean(first_seed, 'ERM', 'accuracy'):.1f} / -"
     # These rows were measured with a reference and a range that models no longer have.
     outdated = ("Unfamiliar", "Runs inside", "Points gained")
@@ -104,13 +105,13 @@ def headline() -> Table:
     sets, recipe, *_ = choice.table()
     balanced = f"{recipe[sets.index('PACS')]}, balanced"
     table.append(["The recipe, on 300 images of each domain", "all four", balanced, "", "", "1"])
-    for name in ("DISPEL", "LRDG"):
-        runs = studies()[f"{name.lower()}_cpu"]
+    for study, name in HEADLINE.items():
+        runs = studies()[study]
         targets, seeds = paper_tables.covered(runs, name)
         where = "all four" if len(targets) == len(paper_tables.TARGETS) else ", ".join(targets)
         accuracy = 100 * ranking_tables.mean(runs, name, "accuracy")
         gain = paper_tables.gain_cells(runs, name)
-        table.append([f"{name}, `cpu` preset", where, f"{accuracy:.1f}", *gain, str(len(seeds))])
+        table.append([name, where, f"{accuracy:.1f}", *gain, str(len(seeds))])
     return table
 
 
