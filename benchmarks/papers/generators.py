@@ -13,17 +13,14 @@ from typing import Any
 from benchmarks import program
 from benchmarks.papers.tables import RECORDS, TARGETS
 from dgjax.config import load_config
+from dgjax.config.presets import TRAINED_DISPEL, frozen_dispel
 from dgjax.experiments.run import run
 from dgjax.runtime import console, storage
 
 RECORD = RECORDS.parent / "dispel_generators.json"
 VERSION = 1
-FROZEN: dict[str, Any] = dict(
-    freeze_generator=True, generator_blocks=None, generator_rate=1.0, batch_norm="train"
-)
-FROZEN |= dict(optimizer="adam", lr=1e-3, weight_decay=0.0, schedule="constant")
-FROZEN |= dict(steps=400, batch_size=128, eval_every=40)
-TRAINED = FROZEN | dict(freeze_generator=False, generator_rate=0.1, schedule="cosine")
+FROZEN = frozen_dispel() | dict(generator_blocks=None, batch_norm="train")
+TRAINED = FROZEN | TRAINED_DISPEL | dict(freeze_generator=False)
 LAST_BLOCK = TRAINED | dict(generator_blocks=1, batch_norm="frozen", steps=200, batch_size=64, eval_every=100)
 WHOLE = TRAINED | dict(steps=150, batch_size=32, eval_every=150)
 PAPERS_SGD = WHOLE | dict(optimizer="sgd", generator_rate=1.0, weight_decay=5e-4, schedule="steps")

@@ -12,5 +12,5 @@ def get_config(text: str = "") -> ConfigDict:
     config = presets.on_cpu(presets.choose(text, algorithm="erm", backbone="resnet18"), {}, STEPS)
     config.data.image_size = IMAGE_SIZE
     if config.algorithm.name == "dispel":
-        config.algorithm.update(presets.frozen_dispel(), generator_rate=1.0)
+        config.algorithm.update(presets.frozen_dispel())
     return config

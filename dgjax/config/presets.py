@@ -148,7 +148,7 @@ def _short(choice: Choice, data: Settings) -> ConfigDict:
 def frozen_dispel(steps: int = 400) -> Settings:
     adam = dict(optimizer="adam", lr=1e-3, weight_decay=0.0, schedule="constant")
     length = dict(steps=steps, batch_size=128, eval_every=max(steps // 10, 1))
-    return dict(freeze_generator=True, temperature=4.0) | adam | length
+    return dict(freeze_generator=True, generator_rate=1.0, temperature=4.0) | adam | length
 
 
 def short_run(steps: int) -> dict[str, Settings]:
